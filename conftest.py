@@ -1,0 +1,5 @@
+from hypothesis import settings
+
+# Seeded, so that a failure repeats. No deadline, since test machines are noisy.
+settings.register_profile("workspace", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("workspace")
