@@ -1,0 +1,187 @@
+"""The `quant-ncnn` command."""
+
+import contextlib
+import re
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, TypeVar
+
+import typer
+from rich.text import Text
+from typer import Argument, Option
+
+from . import _api
+from ._errors import QuantizeError, QuantizeWarning, one_line
+from ._summary import summarize
+from ._terminal import plain_console, printable
+
+T = TypeVar("T")
+_PHOTOS = "Photos"
+
+app = typer.Typer(
+    help="Turn ONNX models into verified int8 ncnn models.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+def _photo_option(text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel=_PHOTOS)
+
+
+@app.command()
+def quantize(
+    model: Annotated[Path, Argument(help="The float ONNX model.")],
+    data: Annotated[
+        Path,
+        Option(
+            help="Calibration samples: a photo folder, a list file, an .npy, an .npz, or a folder of those."
+        ),
+    ],
+    out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
+    resize: Annotated[int | None, _photo_option("Scale the short side to this length.")] = None,
+    crop: Annotated[str | None, _photo_option("Cut this from the centre.", metavar="N|H,W")] = None,
+    letterbox: Annotated[
+        bool, _photo_option("Shrink to fit the model's size, and pad with grey.", "--letterbox")
+    ] = False,
+    mean: Annotated[
+        str | None, _photo_option("Subtract this, on the 0..255 scale.", metavar="A,B,C")
+    ] = None,
+    std: Annotated[
+        str | None, _photo_option("Then divide by this, on the 0..255 scale.", metavar="A,B,C")
+    ] = None,
+    bgr: Annotated[
+        bool, _photo_option("The model takes blue first; so do --mean and --std.", "--bgr")
+    ] = False,
+    shape: Annotated[
+        list[str] | None,
+        Option(help="The sizes of a dynamic input; repeat for several.", metavar="[NAME=]1,3,H,W"),
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None,
+        Option(
+            help="Leave layers float, by ONNX or ncnn name, with * and ?; may be repeated.",
+            metavar="PATTERN",
+        ),
+    ] = None,
+    eval_data: Annotated[
+        Path | None, Option(help="Measure on these samples rather than on some of --data.")
+    ] = None,
+) -> None:
+    """Calibrate, write and verify an int8 ncnn model."""
+    report = _api.quantize(
+        model,
+        data,
+        out,
+        resize=resize,
+        crop=None if crop is None else _numbers("--crop", crop, int),
+        letterbox=letterbox,
+        mean=None if mean is None else _numbers("--mean", mean, float),
+        std=None if std is None else _numbers("--std", std, float),
+        bgr=bgr,
+        shape=_shapes(shape or []),
+        keep_float=keep_float or [],
+        eval_data=eval_data,
+        progress=True,
+    )
+    console = plain_console()
+    written = ("Written", f"{out / 'model.param'}, with model.bin and report.json beside it")
+    for heading, line in (*summarize(report), written):
+        console.print(Text.assemble((f"{heading:<14}", "bold"), printable(line)))
+
+
+@app.command()
+def run(
+    folder: Annotated[Path, Argument(help="The folder that `quantize` wrote.")],
+    data: Annotated[Path, Argument(help="A photo, an .npy or .npz, a folder or a list file.")],
+    use_float: Annotated[bool, Option("--float", help="Run the float model instead.")] = False,
+    save: Annotated[
+        Path | None, Option(help="Write the outputs to this .npz, a row for each sample.")
+    ] = None,
+) -> None:
+    """Run a written model, with the preprocessing that it was calibrated with."""
+    from ._inference import infer
+    from ._results import describe_output, save_outputs
+
+    console = plain_console()
+    results = []
+    for name, outputs in infer(folder, data, use_float, lambda text: _say("Warning", text)):
+        console.print(printable(name))
+        for key, array in outputs.items():
+            console.print(printable(f"  {key} {describe_output(array)}"))
+        if save:
+            results.append(outputs)
+    if save:
+        save_outputs(results, save)
+
+
+def _numbers(option: str, text: str, kind: Callable[[str], T]) -> list[T]:
+    try:
+        return [kind(word) for word in re.split(r"\s*[,x]\s*|\s+", text.strip("[]() "))]
+    except ValueError:
+        wanted = "whole numbers" if kind is int else "numbers"
+        raise QuantizeError(f"{option} needs {wanted} with commas between; got {text!r}.") from None
+
+
+def _shapes(texts: Sequence[str]) -> list[int] | dict[str, list[int]] | None:
+    parts = [text.rpartition("=") for text in texts]
+    shapes = {name: _numbers("--shape", sizes, int) for name, _, sizes in parts}
+    if len(shapes) < len(texts) or (len(texts) > 1 and "" in shapes):
+        raise QuantizeError(
+            "Each --shape must name another input, as in --shape image=1,3,224,224."
+        )
+    return shapes.get("", shapes) or None
+
+
+def _say(label: str, message: str) -> None:
+    style = "bold yellow" if label == "Warning" else "bold red"
+    plain_console(stderr=True).print(Text.assemble((f"{label}: ", style), printable(message)))
+
+
+class _Stopped(BaseException):
+    """Not KeyboardInterrupt, which typer would swallow without a word."""
+
+
+@contextlib.contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    numbers = [signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if sys.platform != "win32" else [])]
+
+    def stop(number: int, _: object) -> NoReturn:
+        raise _Stopped(number)
+
+    # A signal that is ignored stays so: nohup relies on that.
+    handlers = {n: signal.signal(n, stop) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        with _stopping_cleanly(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Those of libraries mean nothing to the user.
+            warnings.simplefilter("always", QuantizeWarning)
+            warnings.showwarning = lambda message, *_: _say("Warning", str(message))  # type: ignore[assignment]
+            app(arguments, prog_name="quant-ncnn")
+    except QuantizeError as error:
+        _say("Error", str(error))
+        sys.exit(1)
+    except _Stopped as stop:
+        _say("Interrupted", "no output is left half written.")
+        sys.exit(128 + stop.args[0])
+    except MemoryError:
+        _say("Error", "Out of memory. Use smaller samples, or a machine with more memory.")
+        sys.exit(1)
+    except Exception as error:
+        _say(
+            "Error",
+            f"quant-ncnn has a bug ({type(error).__name__}: {one_line(error)}). The same call from "
+            "Python gives a traceback to report.",
+        )
+        sys.exit(1)

@@ -1,0 +1,168 @@
+"""Make the float ncnn model, and prove that it computes what the ONNX model does."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from quant_observers import SqnrMeter
+
+from ._data.fitting import Sample
+from ._errors import QuantizeError
+from ._events import Events
+from ._float_model import FloatModel
+from ._interface import Port, Shape, format_shape
+from ._ncnn.files import write_graph
+from ._ncnn.graph import Graph
+from ._ncnn.rewrite import rewrite
+from ._onnx import pnnx
+from ._onnx.origins import match_origins
+from ._onnx.reference import Reference
+from ._onnx.sizes import other_sizes
+from ._onnx.source import Source
+from ._runtime.client import Runtime
+
+# float32 rounding alone leaves about 100 dB, and a wrong layer far less than 40.
+_LEAST_SQNR_DB = 40.0
+_RESHAPING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
+
+
+class Conversion:
+    """A converted model, loaded beside its reference.
+
+    Attributes:
+        any_size: Whether the dynamic axes stayed dynamic.
+        checked: How many samples have been compared with ONNX Runtime.
+        worst_sqnr_db: The least SQNR of any output on any of them.
+        output_shapes: As ONNX Runtime gave them, with None where they varied.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        source: Source,
+        reference: Reference,
+        samples: Sequence[Sample],
+        resized: Sequence[Sample],
+        param: Path,
+    ) -> None:
+        """Convert for the size of `samples[0]`, or given `resized` copies of it, for any size."""
+        self._source = source
+        self._reference = reference
+        self._sizes: set[object] = set()
+        self.any_size = bool(resized)
+        self.checked = 0
+        self.worst_sqnr_db = math.inf
+        self.output_shapes: dict[str, Shape] = {}
+        examples = [reference.feed(sample) for sample in (samples[0], *resized[:1])]
+        self.model = _build(runtime, source, pnnx.convert(source, examples), param)
+        self.net = self.model.load(runtime)
+        for sample in (*samples, *resized):
+            self._check(sample)
+
+    def checking_new_sizes(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """ncnn computes nonsense without complaint at a size that the model cannot take."""
+        for sample in samples:
+            if sample.shapes not in self._sizes:
+                self._check(sample)
+            yield sample
+
+    def _check(self, sample: Sample) -> None:
+        model = self.model
+        wanted = self._reference.run(sample)
+        blobs = self.net.run(model.feed(sample), model.output_blobs, sample.name)
+        names = self._source.signature.outputs
+        for name, port, expected in zip(names, model.outputs, wanted, strict=True):
+            if not np.isfinite(expected).all():
+                model.blame_non_finite(self.net, sample, port.blob)
+            actual = port.from_ncnn(blobs[port.blob], expected.shape)
+            if actual.shape != expected.shape:
+                shapes = f"{format_shape(actual.shape)} for {format_shape(expected.shape)}"
+                raise self._mismatch(name, sample, f"has the shape {shapes}")
+            meter = SqnrMeter()
+            meter.update(torch.from_numpy(expected), torch.from_numpy(actual))
+            if meter.db < _LEAST_SQNR_DB:
+                raise self._mismatch(name, sample, f"has an SQNR of only {meter.db:.1f} dB")
+            self.worst_sqnr_db = min(self.worst_sqnr_db, meter.db)
+            known = zip(
+                self.output_shapes.get(port.blob, expected.shape), expected.shape, strict=False
+            )
+            self.output_shapes[port.blob] = tuple(a if a == b else None for a, b in known)
+        self._sizes.add(sample.shapes)
+        self.checked += 1
+
+    def _mismatch(self, output: str, sample: Sample, finding: str) -> QuantizeError:
+        return QuantizeError(
+            f"pnnx converted {self._source.path} wrongly: on {sample.name}, the float output "
+            f"{output!r} {finding} against ONNX Runtime. Simplify the model (onnxslim), or export "
+            "it without its post-processing."
+        )
+
+
+def convert(
+    runtime: Runtime, source: Source, samples: Sequence[Sample], param: Path, events: Events
+) -> Conversion:
+    """Write `param` and its .bin, checked on `samples`, and at other sizes if the model has any."""
+    signature = source.signature
+    reference = Reference(runtime, source)
+    resized = []
+    if signature.free_axes:
+        reference.run(samples[0])
+        resized = other_sizes(samples[0], signature.free_axes, reference.accepts)
+    failure = None
+    if resized:
+        try:
+            return Conversion(runtime, source, reference, samples, resized, param)
+        except QuantizeError as error:
+            failure = error
+            runtime.restart()
+            reference = Reference(runtime, source)
+    # After a failure, this shows whether the dynamic axes were its cause.
+    same_size = [sample for sample in samples if sample.shapes == samples[0].shapes]
+    conversion = Conversion(runtime, source, reference, same_size, [], param)
+    sizes = {
+        spec.name: shape for spec, shape in zip(signature.inputs, samples[0].shapes, strict=True)
+    }
+    if failure and not signature.pinned:
+        pins = " ".join(f"--shape {k}={','.join(map(str, shape))}" for k, shape in sizes.items())
+        raise QuantizeError(f"{failure} It does convert for one size: to accept that, add {pins}.")
+    if signature.free_axes:
+        why = "pnnx cannot keep them so" if failure else "the model ran at no other size tried"
+        events.warn(
+            f"The ONNX inputs are dynamic, but {why}. The ncnn model is right only for "
+            f"{', '.join(map(format_shape, sizes.values()))}."
+        )
+    return conversion
+
+
+def _build(runtime: Runtime, source: Source, converted: pnnx.Output, param: Path) -> FloatModel:
+    graph = rewrite(converted.graph)
+    if missing := runtime.missing_types(layer.type for layer in graph):
+        raise QuantizeError(
+            f"{source.path} needs ops that pnnx or ncnn lacks: {', '.join(missing)}. Export it "
+            "without them, and compute them in the application."
+        )
+
+    def port(blob: str, name: str) -> Port:
+        if blob not in graph.producer:
+            raise QuantizeError(
+                f"pnnx lost {name!r} while converting {source.path}. Export the model without "
+                "inputs that it does not use, or outputs that repeat an input or another output."
+            )
+        dtype = "int32" if _is_index(graph, blob) else "float32"
+        return Port(blob=blob, batch_axis=converted.batch_axes.get(blob), dtype=dtype)
+
+    inputs = [port(f"in{i}", spec.name) for i, spec in enumerate(source.signature.inputs)]
+    outputs = [port(f"out{i}", name) for i, name in enumerate(source.signature.outputs)]
+    origins = match_origins(graph, source.origins)
+    return FloatModel(graph, write_graph(graph, param), inputs, outputs, origins)
+
+
+def _is_index(graph: Graph, blob: str) -> bool:
+    """`Embed` reads a blob as int32. Every other layer reads float32, whatever ONNX said."""
+    layer = graph.consumer.get(blob)
+    if layer and layer.type in _RESHAPING:
+        return any(_is_index(graph, output) for output in layer.outputs)
+    return layer is not None and layer.type == "Embed"

@@ -1,0 +1,175 @@
+"""One stream of samples from any form of data, read once and never held whole."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .._errors import QuantizeError, one_line
+from .._interface import Input
+from .._ncnn.graph import Array
+from .arrays import open_arrays
+from .files import find_files, is_array_file
+from .fitting import Sample, fitted_shape, pick, require_fit, split_batch
+from .photos import read_photo, to_rgb
+from .preprocess import Preprocess
+
+Data = str | os.PathLike[str] | Iterable[Any]
+_DECODERS = 2  # Photos in flight. Each is held at full size while it is decoded.
+
+
+class Dataset:
+    """The samples of `data`.
+
+    Attributes:
+        title: What to call the data in messages.
+        total: The number of samples, if it is known before reading them.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        inputs: Sequence[Input],
+        recipe: Callable[[], Preprocess],
+        warn: Callable[[str], None],
+        title: str = "data",
+    ) -> None:
+        """`recipe` is called only if there are photos."""
+        self._data = data
+        self._inputs = inputs
+        self._recipe = recipe
+        self._files: list[Path] = []
+        self.title = title
+        self.total: int | None = None
+        if isinstance(data, str | os.PathLike):
+            self.title = os.fspath(data)
+            self._files = find_files(Path(data), warn)
+            if not is_array_file(self._files[0]):
+                self.total = len(self._files)
+        elif not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+            raise QuantizeError(f"The data is a {type(data).__name__}. Give a path or an iterable.")
+
+    def __iter__(self) -> Iterator[Sample]:
+        empty = True
+        for sample in self._samples():
+            empty = False
+            yield sample
+        if empty:
+            raise QuantizeError(
+                f"There are no samples in {self.title}. Give at least one, and mind that an "
+                "iterator can be read only once."
+            )
+
+    def _samples(self) -> Iterator[Sample]:
+        data = self._data
+        if self.total:
+            yield from self._photo_files()
+        elif isinstance(data, str | os.PathLike):
+            for path in self._files:
+                yield from self._file(path)
+        elif isinstance(data, Image.Image):
+            yield from self._item(data, self.title)
+        elif isinstance(data, Mapping) or hasattr(data, "__array__"):
+            yield from self._stack(self._arrays(data, self.title), self.title)
+        else:
+            for index, item in enumerate(data):
+                yield from self._item(item, f"{self.title}[{index}]")
+
+    def _photo_files(self) -> Iterator[Sample]:
+        """Decodes ahead on other threads, while the model runs."""
+        self._recipe()  # Here, so that its errors and warnings come once.
+        with ThreadPoolExecutor(_DECODERS) as pool:
+            ahead: deque[Future[list[Sample]]] = deque()
+            for path in self._files:
+                ahead.append(pool.submit(list, self._file(path)))
+                if len(ahead) > _DECODERS:
+                    yield from ahead.popleft().result()
+            for decoded in ahead:
+                yield from decoded.result()
+
+    def _file(self, path: Path) -> Iterator[Sample]:
+        if not is_array_file(path):
+            yield from self._photo(read_photo(path), str(path))
+            return
+        with open_arrays(path) as by_key:
+            stored = pick(by_key, self._inputs, str(path))
+            for array in stored:
+                array.check()
+            yield from self._stack(stored, str(path))
+
+    def _photo(self, image: Image.Image, name: str) -> Iterator[Sample]:
+        (sample,) = split_batch([self._recipe().apply(image, name)], self._inputs, name)
+        yield replace(sample, blank_photo=image.getcolors(maxcolors=1) is not None)
+
+    def _stack(self, arrays: Sequence[Any], name: str) -> Iterator[Sample]:
+        """Arrays, stored or in memory, whose first axis counts samples; or else one sample."""
+        pairs = list(zip((array.shape for array in arrays), self._inputs, strict=True))
+        if not all(shape and fitted_shape(shape[1:], spec) is not None for shape, spec in pairs):
+            for shape, spec in pairs:
+                require_fit(shape, spec, name)
+            whole = [a if isinstance(a, np.ndarray) else a.whole() for a in arrays]
+            yield from split_batch(whole, self._inputs, name)
+            return
+        counts = {spec.name: shape[0] for shape, spec in pairs}
+        if len(set(counts.values())) > 1:
+            raise QuantizeError(
+                f"{name} has different numbers of samples for the inputs: {counts}. The first "
+                "axis of each array must count the samples."
+            )
+        for shape, spec in pairs:
+            require_fit(shape[1:], spec, name)
+        for index, row in enumerate(zip(*arrays, strict=True)):
+            yield from split_batch([np.asarray(a) for a in row], self._inputs, f"{name}[{index}]")
+
+    def _item(self, item: Any, name: str) -> Iterator[Sample]:
+        first = item[0] if isinstance(item, tuple | list) and item else item
+        if isinstance(first, str | os.PathLike):
+            return self._file(Path(first))
+        if isinstance(first, Image.Image):
+            try:
+                image = to_rgb(first)
+            except (OSError, ValueError) as error:
+                raise QuantizeError(f"Cannot read the photo {name}: {one_line(error)}.") from error
+            return self._photo(image, name)
+        return split_batch(self._arrays(item, name), self._inputs, name)
+
+    def _arrays(self, item: Any, name: str) -> list[Array]:
+        """One array per input. What follows them in a tuple or list, such as a label, is ignored."""
+        if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping | tuple):
+            item = item[0]
+        if isinstance(item, Mapping):
+            values = pick(item, self._inputs, name)
+        elif isinstance(item, tuple) or (
+            isinstance(item, list) and item and hasattr(item[0], "ndim")
+        ):
+            values = list(item[: len(self._inputs)])
+        else:
+            values = [item]
+        if len(values) < len(self._inputs):
+            raise QuantizeError(
+                f"{name} has {len(values)} arrays, but the model's inputs are "
+                f"{[spec.name for spec in self._inputs]}. Give a dict or a tuple with one for each."
+            )
+        return [_to_array(value, name) for value in values]
+
+
+def _to_array(value: Any, name: str) -> Array:
+    if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or in bfloat16.
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Ragged lists.
+        array = np.array(None)
+    if array.dtype.kind not in "fiub":
+        raise QuantizeError(
+            f"{name} is a {type(value).__name__} and not an array of numbers. "
+            "Give arrays, tensors, photos, or dicts or tuples of them."
+        )
+    return array

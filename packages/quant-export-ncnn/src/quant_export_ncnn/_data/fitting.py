@@ -1,0 +1,109 @@
+"""Hold arrays to the model's inputs, and cut batches into single samples."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .. import _limits
+from .._errors import QuantizeError
+from .._interface import Input, format_shape
+from .._ncnn.graph import Array
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One finite array per input, in its shape and dtype. `name` lets the user find it."""
+
+    name: str
+    arrays: tuple[Array, ...]
+    blank_photo: bool = False  # Of one colour, which a letterbox would hide in `arrays`.
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(array.shape for array in self.arrays)
+
+
+def pick(by_key: Mapping[Any, T], inputs: Sequence[Input], name: str) -> list[T]:
+    """One value per input, by ONNX or ncnn name. Other keys, such as labels, are ignored."""
+    if len(by_key) == len(inputs) == 1:
+        return list(by_key.values())
+    keys = [spec.name if spec.name in by_key else f"in{i}" for i, spec in enumerate(inputs)]
+    if missing := [spec.name for spec, key in zip(inputs, keys, strict=True) if key not in by_key]:
+        has = "one array" if list(by_key) == [""] else f"the keys {list(by_key)}"
+        raise QuantizeError(
+            f"{name} has {has}, and nothing for the model's inputs {missing}. "
+            "Give an .npz file or a dict keyed by input name."
+        )
+    return [by_key[key] for key in keys]
+
+
+def fitted_shape(shape: tuple[int, ...], spec: Input) -> tuple[int, ...] | None:
+    """`shape` with the axes of size 1 that it leaves out, or None if it cannot be a batch."""
+    missing = len(spec.shape) - len(shape)
+    ones = [axis for axis, size in enumerate(spec.shape) if size == 1]
+    if not 0 <= missing <= len(ones):
+        return None
+    ones.sort(key=lambda axis: axis != spec.batch_axis)
+    for axis in sorted(ones[:missing]):
+        shape = (*shape[:axis], 1, *shape[axis:])
+    for axis, (size, wanted) in enumerate(zip(shape, spec.shape, strict=True)):
+        if axis != spec.batch_axis and (size == 0 or wanted not in (None, size)):
+            return None
+    return shape
+
+
+def require_fit(shape: tuple[int, ...], spec: Input, name: str) -> tuple[int, ...]:
+    fitted = fitted_shape(shape, spec)
+    if fitted is None:
+        advice = "Reshape the data, or check that it was made for this model."
+        if len(shape) >= 3 and fitted_shape((*shape[:-3], shape[-1], *shape[-3:-1]), spec):
+            advice = "The channels come last in the data: move them before the height."
+        raise QuantizeError(
+            f"{name} has the shape {format_shape(shape)}, but the input {spec.name!r} takes "
+            f"{format_shape(spec.shape)}. {advice}"
+        )
+    values = math.prod(size for axis, size in enumerate(fitted) if axis != spec.batch_axis)
+    if values > _limits.SAMPLE_VALUES:
+        raise QuantizeError(
+            f"{name} has {values:,} values a sample, and the limit is {_limits.SAMPLE_VALUES:,}. "
+            "Cut it into smaller samples."
+        )
+    return fitted
+
+
+def split_batch(arrays: Sequence[Array], inputs: Sequence[Input], name: str) -> Iterator[Sample]:
+    """Each sample of a batch, which may be a batch of one without its batch axis."""
+    pairs = [
+        (array.reshape(require_fit(array.shape, spec, name)), spec)
+        for array, spec in zip(arrays, inputs, strict=True)
+    ]
+    sizes = {s.name: a.shape[s.batch_axis] for a, s in pairs if s.batch_axis is not None}
+    if len(set(sizes.values())) > 1:
+        raise QuantizeError(f"{name} has batches of different sizes, {sizes}. Make them equal.")
+    count = max(sizes.values(), default=1)
+    for index in range(count):
+        label = name if count == 1 else f"{name}, row {index}"
+        rows = (a if s.batch_axis is None else a.take([index], s.batch_axis) for a, s in pairs)
+        yield Sample(label, tuple(_cast(a, s, label) for a, s in zip(rows, inputs, strict=True)))
+
+
+def _cast(array: Array, spec: Input, name: str) -> Array:
+    """Always a copy, since a loader may fill the same buffer again."""
+    with np.errstate(all="ignore"):
+        cast = np.array(array, spec.dtype, order="C")
+        exact = cast.dtype.kind == "f" or np.array_equal(cast.astype(np.int32), array)
+    if not np.isfinite(cast).all():
+        raise QuantizeError(
+            f"{name} has NaN or infinity in the input {spec.name!r}. Repair or remove that sample."
+        )
+    if not exact:
+        raise QuantizeError(
+            f"{name} has values that the {spec.dtype} input {spec.name!r} cannot take: fractions, "
+            "or numbers too large for it or for ncnn's 32 bits. Check the data."
+        )
+    return cast

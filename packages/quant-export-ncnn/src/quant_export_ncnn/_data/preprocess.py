@@ -1,0 +1,222 @@
+"""From a decoded photo to the tensor that the model takes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from .. import _limits
+from .._errors import QuantizeError
+from .._interface import Input, format_shape
+from .._ncnn.graph import Array
+
+LETTERBOX_GREY = 114  # What the YOLO family is trained with.
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhotoOptions:
+    """The options as the user gave them."""
+
+    resize: int | None = None
+    crop: int | Sequence[int] | None = None
+    letterbox: bool = False
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    bgr: bool = False
+
+    def given(self) -> list[str]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return [f"--{k}" for k, value in values.items() if value is not None and value is not False]
+
+
+class Size(NamedTuple):
+    width: int
+    height: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preprocess:
+    """The whole recipe, as report.json records it.
+
+    Attributes:
+        fit: How a photo gets to `width` x `height`. "crop" takes the centre, after `resize` has
+            set the short side. "letterbox" shrinks and pads. "stretch" keeps the aspect ratio
+            only where a side is None, and with both None leaves just `resize`.
+        mean, std: On the 0..255 scale, in the order of `channels`.
+    """
+
+    channels: str  # "RGB", "BGR" or "GRAY"
+    layout: str  # "CHW" or "HWC"
+    resize: int | None
+    fit: str
+    width: int | None
+    height: int | None
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    def apply(self, image: Image.Image, name: str) -> Array:
+        """Take an RGB image, and return float32 in `layout`, without a batch axis."""
+        if self.channels == "GRAY":
+            image = image.convert("L")
+        pixels = np.atleast_3d(np.asarray(self._reshape(image, name), np.float32))
+        if self.channels == "BGR":
+            pixels = pixels[..., ::-1]
+        values = (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
+        return values.transpose(2, 0, 1) if self.layout == "CHW" else values
+
+    def _reshape(self, image: Image.Image, name: str) -> Image.Image:
+        scaled = self._scaled(Size(*image.size))
+        final = Size(self.width or scaled.width, self.height or scaled.height)
+        too_large = math.prod(final) * len(self.mean) > _limits.SAMPLE_VALUES
+        if too_large or math.prod(scaled) > _limits.PHOTO_PIXELS:
+            width, height = final if too_large else scaled
+            raise QuantizeError(
+                f"{name} would become {width} x {height} pixels, which is past the limit of "
+                f"{_limits.SAMPLE_VALUES:,} values a sample. Give a smaller --resize or --shape."
+            )
+        image = image.resize(scaled, Image.Resampling.BILINEAR)
+        if self.fit == "letterbox":
+            canvas = Image.new(image.mode, final, (LETTERBOX_GREY,) * len(self.mean))
+            canvas.paste(
+                image, ((final.width - image.width) // 2, (final.height - image.height) // 2)
+            )
+            return canvas
+        left, top = (scaled.width - final.width) // 2, (scaled.height - final.height) // 2
+        if min(left, top) < 0:
+            raise QuantizeError(
+                f"{name} is {scaled.width} x {scaled.height}, too small for a crop of "
+                f"{final.width} x {final.height}. Give --resize {max(final)} or more."
+            )
+        return image.crop((left, top, left + final.width, top + final.height))
+
+    def _scaled(self, size: Size) -> Size:
+        if self.resize:
+            ratio = self.resize / min(size)
+        elif self.fit == "crop":
+            ratio = 1.0
+        elif self.fit == "stretch" and self.width and self.height:
+            return Size(self.width, self.height)
+        else:
+            sides = zip((self.width, self.height), size, strict=True)
+            ratio = min((wanted / side for wanted, side in sides if wanted), default=1.0)
+        return Size(*(max(round(side * ratio), 1) for side in size))
+
+
+def plan_preprocess(
+    options: PhotoOptions, inputs: Sequence[Input], warn: Callable[[str], None]
+) -> Preprocess:
+    """Check the options against each other and the model, and fill in what they leave open."""
+    layout, count, height, width = _image_axes(inputs)
+    if options.resize is not None and not (isinstance(options.resize, int) and options.resize > 0):
+        raise QuantizeError(f"--resize needs a whole number above 0; got {options.resize!r}.")
+    if options.bgr and count == 1:
+        raise QuantizeError("--bgr does not apply, since the model takes grey photos. Drop it.")
+    if options.letterbox and (options.resize or options.crop is not None):
+        raise QuantizeError(
+            "--letterbox cannot go with --resize or --crop. Its size is the model's, or --shape's."
+        )
+    if options.letterbox and not (height and width):
+        raise QuantizeError(
+            "--letterbox needs a size, and the model's is dynamic. Add --shape 1,3,640,640."
+        )
+    if options.crop is not None:
+        height, width = _crop_size(options.crop, height, width)
+    crops = bool(options.crop is not None or (options.resize and (height or width)))
+    mean, std = _normalization(options, count)
+    if inputs[0].dtype != "float32" and (options.mean is not None or options.std is not None):
+        raise QuantizeError(
+            f"The input {inputs[0].name!r} takes {inputs[0].dtype} pixels, so the model "
+            "normalizes them itself. Drop --mean and --std."
+        )
+    if inputs[0].dtype == "float32" and (doubt := _doubt(options, mean, std)):
+        warn(doubt)
+    return Preprocess(
+        channels="GRAY" if count == 1 else "BGR" if options.bgr else "RGB",
+        layout=layout,
+        resize=options.resize,
+        fit="letterbox" if options.letterbox else "crop" if crops else "stretch",
+        width=width,
+        height=height,
+        mean=mean,
+        std=std,
+    )
+
+
+def _image_axes(inputs: Sequence[Input]) -> tuple[str, int, int | None, int | None]:
+    """The layout, channels, height and width of the model's one input."""
+    shape = inputs[0].shape
+    if len(inputs) == 1 and (len(shape) == 3 or (len(shape) == 4 and shape[0] == 1)):
+        first, middle, last = shape[-3:]
+        if first in (1, 3):
+            return "CHW", first or 3, middle, last
+        if last in (1, 3):
+            return "HWC", last or 3, first, middle
+        if first is None:
+            return "CHW", 3, middle, last
+    takes = ", ".join(f"{spec.name!r} {format_shape(spec.shape)}" for spec in inputs)
+    raise QuantizeError(
+        f"Photos fit a model with one input of 1 or 3 channels, and this one takes {takes}. "
+        "Give --data an .npz file keyed by input name."
+    )
+
+
+def _crop_size(crop: int | Sequence[int], height: int | None, width: int | None) -> tuple[int, int]:
+    sides = list(crop) if isinstance(crop, Sequence) else [crop]
+    if len(sides) not in (1, 2) or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise QuantizeError(f"--crop needs a size or a height and width above 0; got {crop!r}.")
+    if height not in (None, sides[0]) or width not in (None, sides[-1]):
+        raise QuantizeError(
+            f"--crop gives photos {sides[0]} high and {sides[-1]} wide, but the model takes "
+            f"{format_shape((height, width))}. Change --crop to match, or drop it."
+        )
+    return sides[0], sides[-1]
+
+
+def _normalization(options: PhotoOptions, count: int) -> tuple[list[float], list[float]]:
+    def per_channel(
+        option: str, given: float | Sequence[float] | None, default: float
+    ) -> list[float]:
+        values = np.ravel(default if given is None else given)
+        if (
+            values.dtype.kind not in "fiu"
+            or len(values) not in (1, count)
+            or not np.isfinite(values).all()
+        ):
+            wanted = "one number, for a grey model" if count == 1 else "one or three numbers"
+            raise QuantizeError(f"{option} needs {wanted}; got {given!r}.")
+        return [float(value) for value in np.broadcast_to(values, count)]
+
+    mean, std = per_channel("--mean", options.mean, 0), per_channel("--std", options.std, 1)
+    if min(std) <= 0:
+        raise QuantizeError(f"--std must be above 0, since pixels are divided by it; got {std}.")
+    return mean, std
+
+
+def _doubt(options: PhotoOptions, mean: list[float], std: list[float]) -> str | None:
+    """Wrong preprocessing verifies perfectly well, so its usual forms are pointed out."""
+
+    def joined(values: Sequence[float]) -> str:
+        return ",".join(f"{value:g}" for value in values)
+
+    if options.mean is None and options.std is None:
+        return (
+            "Without --mean and --std the model gets pixels as 0..255. "
+            "If it was trained on 0..1, add --std 255."
+        )
+    if 0 < max(mean) <= 1:
+        likely_std = [value * 255 for value in std] if max(std) <= 1 else std
+        return (
+            f"--mean {joined(mean)} looks like the 0..1 scale, but pixels are 0..255 here. You "
+            f"probably want --mean {joined([value * 255 for value in mean])} "
+            f"--std {joined(likely_std)}."
+        )
+    if max(std) < 1:
+        likely_std = [1 / value if max(std) < 0.1 else value * 255 for value in std]
+        return (
+            f"--std {joined(std)} makes pixels larger than 0..255: they are divided by it. "
+            f"You probably want --std {joined(likely_std)}."
+        )
+    return None

@@ -1,0 +1,43 @@
+import contextlib
+import errno
+import signal
+import tempfile
+from collections.abc import Iterator
+
+
+class QuantizeError(Exception):
+    """The work cannot go on. The message names the cause and what to do about it."""
+
+
+class QuantizeWarning(UserWarning):
+    """The model is written, but something about it deserves a look."""
+
+
+def describe_exit(code: int) -> str:
+    """Say how a child process ended, to follow its name in a sentence."""
+    if code >= 0:
+        return f"exited with code {code}"
+    if code == -9:
+        return "was killed, most likely for lack of memory"
+    return f"crashed ({signal.strsignal(-code)})"
+
+
+def one_line(text: object, limit: int = 400) -> str:
+    """Fit another program's complaint into one of our messages."""
+    line = " ".join(str(text).split()).rstrip(".")
+    return line if len(line) <= limit else line[:limit] + "..."
+
+
+@contextlib.contextmanager
+def file_errors() -> Iterator[None]:
+    """Explain what the operating system refuses, wherever in the block that happens."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise QuantizeError(
+                f"Cannot write temporary files in {tempfile.gettempdir()}: {error.strerror}. "
+                "Make room for six times the model's size, or point TMPDIR at another disk."
+            ) from error
+        where = f"Cannot use {error.filename}" if error.filename else "A file operation failed"
+        raise QuantizeError(f"{where}: {error.strerror or error}.") from error

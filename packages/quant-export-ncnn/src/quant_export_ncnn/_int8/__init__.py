@@ -1,0 +1,1 @@
+"""From a float ncnn graph to an int8 one."""

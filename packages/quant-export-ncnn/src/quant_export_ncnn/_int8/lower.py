@@ -1,0 +1,88 @@
+"""Apply a plan to the float graph, in the forms that ncnn's int8 kernels compute correctly."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from .._ncnn import weighted as w
+from .._ncnn.graph import Graph, Layer
+from .flow import destinations
+from .plan import Int8Layer
+
+_TERM = 8  # The param that makes a layer int8. Above 100, its output is int8 too.
+_FEATURES_OFF, _WINOGRAD = 31, 64
+_EQUAL_SHARE = -233
+
+
+def lower(graph: Graph, int8: Mapping[str, Int8Layer]) -> Graph:
+    lowered = Graph(
+        part
+        for layer in graph
+        for part in (_lower_layer(layer, int8[layer.name]) if layer.name in int8 else [layer])
+    )
+    return Graph(_with_int8_output(lowered, layer) for layer in lowered)
+
+
+def _lower_layer(layer: Layer, chosen: Int8Layer) -> Iterator[Layer]:
+    arrays = {
+        **layer.arrays,
+        "weight": chosen.weights.ravel(),
+        "weight_scales": chosen.weight_scales,
+        "input_scale": np.array([chosen.input_scale], np.float32),
+    }
+    layer = replace(layer, arrays=arrays).with_params({_TERM: 2})
+    if not chosen.winograd:
+        layer = layer.with_params({_FEATURES_OFF: layer.integer(_FEATURES_OFF) | _WINOGRAD})
+    # ncnn's grouped kernel has one weight scale per group, and with a multiple of 8 outputs per
+    # group it returns garbage. So only true depthwise layers stay grouped.
+    if layer.type != "ConvolutionDepthWise":
+        yield layer
+    elif w.is_depthwise(layer):
+        yield layer.with_params({_TERM: 1})
+    elif w.inputs_per_group(layer) == 1:
+        yield from _as_depthwise(layer)
+    else:
+        yield from _as_convolutions(layer)
+
+
+def _as_depthwise(layer: Layer) -> Iterator[Layer]:
+    """A channel multiplier of m is a depthwise layer over each channel repeated m times."""
+    name, multiplier = layer.name, layer.integer(0) // w.groups(layer)
+    copies = tuple(f"{name}_copy{i}" for i in range(multiplier))
+    stacked, repeated = (f"{name}_stacked",), (f"{name}_repeated",)
+    yield Layer("Split", f"{name}_split", layer.inputs, copies)
+    yield Layer("Concat", f"{name}_concat", copies, stacked)
+    yield Layer("ShuffleChannel", f"{name}_shuffle", stacked, repeated, {0: multiplier})
+    yield replace(layer, inputs=repeated).with_params({7: layer.integer(0), _TERM: 1})
+
+
+def _as_convolutions(layer: Layer) -> Iterator[Layer]:
+    """One convolution per group, which is also how ncnn runs the grouped layer inside."""
+    name, count = layer.name, w.groups(layer)
+    inputs = tuple(f"{name}_in{i}" for i in range(count))
+    outputs = tuple(f"{name}_out{i}" for i in range(count))
+    params = {key: value for key, value in layer.params.items() if key != 7}
+    params |= {0: layer.integer(0) // count, 6: layer.integer(6) // count}
+    yield Layer("Slice", f"{name}_slice", layer.inputs, inputs, {0: (_EQUAL_SHARE,) * count})
+    for i in range(count):
+        arrays = {
+            role: array if role == "input_scale" else array.reshape(count, -1)[i]
+            for role, array in layer.arrays.items()
+        }
+        yield Layer("Convolution", f"{name}_group{i}", (inputs[i],), (outputs[i],), params, arrays)
+    yield Layer("Concat", f"{name}_concat", outputs, layer.outputs)
+
+
+def _with_int8_output(graph: Graph, layer: Layer) -> Layer:
+    """Give int8 straight to the next layers if all of them take it, at one scale."""
+    if "input_scale" not in layer.arrays or layer.type == "InnerProduct":
+        return layer
+    scales = {
+        float(end.arrays["input_scale"][0]) if end and "input_scale" in end.arrays else None
+        for end in destinations(graph, layer.outputs[0])
+    }
+    if len(scales) > 1 or None in scales:
+        return layer
+    arrays = {**layer.arrays, "output_scale": np.array([*scales], np.float32)}
+    return replace(layer, arrays=arrays).with_params({_TERM: layer.integer(_TERM) + 100})

@@ -1,0 +1,95 @@
+"""Run each int8 layer alone in real ncnn, on the input that it gets in the float model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from quant_observers import SqnrMeter, quantize
+
+from .._data.fitting import Sample
+from .._float_model import FloatModel
+from .._ncnn.files import write_graph
+from .._ncnn.graph import Array, Graph, Layer
+from .._runtime.client import Runtime
+from .lower import lower
+from .plan import INT8, Int8Layer, Plan
+
+_ROUNDING_DB = 40  # Float rounding stays far above this, approximate reciprocals included.
+
+
+@dataclass
+class Finding:
+    """One layer's results.
+
+    Attributes:
+        own: Its int8 output against its float one.
+        modelled: What int8 arithmetic should give, against its float output.
+        kernel: Its int8 output against what int8 arithmetic should give.
+    """
+
+    own: SqnrMeter = field(default_factory=SqnrMeter)
+    modelled: SqnrMeter = field(default_factory=SqnrMeter)
+    kernel: SqnrMeter = field(default_factory=SqnrMeter)
+
+    @property
+    def miscomputed(self) -> bool:
+        """Whether ncnn's kernel adds an error greater than quantization itself."""
+        return self.kernel.db < _ROUNDING_DB and not self.kernel.noise <= self.modelled.noise
+
+
+def probe(
+    runtime: Runtime, model: FloatModel, plan: Plan, samples: Sequence[Sample], folder: Path
+) -> dict[str, Finding]:
+    layers = [layer for layer in model.graph if layer.name in plan.int8]
+    findings = {layer.name: Finding() for layer in layers}
+    if not layers:
+        return findings
+    float_net = model.load(runtime)
+    int8_net = runtime.load_ncnn(
+        write_graph(lower(_side_by_side(layers), plan.int8), folder / "alone.param"),
+        "the int8 layers",
+    )
+    rounded = [_with_rounded_weights(layer, plan.int8[layer.name]) for layer in layers]
+    simulation = runtime.load_ncnn(
+        write_graph(_side_by_side(rounded), folder / "simulated.param"),
+        "the simulated layers",
+        exact=True,
+    )
+    wanted = model.graph.in_order(blob for x in layers for blob in (*x.inputs, *x.outputs))
+    for sample in samples:
+        blobs = float_net.run(model.feed(sample), wanted, sample.name)
+        for layer in layers:
+            # Rounded beforehand, so that both versions see the same integers.
+            feed = {f"{layer.name}_in": _rounded(blobs[layer.inputs[0]], plan.int8[layer.name])}
+            where = f"{sample.name}, layer {model.describe(layer)}"
+            exact = torch.from_numpy(blobs[layer.outputs[0]])
+            actual, expected = (
+                torch.from_numpy(net.run(feed, layer.outputs, where)[layer.outputs[0]])
+                for net in (int8_net, simulation)
+            )
+            if actual.shape != exact.shape:
+                actual = torch.full_like(exact, torch.nan)
+            finding = findings[layer.name]
+            finding.own.update(exact, actual)
+            finding.modelled.update(exact, expected)
+            finding.kernel.update(expected, actual)
+    return findings
+
+
+def _side_by_side(layers: Sequence[Layer]) -> Graph:
+    inputs = [Layer("Input", f"{x.name}_in", (), (f"{x.name}_in",)) for x in layers]
+    alone = [replace(x, inputs=source.outputs) for x, source in zip(layers, inputs, strict=True)]
+    return Graph([*inputs, *alone])
+
+
+def _with_rounded_weights(layer: Layer, chosen: Int8Layer) -> Layer:
+    weights = chosen.weights.astype(np.float32) / chosen.weight_scales[:, None]
+    return replace(layer, arrays={**layer.arrays, "weight": weights.ravel()})
+
+
+def _rounded(values: Array, chosen: Int8Layer) -> Array:
+    step = 1 / chosen.input_scale
+    return (quantize(torch.from_numpy(values), step, INT8) * step).numpy()

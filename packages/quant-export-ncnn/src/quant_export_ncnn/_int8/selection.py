@@ -1,0 +1,49 @@
+"""Which layers stay float before any data is seen, and why."""
+
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from .._errors import QuantizeError
+from .._float_model import FloatModel
+from .._ncnn.graph import Layer
+from .._ncnn.weighted import STATIC_INT8
+
+_DYNAMIC_INT8 = {"Gemm", "MultiHeadAttention", "SDPA", "Embed", "LSTM", "GRU", "RNN"}
+
+
+def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str]:
+    """The reason for each weighted layer that stays float, by its name."""
+    names = {
+        layer: [layer, *(name for o in origins for name in (o.node, o.weight, o.output))]
+        for layer, origins in model.origins.items()
+    }
+    reasons = {}
+    for pattern in keep_float:
+        # Exact names too, since they may hold the characters that a pattern gives a meaning.
+        matched = [
+            layer
+            for layer, aliases in names.items()
+            if any(alias == pattern or fnmatchcase(alias, pattern) for alias in aliases)
+        ]
+        if not matched:
+            known = {alias for aliases in names.values() for alias in aliases}
+            raise QuantizeError(
+                f"--keep-float {pattern!r} matches no layer with weights. The nearest names are "
+                f"{difflib.get_close_matches(pattern, known, cutoff=0)}; * and ? are wildcards."
+            )
+        reasons |= dict.fromkeys(matched, f"it matches --keep-float {pattern}")
+    for layer in model.graph:
+        if layer.name in names and (reason := _obstacle(layer)):
+            reasons[layer.name] = reason
+    return reasons
+
+
+def _obstacle(layer: Layer) -> str | None:
+    if layer.type in _DYNAMIC_INT8:
+        return f"ncnn's int8 {layer.type} is not supported"
+    if layer.type not in STATIC_INT8:
+        return f"ncnn has no int8 {layer.type}"
+    if "weight" not in layer.arrays:
+        return "its weights are computed at run time"
+    return None

@@ -1,0 +1,63 @@
+"""A graph to and from its .param and .bin files."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from .graph import Array, Graph, Layer
+from .layout import Slot, slots
+from .param import format_param, parse_param
+
+_INT8_TAG = 0x000D4B38
+_DTYPES = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2", _INT8_TAG: "i1"}
+
+
+def read_graph(param: Path) -> Graph:
+    """Read `param` and the .bin beside it. A ValueError names the line or layer at fault."""
+    layers = parse_param(param.read_text(encoding="utf-8"))
+    with param.with_suffix(".bin").open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        graph = Graph(
+            replace(layer, arrays={s.role: _read_array(file, size, layer, s) for s in slots(layer)})
+            for layer in layers
+        )
+        if file.tell() != size:
+            raise ValueError(f"the .bin has {size - file.tell()} bytes that no layer reads")
+    return graph
+
+
+def _read_array(file: BinaryIO, size: int, layer: Layer, slot: Slot) -> Array:
+    def take(count: int) -> bytes:
+        if not 0 <= count <= size - file.tell():
+            raise ValueError(f"the .bin ends within the {slot.role} of layer {layer.name!r}")
+        return file.read(count)
+
+    tag = int.from_bytes(take(4), "little") if slot.tagged else 0
+    if tag not in _DTYPES:
+        raise ValueError(f"the {slot.role} of layer {layer.name!r} has the unknown tag {tag:#x}")
+    dtype = np.dtype(_DTYPES[tag])
+    array = np.frombuffer(take(slot.length * dtype.itemsize), dtype)
+    take(-array.nbytes % 4)
+    return array if tag == _INT8_TAG else array.astype(np.float32)
+
+
+def write_graph(graph: Graph, param: Path) -> Path:
+    """Write `param` and the .bin beside it, and return `param`."""
+    param.write_bytes(format_param(graph.layers).encode())
+    with param.with_suffix(".bin").open("wb") as file:
+        for layer in graph:
+            for slot in slots(layer):
+                array = layer.arrays[slot.role]
+                # ncnn would not notice a wrong length, and would misread every later layer.
+                if array.size != slot.length:
+                    raise ValueError(f"layer {layer.name!r} needs {slot.length} {slot.role} values")
+                tag = _INT8_TAG if slot.tagged and array.dtype == np.int8 else 0
+                if slot.tagged:
+                    file.write(tag.to_bytes(4, "little"))
+                data = np.ascontiguousarray(array, _DTYPES[tag])
+                file.write(data.data)
+                file.write(bytes(-data.nbytes % 4))
+    return param

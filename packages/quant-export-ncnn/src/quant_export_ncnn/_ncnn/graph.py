@@ -1,0 +1,61 @@
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+# ncnn converts nothing, so whether a number is an int or a float is part of its value.
+Param = int | float | str | tuple[int | float, ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One line of a .param file, with its flat arrays from the .bin file by role."""
+
+    type: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    params: Mapping[int, Param] = field(default_factory=dict)
+    arrays: Mapping[str, Array] = field(default_factory=dict)
+
+    def integer(self, key: int, default: int = 0) -> int:
+        value = self.params.get(key, default)
+        if not isinstance(value, int):
+            raise ValueError(f"layer {self.name!r} needs a whole number for param {key}")
+        return value
+
+    def number(self, key: int, default: float = 0.0) -> float:
+        value = self.params.get(key, default)
+        if not isinstance(value, int | float):
+            raise ValueError(f"layer {self.name!r} needs a number for param {key}")
+        return float(value)
+
+    def numbers(self, key: int) -> tuple[int | float, ...]:
+        value = self.params.get(key, ())
+        if not isinstance(value, tuple):
+            raise ValueError(f"layer {self.name!r} needs an array for param {key}")
+        return value
+
+    def with_params(self, changes: Mapping[int, Param]) -> Layer:
+        return replace(self, params={**self.params, **changes})
+
+
+class Graph:
+    """Layers, producers first. Each blob has one consumer at most; `Split` fans out."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self.layers = tuple(layers)
+        self.producer = {blob: layer for layer in self.layers for blob in layer.outputs}
+        self.consumer = {blob: layer for layer in self.layers for blob in layer.inputs}
+
+    def __iter__(self) -> Iterator[Layer]:
+        return iter(self.layers)
+
+    def in_order(self, blobs: Iterable[str]) -> list[str]:
+        """Sort as ncnn computes. It frees a blob once used, so they must be fetched that way."""
+        wanted = set(blobs)
+        return [blob for blob in self.producer if blob in wanted]

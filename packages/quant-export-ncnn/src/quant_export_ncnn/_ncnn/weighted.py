@@ -1,0 +1,54 @@
+"""Questions about the layers that multiply by weights."""
+
+from .graph import Array, Layer
+from .layout import CONVOLUTIONS
+
+STATIC_INT8 = frozenset({"Convolution", "ConvolutionDepthWise", "InnerProduct"})
+_OTHERS = {"InnerProduct", "Gemm", "MatMul", "Einsum", "MultiHeadAttention", "SDPA", "Embed"}
+# Every layer that a user could expect in int8. The report accounts for each of them.
+WEIGHTED = CONVOLUTIONS | _OTHERS | {"LSTM", "GRU", "RNN"}
+
+ACTIVATION, ACTIVATION_ARGUMENTS = 9, 10
+RELU, LEAKY_RELU, CLIP, SIGMOID, MISH, HARDSWISH = range(1, 7)
+
+
+def filters(layer: Layer) -> Array:
+    """The weights of a convolution or inner product, as one row per output channel."""
+    return layer.arrays["weight"].reshape(layer.integer(0), -1)
+
+
+def groups(layer: Layer) -> int:
+    return layer.integer(7, 1) if layer.type == "ConvolutionDepthWise" else 1
+
+
+def kernel(layer: Layer) -> tuple[int, int]:
+    return _width_and_height(layer, 1)
+
+
+def inputs_per_group(layer: Layer) -> int:
+    width, height = kernel(layer)
+    return layer.integer(6) // (layer.integer(0) * width * height)
+
+
+def is_depthwise(layer: Layer) -> bool:
+    """Whether ncnn uses its depthwise kernels, rather than one convolution per group."""
+    return (
+        layer.type == "ConvolutionDepthWise"
+        and groups(layer) == layer.integer(0)
+        and inputs_per_group(layer) == 1
+    )
+
+
+def may_use_winograd(layer: Layer) -> bool:
+    """Whether any CPU could run this layer in int8 with Winograd."""
+    return (
+        layer.type != "InnerProduct"
+        and not is_depthwise(layer)
+        and kernel(layer) == (3, 3)
+        and _width_and_height(layer, 2) == _width_and_height(layer, 3) == (1, 1)
+    )
+
+
+def _width_and_height(layer: Layer, key: int) -> tuple[int, int]:
+    width = layer.integer(key, 1)
+    return width, layer.integer(key + 10, width)

@@ -1,0 +1,113 @@
+"""pnnx drops names, so ncnn layers are traced back to ONNX nodes by their weights."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from .._errors import QuantizeError
+from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.weighted import WEIGHTED, filters
+
+_WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"}
+_REARRANGING_OPS = {"Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze"}
+_CORNER = np.s_[:32, :256]  # Enough of a weight matrix to tell it from the others.
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """An ONNX node with constant weights.
+
+    Attributes:
+        fingerprint: The same for the same weights in any order.
+        corners: For each way to read the weights as one row per output, the first few.
+    """
+
+    node: str
+    weight: str
+    output: str
+    size: int
+    fingerprint: int
+    corners: tuple[Array, ...]
+
+
+def find_origins(graph: ir.Graph) -> list[Origin]:
+    origins = []
+    for node in graph.all_nodes():
+        if node.op_type not in _WEIGHTED_OPS:
+            continue
+        for weight_name, weight in _constant_inputs(node):
+            output = node.outputs[0].name or ""
+            name = node.name or output
+            if not np.isfinite(weight).all():
+                raise QuantizeError(
+                    f"The weights {weight_name!r} of node {name!r} hold NaN or infinity. "
+                    "Export the model from a sound checkpoint."
+                )
+            if weight.ndim >= 2 and weight.size:
+                views = (weight, weight.swapaxes(0, 1))
+                corners = tuple(
+                    view[:32].reshape(len(view[:32]), -1)[_CORNER].copy() for view in views
+                )
+                origins.append(
+                    Origin(name, weight_name, output, weight.size, _fingerprint(weight), corners)
+                )
+    return origins
+
+
+def _constant_inputs(node: ir.Node) -> Iterator[tuple[str, Array]]:
+    for value in node.inputs:
+        while value and (maker := value.producer()) and maker.op_type in _REARRANGING_OPS:
+            value = maker.inputs[0]
+        tensor = ir.convenience.get_const_tensor(value) if value else None
+        if value and tensor is not None and tensor.dtype == ir.DataType.FLOAT:
+            yield value.name or "", tensor.numpy()
+
+
+def _fingerprint(weight: Array) -> int:
+    return int(np.ascontiguousarray(weight).view(np.uint32).sum(dtype=np.uint64))
+
+
+def match_origins(graph: Graph, origins: Sequence[Origin]) -> dict[str, list[Origin]]:
+    """The origins of each weighted layer, by its name. There are none where no weights match."""
+    by_size = defaultdict(list)
+    for origin in origins:
+        by_size[origin.size].append(origin)
+    layers = [layer for layer in graph if layer.type in WEIGHTED]
+    matches: dict[str, list[Origin]] = {layer.name: [] for layer in layers}
+    taken: set[Origin] = set()
+
+    def take(layer: Layer, candidates: list[Origin]) -> None:
+        # Nodes that share their weights are told apart by their order.
+        if origin := next((origin for origin in candidates if origin not in taken), None):
+            taken.add(origin)
+            matches[layer.name].append(origin)
+
+    for layer in layers:
+        for role, array in layer.arrays.items():
+            if role.startswith("weight"):
+                fingerprint = _fingerprint(array)
+                same = [o for o in by_size[array.size] if o.fingerprint == fingerprint]
+                # A permutation of the weights, as in two shuffles, has the same fingerprint.
+                if role == "weight":
+                    same.sort(key=lambda origin: not _is_rescaled(layer, origin))
+                take(layer, same)
+    for layer in layers:
+        if not matches[layer.name] and "weight" in layer.arrays:
+            take(layer, [o for o in by_size[layer.arrays["weight"].size] if _is_rescaled(layer, o)])
+    return matches
+
+
+def _is_rescaled(layer: Layer, origin: Origin) -> bool:
+    """Whether each filter is a multiple of the origin's, as after folding a BatchNorm."""
+    rows = filters(layer)[_CORNER].astype(np.float64)
+    for corner in origin.corners:
+        if corner.shape == rows.shape:
+            lengths = np.linalg.norm(rows, axis=1) * np.linalg.norm(
+                corner.astype(np.float64), axis=1
+            )
+            if np.allclose(np.abs((rows * corner).sum(1)), lengths, rtol=1e-6, atol=0):
+                return True
+    return False

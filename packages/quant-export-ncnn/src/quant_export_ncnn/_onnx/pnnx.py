@@ -1,0 +1,93 @@
+"""Run the pnnx executable, which is the only way to get its exit code and float32 weights."""
+
+import errno
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._errors import QuantizeError, describe_exit, one_line
+from .._ncnn.files import read_graph
+from .._ncnn.graph import Array, Graph
+from .source import Source
+
+_TIMEOUT_SECONDS = 1800
+_NO_BATCH_AXIS = 233
+_ADVICE = "Try simplifying the model (onnxslim) or exporting it without the op at fault."
+
+
+@dataclass(frozen=True)
+class Output:
+    graph: Graph
+    batch_axes: dict[str, int | None]  # For each input and output blob, the axis that ncnn lacks.
+
+
+def find_executable() -> Path:
+    spec = importlib.util.find_spec("pnnx")  # Importing it would import torch.
+    folder = spec and spec.origin and Path(spec.origin).parent
+    if not folder or not (found := shutil.which("pnnx", path=folder)):
+        raise QuantizeError("The pnnx package has no executable. Install pnnx again.")
+    return Path(found)
+
+
+def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
+    """Convert for one example's shapes, or with two, for any size along the axes that differ."""
+    folder = source.copy.parent
+    param, script = folder / "pnnx.param", folder / "pnnx_ncnn.py"
+    arguments = [
+        f"{key}={','.join(map(_describe, arrays))}"
+        for key, arrays in zip(("inputshape", "inputshape2"), examples, strict=False)
+    ]
+    arguments += [f"ncnnparam={param.name}", f"ncnnbin={param.stem}.bin", f"ncnnpy={script.name}"]
+    arguments += ["fp16=0", f"pnnxbin={os.devnull}", f"pnnxonnx={os.devnull}"]
+    for stale in (param, script):
+        stale.unlink(missing_ok=True)
+    try:
+        done = subprocess.run(
+            [find_executable(), source.copy.name, *arguments],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            timeout=_TIMEOUT_SECONDS,
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends the child.
+        )
+    except subprocess.TimeoutExpired:
+        minutes = _TIMEOUT_SECONDS // 60
+        raise QuantizeError(
+            f"pnnx did not finish converting {source.path} in {minutes} minutes. {_ADVICE}"
+        ) from None
+    # pnnx does not check its writes, so a full disk would pass for a fault of the model.
+    if shutil.disk_usage(folder).free < 2**16:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+    if done.returncode:
+        raise QuantizeError(
+            f"pnnx {describe_exit(done.returncode)} while converting {source.path}. "
+            f"Its last words: {source.restore_names(_last_words(done.stdout))}. {_ADVICE}"
+        )
+    try:
+        return Output(read_graph(param), _batch_axes(script.read_text(encoding="utf-8")))
+    except (ValueError, FileNotFoundError) as error:
+        raise QuantizeError(
+            f"pnnx wrote a broken model for {source.path}: {one_line(error)}. {_ADVICE}"
+        ) from error
+
+
+def _describe(array: Array) -> str:
+    dtype = "bool" if array.dtype.kind == "b" else f"{array.dtype.kind}{8 * array.itemsize}"
+    return f"[{','.join(map(str, array.shape))}]{dtype}"
+
+
+def _last_words(log: bytes) -> str:
+    text = re.sub(r"\x1b\[[\d;]*m", "", log.decode(errors="replace"))
+    return one_line((text.strip().splitlines() or ["none"])[-1])
+
+
+def _batch_axes(script: str) -> dict[str, int | None]:
+    """pnnx records them only in the example script that it writes."""
+    found = re.findall(r"\b((?:in|out)\d+)\.numpy\((?:\), )?batch_index=(\d+)", script)
+    return {blob: None if int(axis) == _NO_BATCH_AXIS else int(axis) for blob, axis in found}

@@ -1,0 +1,44 @@
+"""The user's model in ONNX Runtime: the truth that the float conversion is held to."""
+
+import numpy as np
+
+from .._data.fitting import Sample
+from .._errors import QuantizeError
+from .._interface import format_shape
+from .._ncnn.graph import Array
+from .._runtime.client import RefusedError, Runtime
+from .source import Source
+
+
+class Reference:
+    def __init__(self, runtime: Runtime, source: Source) -> None:
+        self._source = source
+        try:
+            self._session = runtime.load_onnx(source.copy, str(source.path))
+        except RefusedError as error:
+            raise QuantizeError(
+                f"{source.restore_names(str(error))} Export a valid model of standard ONNX ops."
+            ) from None
+
+    def feed(self, sample: Sample) -> list[Array]:
+        """The sample, repeated to fill a fixed batch."""
+        batch = self._source.signature.batch
+        return [np.repeat(array, batch, 0) if batch > 1 else array for array in sample.arrays]
+
+    def accepts(self, sample: Sample) -> bool:
+        try:
+            self._session.run(self.feed(sample), sample.name)
+        except RefusedError:
+            return False
+        return True
+
+    def run(self, sample: Sample) -> list[Array]:
+        try:
+            outputs = self._session.run(self.feed(sample), sample.name)
+        except RefusedError as error:
+            shapes = ", ".join(map(format_shape, sample.shapes))
+            raise QuantizeError(
+                f"{self._source.restore_names(str(error))} The sample is {shapes}; give data, "
+                "--crop or --shape that the model accepts."
+            ) from None
+        return [array[:1] if self._source.signature.batch > 1 else array for array in outputs]

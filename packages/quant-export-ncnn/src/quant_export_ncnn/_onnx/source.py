@@ -1,0 +1,177 @@
+"""Read the user's ONNX file, and write the plain copy that pnnx and ONNX Runtime are given."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from .. import _limits
+from .._errors import QuantizeError, one_line
+from .origins import Origin, find_origins
+from .signature import ShapeOption, Signature, read_signature
+
+_NEWEST_OPSET = 26  # pnnx has its own ONNX Runtime, which crashes it on a newer one.
+_IR_VERSION = 10
+_QUANTIZED_OP = re.compile(
+    r"Quant|Dequant|QLinear|Integer|NBits|Bnb4|^Q(Gemm|Attention|Ordered)", re.ASCII
+)
+_OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
+
+
+@dataclass(frozen=True)
+class Source:
+    """The user's model. In `copy` it is one float32 file with plain names."""
+
+    path: Path
+    copy: Path
+    signature: Signature
+    origins: list[Origin]
+    real_names: Mapping[str, str]
+
+    def restore_names(self, message: str) -> str:
+        """Put the user's names back into what a program said about the copy."""
+        message = message.replace(str(self.copy), str(self.path))
+        return re.sub(r"\b(node|value)_\d+\b", lambda m: self.real_names.get(m[0], m[0]), message)
+
+
+def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
+    model = _load(path)
+    _refuse_quantized(model, path)
+    _load_external_data(model, path)
+    try:
+        _simplify(model)
+        _widen_floats(model)
+        origins = find_origins(model.graph)
+    except (ValueError, RuntimeError) as error:
+        cause = one_line(error.__cause__ or error)
+        raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
+    signature = read_signature(model.graph, shape)
+    real_names = _make_names_plain(model)
+    copy = folder / "model.onnx"
+    copy.write_bytes(_serialize(model, path))
+    return Source(path, copy, signature, origins, real_names)
+
+
+def _load(path: Path) -> ir.Model:
+    if not path.is_file():
+        found = "is a folder" if path.is_dir() else "does not exist"
+        raise QuantizeError(f"The model {path} {found}. Give the path of an .onnx file.")
+    _refuse_large(path, path.stat().st_size)
+    try:
+        model = ir.load(path, format="protobuf")
+        if not model.graph.inputs or not model.graph.outputs or "" not in model.opset_imports:
+            raise ValueError("it has no inputs, no outputs or no opset")
+    except OSError:
+        raise
+    except Exception as error:  # protobuf and onnx-ir have no base class in common.
+        raise QuantizeError(
+            f"{path} is truncated or not an ONNX model ({one_line(error)}). "
+            "Export or download it again."
+        ) from error
+    return model
+
+
+def _refuse_large(path: Path, size: int) -> None:
+    if size > _limits.MODEL_BYTES:
+        raise QuantizeError(
+            f"{path} holds {size / 2**30:.1f} GiB, and the limit is 2 GiB. "
+            "Export the model in parts."
+        )
+
+
+def _refuse_quantized(model: ir.Model, path: Path) -> None:
+    for graph in (model.graph, *model.functions.values()):
+        for node in graph.all_nodes():
+            if _QUANTIZED_OP.search(node.op_type):
+                raise QuantizeError(
+                    f"{path} is already quantized: its node {node.name!r} is a {node.op_type}. "
+                    "Give the float model that it was made from."
+                )
+
+
+def _values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+        for node in graph:
+            yield from node.outputs
+
+
+def _load_external_data(model: ir.Model, path: Path) -> None:
+    tensors = [value.const_value for value in _values(model) if value.const_value is not None]
+    _refuse_large(path, sum(tensor.nbytes for tensor in tensors))
+    try:
+        ir.external_data.load_to_model(model)
+    except (OSError, ValueError) as error:
+        files = sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)})
+        raise QuantizeError(
+            f"Cannot read the external data of {path}: {one_line(error)}. Put complete copies of "
+            f"{one_line(', '.join(files))} in the model's folder."
+        ) from error
+
+
+def _simplify(model: ir.Model) -> None:
+    for step in (
+        passes.InlinePass(),
+        passes.TopologicalSortPass(),
+        passes.RemoveInitializersFromInputsPass(),
+        passes.ClearMetadataAndDocStringPass(),
+    ):
+        step(model)
+
+
+def _widen_floats(model: ir.Model) -> None:
+    """pnnx converts only float32 layers, and ncnn computes in nothing wider."""
+
+    def widen(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype not in _OTHER_FLOATS:
+            return tensor
+        return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+
+    for value in _values(model):
+        if value.dtype in _OTHER_FLOATS:
+            value.dtype = ir.DataType.FLOAT
+        if value.const_value is not None:
+            value.const_value = widen(value.const_value)
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, widen(attribute.as_tensor()))
+            elif (node.op_type, name) == ("Cast", "to") and attribute.as_int() in _OTHER_FLOATS:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+
+
+def _make_names_plain(model: ir.Model) -> dict[str, str]:
+    """pnnx reads meaning into names and copies some into files that cannot hold them."""
+    real_names = {}
+    for index, node in enumerate(model.graph.all_nodes()):
+        real_names[f"node_{index}"] = node.name or node.op_type
+        node.name = f"node_{index}"
+    values = [value for value in _values(model) if value.name]
+    for index, value in enumerate(values):
+        real_names[f"value_{index}"] = value.name or ""
+        value.name = f"\0{index}"  # First out of the way: the model may use our names too.
+    for index, value in enumerate(values):
+        value.name = f"value_{index}"
+    return real_names
+
+
+def _serialize(model: ir.Model, path: Path) -> bytes:
+    _refuse_large(
+        path, sum(v.const_value.nbytes for v in _values(model) if v.const_value is not None)
+    )
+    model.ir_version = _IR_VERSION
+    proto = ir.to_proto(model)
+    if (opset := model.opset_imports[""]) > _NEWEST_OPSET:
+        try:
+            proto = onnx.version_converter.convert_version(proto, _NEWEST_OPSET)
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            raise QuantizeError(
+                f"{path} uses opset {opset}, which pnnx cannot read ({one_line(error)}). "
+                f"Export it with opset {_NEWEST_OPSET} or lower."
+            ) from error
+    return bytes(proto.SerializeToString())

@@ -1,0 +1,115 @@
+"""The child process. Every array to or from ncnn has the batch as its first axis."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import ncnn
+import numpy as np
+
+from .._ncnn.graph import Array
+from .wire import Message, receive, send
+
+_TIMING_ROUNDS = range(3, 21)
+_TIMING_SECONDS = 2.0
+
+
+class Server:
+    """Each public method is a request, and takes the request's arrays first."""
+
+    def __init__(self) -> None:
+        self._models: dict[int, Any] = {}
+
+    def missing_types(self, _: Sequence[Array], types: list[str]) -> Message:
+        return Message({"types": [kind for kind in types if ncnn.layer_to_index(kind) < 0]})
+
+    def load_ncnn(self, _: Sequence[Array], key: int, param: str, bin: str, exact: bool) -> Message:
+        net = ncnn.Net()
+        # One thread: the order of float sums, and so each scale, must not depend on the machine.
+        net.opt.num_threads = 1
+        net.opt.use_vulkan_compute = False
+        if exact:
+            net.opt.use_fp16_storage = net.opt.use_fp16_packed = False
+            net.opt.use_fp16_arithmetic = False
+            # It rounds more, smears one NaN over a tile, and holds the weights seven times over.
+            net.opt.use_winograd_convolution = False
+        if net.load_param(param) or net.load_model(bin):
+            raise RuntimeError("the files do not load")
+        self._models[key] = net
+        return Message({})
+
+    def run_ncnn(
+        self, arrays: Sequence[Array], key: int, inputs: list[str], outputs: list[str]
+    ) -> Message:
+        results = []
+        with self._models[key].create_extractor() as extractor:
+            for blob, array in zip(inputs, arrays, strict=True):
+                if extractor.input(blob, ncnn.Mat(array, batch_index=0)):
+                    raise RuntimeError(f"there is no input {blob!r}")
+            for blob in outputs:
+                status, mat = extractor.extract(blob)
+                if status or mat.empty():
+                    raise RuntimeError(f"computing the blob {blob!r} returned {status}")
+                results.append(
+                    np.array(mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None])
+                )
+        return Message({}, results)
+
+    def time_ncnn(
+        self, arrays: Sequence[Array], keys: list[int], inputs: list[str], outputs: list[str]
+    ) -> Message:
+        """The models take turns, so that a busy moment slows them alike."""
+
+        def seconds(key: int) -> float:
+            start = time.perf_counter()
+            self.run_ncnn(arrays, key, inputs, outputs)
+            return time.perf_counter() - start
+
+        deadline = time.perf_counter() + _TIMING_SECONDS
+        rounds: list[list[float]] = []
+        while len(rounds) < _TIMING_ROUNDS.start or (
+            len(rounds) < _TIMING_ROUNDS.stop and time.perf_counter() < deadline
+        ):
+            rounds.append([seconds(key) for key in keys])
+        warm = zip(*rounds[1:], strict=True)
+        return Message({"seconds": [statistics.median(times) for times in warm]})
+
+    def load_onnx(self, _: Sequence[Array], key: int, path: str) -> Message:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._models[key] = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        return Message({})
+
+    def run_onnx(self, arrays: Sequence[Array], key: int) -> Message:
+        session = self._models[key]
+        names = [value.name for value in session.get_inputs()]
+        return Message({}, session.run(None, dict(zip(names, arrays, strict=True))))
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # What a library prints must not land among the replies.
+    requests = os.fdopen(0, "rb")
+    server = Server()
+    while True:
+        try:
+            fields, arrays = receive(requests)
+        except EOFError:
+            sys.exit()
+        try:
+            reply = getattr(server, fields.pop("request"))(arrays, **fields)
+        except Exception as error:
+            reply = Message({"error": str(error) or type(error).__name__})
+        send(replies, reply)
+
+
+if __name__ == "__main__":
+    main()

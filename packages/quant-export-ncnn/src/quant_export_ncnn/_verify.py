@@ -1,0 +1,68 @@
+"""Measure the written int8 files in real ncnn against the float ones."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from quant_observers import SqnrMeter
+
+from ._data.fitting import Sample
+from ._errors import QuantizeError
+from ._float_model import FloatModel
+from ._ncnn.graph import Array
+from ._runtime.client import Net, Runtime
+
+
+@dataclass
+class OutputScore:
+    meter: SqnrMeter = field(default_factory=SqnrMeter)
+    samples: int = 0
+    _same_choice: int = 0
+    _always_scores: bool = True
+
+    def update(self, expected: Array, actual: Array) -> None:
+        self.meter.update(torch.from_numpy(expected), torch.from_numpy(actual))
+        self.samples += 1
+        self._same_choice += int(expected.argmax() == actual.argmax())
+        self._always_scores &= expected.squeeze().ndim == 1
+
+    @property
+    def agreement(self) -> float | None:
+        """How often, in percent, the greatest value is in the same place. For vectors only."""
+        return 100 * self._same_choice / self.samples if self._always_scores else None
+
+
+def score_outputs(
+    runtime: Runtime, model: FloatModel, float_net: Net, int8_param: Path, samples: Iterable[Sample]
+) -> dict[str, OutputScore]:
+    """By output blob. The int8 model runs with ncnn's default options, as it will for users."""
+    int8_net = runtime.load_ncnn(int8_param, "the int8 model")
+    scores = {blob: OutputScore() for blob in model.output_blobs}
+    for sample in samples:
+        feed = model.feed(sample)
+        expected, actual = (
+            net.run(feed, list(scores), sample.name) for net in (float_net, int8_net)
+        )
+        for blob, score in scores.items():
+            if not np.isfinite(expected[blob]).all():
+                model.blame_non_finite(float_net, sample, blob)
+            if actual[blob].shape != expected[blob].shape or not np.isfinite(actual[blob]).all():
+                raise QuantizeError(
+                    f"On {sample.name} the int8 model's output {blob} has NaN, infinity or another "
+                    "shape than in float. Use --keep-float on the layers before any division, "
+                    "logarithm or root."
+                )
+            score.update(expected[blob], actual[blob])
+    return scores
+
+
+def time_models(
+    runtime: Runtime, model: FloatModel, int8_param: Path, sample: Sample
+) -> list[float]:
+    """The seconds that the float and the int8 model take, both with ncnn's default options."""
+    files = {"the float model": model.param, "the int8 model": int8_param}
+    nets = [runtime.load_ncnn(param, title) for title, param in files.items()]
+    return runtime.time(nets, model.feed(sample), model.output_blobs)
