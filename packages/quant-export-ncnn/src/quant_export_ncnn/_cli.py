@@ -39,7 +39,8 @@ def quantize(
     data: Annotated[
         Path,
         Option(
-            help="Calibration samples: a photo folder, a list file, an .npy, an .npz, or a folder of those."
+            help="Calibration samples: a photo folder, a list file, an .npy, an .npz, "
+            "or a folder of those."
         ),
     ],
     out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
@@ -167,7 +168,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with _stopping_cleanly(), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Those of libraries mean nothing to the user.
             warnings.simplefilter("always", QuantizeWarning)
-            warnings.showwarning = lambda message, *_: _say("Warning", str(message))  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: _say("Warning", str(message))
             app(arguments, prog_name="quant-ncnn")
     except QuantizeError as error:
         _say("Error", str(error))

@@ -26,6 +26,9 @@ from ._runtime.client import Runtime
 
 # float32 rounding alone leaves about 100 dB, and a wrong layer far less than 40.
 _LEAST_SQNR_DB = 40.0
+# ONNX Runtime's sigmoid errs by about 1e-7, which is all that an empty heat map holds.
+_NEGLIGIBLE = 1e-6
+_MOST_TRIES = 64  # To find a sample on which an output is not negligible.
 _RESHAPING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
 
 
@@ -36,6 +39,7 @@ class Conversion:
         any_size: Whether the dynamic axes stayed dynamic.
         checked: How many samples have been compared with ONNX Runtime.
         worst_sqnr_db: The least SQNR of any output on any of them.
+        unproven: The outputs that were too close to zero on all of them to tell anything.
         output_shapes: As ONNX Runtime gave them, with None where they varied.
     """
 
@@ -54,6 +58,7 @@ class Conversion:
         self._sizes: set[object] = set()
         self.any_size = bool(resized)
         self.checked = 0
+        self.unproven = set(source.signature.outputs)
         self.worst_sqnr_db = math.inf
         self.output_shapes: dict[str, Shape] = {}
         examples = [reference.feed(sample) for sample in (samples[0], *resized[:1])]
@@ -62,10 +67,11 @@ class Conversion:
         for sample in (*samples, *resized):
             self._check(sample)
 
-    def checking_new_sizes(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        """ncnn computes nonsense without complaint at a size that the model cannot take."""
+    def checking(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Check each new size, since ncnn does not refuse one that the model cannot take."""
         for sample in samples:
-            if sample.shapes not in self._sizes:
+            needs_proof = self.unproven and self.checked < _MOST_TRIES
+            if needs_proof or sample.shapes not in self._sizes:
                 self._check(sample)
             yield sample
 
@@ -83,9 +89,12 @@ class Conversion:
                 raise self._mismatch(name, sample, f"has the shape {shapes}")
             meter = SqnrMeter()
             meter.update(torch.from_numpy(expected), torch.from_numpy(actual))
-            if meter.db < _LEAST_SQNR_DB:
+            if meter.db >= _LEAST_SQNR_DB:
+                self.worst_sqnr_db = min(self.worst_sqnr_db, meter.db)
+                if meter.signal:
+                    self.unproven.discard(name)
+            elif not np.allclose(actual, expected, rtol=0, atol=_NEGLIGIBLE):
                 raise self._mismatch(name, sample, f"has an SQNR of only {meter.db:.1f} dB")
-            self.worst_sqnr_db = min(self.worst_sqnr_db, meter.db)
             known = zip(
                 self.output_shapes.get(port.blob, expected.shape), expected.shape, strict=False
             )
@@ -118,7 +127,6 @@ def convert(
         except QuantizeError as error:
             failure = error
             runtime.restart()
-            reference = Reference(runtime, source)
     # After a failure, this shows whether the dynamic axes were its cause.
     same_size = [sample for sample in samples if sample.shapes == samples[0].shapes]
     conversion = Conversion(runtime, source, reference, same_size, [], param)

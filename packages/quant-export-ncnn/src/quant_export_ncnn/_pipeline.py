@@ -84,8 +84,8 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
         _, judged_samples = _peek(judged, 1)
     if not recipe.planned and (unused := job.photos.given()):
         raise QuantizeError(
-            f"{data.title} holds arrays, which go to the model as they are, and {', '.join(unused)} "
-            "would apply only to photos. Drop that, or give photos."
+            f"{data.title} holds arrays, which go to the model as they are, and "
+            f"{', '.join(unused)} would apply only to photos. Drop that, or give photos."
         )
 
     events.stage("Converting to float ncnn")
@@ -99,8 +99,8 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
 
     events.stage("Checking each layer")
     layer_samples = survey.kept[:_LAYER_SAMPLES]
-    with Runtime() as prober:
-        findings = probe(prober, model, plan, layer_samples, folder)
+    runtime.restart()
+    findings = probe(runtime, model, plan, layer_samples, folder)
     for name, finding in findings.items():
         if finding.miscomputed:
             plan.keep_float(name, "ncnn's int8 kernel gave a wrong result for it on this CPU")
@@ -109,7 +109,8 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
     (folder / "model.table").write_bytes(table.text.encode())
 
     events.stage("Verifying in ncnn", judged.total if judged_samples else len(survey.kept))
-    verified = events.count(conversion.checking_new_sizes(judged_samples or survey.kept))
+    runtime.restart()
+    verified = events.count(conversion.checking(judged_samples or survey.kept))
     scores = score_outputs(runtime, model, conversion.net, int8_param, verified)
 
     events.stage("Timing")
@@ -117,7 +118,7 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
     float_seconds, int8_seconds = time_models(runtime, model, int8_param, survey.kept[0])
 
     outputs = _reporting.output_entries(signature, conversion, scores)
-    _warn_of_poor_results(plan, outputs, events)
+    _warn_of_poor_results(conversion, plan, outputs, events)
     return _report.Report(
         format=_report.FORMAT,
         version=_report.VERSION,
@@ -160,18 +161,24 @@ def _plan(conversion: Conversion, keep_float: Sequence[str], samples: Iterable[S
     reasons = float_reasons(model, keep_float)
     layers = [x for x in model.graph if x.name in model.origins and x.name not in reasons]
     steps = calibrate(
-        model, conversion.net, layers, conversion.checking_new_sizes(samples), qconfig
+        model, conversion.net, layers, conversion.checking(samples), qconfig
     )
     return make_plan(model.graph, reasons, steps, qconfig)
 
 
-def _warn_of_poor_results(plan: Plan, outputs: list[_report.OutputEntry], events: Events) -> None:
+def _warn_of_poor_results(conversion: Conversion, plan: Plan, outputs: list[_report.OutputEntry], events: Events) -> None:
     if not plan.int8:
         events.warn("No layer became int8: the written model is the float one.")
     for output in outputs:
-        if output["sqnr_db"] < _POOR_SQNR_DB:
+        if output["onnx_name"] in conversion.unproven:
             events.warn(
-                f"The output {output['onnx_name']!r} has an SQNR of only {output['sqnr_db']:.1f} dB, "
-                "so the int8 model is probably not usable. Check the preprocessing, then try "
-                "--keep-float on the worst layers."
+                f"The output {output['onnx_name']!r} is about zero on all {conversion.checked} "
+                "samples compared with ONNX Runtime, so its conversion is unproven. Use samples "
+                "that the model responds to."
+            )
+        elif output["sqnr_db"] < _POOR_SQNR_DB:
+            events.warn(
+                f"The output {output['onnx_name']!r} has an SQNR of only "
+                f"{output['sqnr_db']:.1f} dB, so the int8 model is probably not usable. "
+                "Check the preprocessing, then try --keep-float on the worst layers."
             )

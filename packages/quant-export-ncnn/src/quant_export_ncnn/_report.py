@@ -40,6 +40,7 @@ class LayerEntry(TypedDict):
     own_sqnr_db: float | None
     input_scale: float | None
     winograd_off: bool
+    narrowed_filters: int
     table_difference: str | None
 
 

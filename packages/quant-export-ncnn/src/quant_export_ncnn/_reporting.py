@@ -76,7 +76,8 @@ def layer_entries(
                 float_reason=None if chosen else plan.float_reasons[layer.name],
                 own_sqnr_db=decibels(findings[layer.name].own.db) if chosen else None,
                 input_scale=chosen.input_scale if chosen else None,
-                winograd_off=chosen is not None and not chosen.winograd,
+                winograd_off=chosen is not None and chosen.winograd_off,
+                narrowed_filters=chosen.narrowed if chosen else 0,
                 table_difference=table.differences.get(layer.name),
             )
         )

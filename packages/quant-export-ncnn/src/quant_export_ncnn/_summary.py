@@ -32,7 +32,8 @@ def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = entry["range"]
-        yield f"{entry['ncnn_name']} = {entry['onnx_name']}, {shape}, values {low:.4g} to {high:.4g}"
+        names = f"{entry['ncnn_name']} = {entry['onnx_name']}"
+        yield f"{names}, {shape}, values {low:.4g} to {high:.4g}"
     if recipe := report["preprocessing"]:
         yield _preprocessing(recipe)
 
@@ -73,7 +74,8 @@ def _size(report: Report) -> Iterator[str]:
         return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
     before, after = report["size"]["float_bytes"], report["size"]["int8_bytes"]
-    yield f"{readable(before)} -> {readable(after)} ({after / before if before else 1:.2f} of float)"
+    share = after / before if before else 1
+    yield f"{readable(before)} -> {readable(after)} ({share:.2f} of float)"
 
 
 def _speed(report: Report) -> Iterator[str]:
@@ -85,10 +87,11 @@ def _speed(report: Report) -> Iterator[str]:
 
 def _layers(report: Report) -> Iterator[str]:
     layers = report["layers"]
-    line = f"{sum(x['precision'] == 'int8' for x in layers)} of {len(layers)} in int8"
-    if count := sum(layer["winograd_off"] for layer in layers):
-        line += f", {count} with Winograd off so that it cannot overflow"
-    yield line
+    yield f"{sum(x['precision'] == 'int8' for x in layers)} of {len(layers)} in int8"
+    off = sum(layer["winograd_off"] for layer in layers)
+    narrowed = sum(layer["narrowed_filters"] for layer in layers)
+    if off or narrowed:
+        yield f"against overflow, Winograd is off in {off} and {narrowed} filters are narrowed"
     if count := sum(layer["table_difference"] is not None for layer in layers):
         yield f"model.table cannot express {count} of them exactly; report.json says how"
 

@@ -48,7 +48,7 @@ class HistogramObserver(RangeObserver):
         first = self._first_key()
         counts = _window(self.counts.to(x.device), first - previous_first)
         zeros = self.zeros.to(x.device)
-        for chunk in x.reshape(-1).view(torch.int32).split(_CHUNK):
+        for chunk in torch.split(x.reshape(-1).view(torch.int32), _CHUNK):
             keys = (chunk >> _DROPPED_BITS).bitwise_and_(2 * _KEYS_PER_SIGN - 1)
             by_key = torch.bincount(keys, minlength=2 * _KEYS_PER_SIGN).view(2, -1)
             zeros = zeros + by_key[:, 0].sum()

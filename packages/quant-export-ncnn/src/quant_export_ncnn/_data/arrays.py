@@ -57,7 +57,8 @@ class StoredArray:
         needed = math.prod(self.shape) * self.dtype.itemsize
         if min(self.shape, default=0) < 0 or self.size < needed:
             raise QuantizeError(
-                f"{self.name} is truncated: it has {self.size:,} of {needed:,} bytes. Save it again."
+                f"{self.name} is truncated: it has {self.size:,} of {needed:,} bytes. "
+                "Save it again."
             )
         if self.fortran and needed > _limits.UNSTREAMED_BYTES:
             raise QuantizeError(

@@ -140,7 +140,7 @@ class Dataset:
         return split_batch(self._arrays(item, name), self._inputs, name)
 
     def _arrays(self, item: Any, name: str) -> list[Array]:
-        """One array per input. What follows them in a tuple or list, such as a label, is ignored."""
+        """One array per input. What follows them in a tuple, such as a label, is ignored."""
         if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping | tuple):
             item = item[0]
         if isinstance(item, Mapping):

@@ -72,9 +72,8 @@ def _read_list(path: Path) -> list[Path]:
     files = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
         line = line.replace("\ufeff", "").strip().rstrip("\x1a")
-        if file := next(
-            (file for file in _readings(line, path.parent) if os.path.isfile(file)), None
-        ):
+        # Unlike Path.is_file, this takes a line too long for a name as not found.
+        if file := next(filter(os.path.isfile, _readings(line, path.parent)), None):
             files.append(file)
         elif line and not line.startswith("#"):
             raise QuantizeError(

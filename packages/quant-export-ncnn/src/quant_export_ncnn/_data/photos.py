@@ -8,14 +8,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from .. import _limits
 from .._errors import QuantizeError, one_line
 
-SUFFIXES = frozenset(
-    f".{suffix}"
-    for suffix in ["jpg", "jpeg", "jpe", "jfif", "png", "bmp", "webp", "tif", "tiff", "gif", "ppm", "pgm", "pnm", "avif"]
-)
-# Photos too, so skipping them deserves a warning, but Pillow cannot read them.
-UNREADABLE_SUFFIXES = frozenset(
-    f".{suffix}" for suffix in ["heic", "heif", "jxl", "jp2", "dng", "cr2", "cr3", "nef", "arw", "raf", "exr", "dcm"]
-)
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".avif", ".gif"),
+    *(".tif", ".tiff", ".ppm", ".pgm", ".pnm"),
+}
+# Photos too, so skipping them deserves a warning, but they cannot be read.
+UNREADABLE_SUFFIXES = {
+    *(".heic", ".heif", ".jxl", ".jp2", ".exr", ".dcm"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf"),
+}
 # Whatever the suffix, never one of the formats that Pillow hands to another program.
 _FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "PPM", "AVIF")
 

@@ -32,7 +32,7 @@ def _lower_layer(layer: Layer, chosen: Int8Layer) -> Iterator[Layer]:
         "input_scale": np.array([chosen.input_scale], np.float32),
     }
     layer = replace(layer, arrays=arrays).with_params({_TERM: 2})
-    if not chosen.winograd:
+    if chosen.winograd_off:
         layer = layer.with_params({_FEATURES_OFF: layer.integer(_FEATURES_OFF) | _WINOGRAD})
     # ncnn's grouped kernel has one weight scale per group, and with a multiple of 8 outputs per
     # group it returns garbage. So only true depthwise layers stay grouped.

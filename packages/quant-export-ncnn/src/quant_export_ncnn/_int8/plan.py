@@ -14,12 +14,13 @@ from quant_observers import QConfig, QuantSpec, quantize
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
 from .flow import never_negative
+from .headroom import INT8_PER_CHANNEL, INT32_LIMIT, winograd_safe_steps, worst_sums
 
 INT8 = QuantSpec(rounding="half_away")
-INT8_PER_CHANNEL = QuantSpec(axis=0, rounding="half_away")
 
-_INT32_MAX = 2**31 - 1
-WINOGRAD_LIMIT = _INT32_MAX // 576  # F(4,3) holds 576 times the sum in an int32.
+# Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
+# Winograd, which is about twice as fast on CPUs without dot-product instructions.
+_MOST_WIDENING = 2**0.5
 _LEAST_STEP = 1e-36  # Of the accumulator. ncnn needs it and its reciprocal in float32.
 
 
@@ -30,15 +31,20 @@ class Int8Layer:
     Attributes:
         weights: int8 ``[outputs, taps]``.
         weight_scales: float32 ``[outputs]``.
-        worst_sums: ``[outputs]``, the greatest magnitude that any input can give each accumulator.
-        winograd: False where ncnn must be kept from using it.
+        narrowed: How many filters stop short of 127 so that Winograd cannot overflow.
+        winograd_scales: If ncnn must be kept from using Winograd, the weight scales that would
+            allow it.
     """
 
     weights: Array
     weight_scales: Array
     input_scale: float
-    worst_sums: Array
-    winograd: bool
+    narrowed: int = 0
+    winograd_scales: Array | None = None
+
+    @property
+    def winograd_off(self) -> bool:
+        return self.winograd_scales is not None
 
 
 @dataclass
@@ -62,10 +68,12 @@ def make_plan(
         if layer.name not in input_steps:
             plan.keep_float(layer.name, "its input was zero on every calibration sample")
             continue
-        chosen = _quantize(layer, input_steps[layer.name], layer.inputs[0] in unsigned, qconfig)
-        plan.int8[layer.name] = chosen
-        if chosen.worst_sums.max() > _INT32_MAX:
+        is_unsigned = layer.inputs[0] in unsigned
+        chosen = _quantize(layer, input_steps[layer.name], is_unsigned, qconfig)
+        if worst_sums(torch.from_numpy(chosen.weights), is_unsigned).max() > INT32_LIMIT:
             plan.keep_float(layer.name, "it sums so many products that int32 could overflow")
+        else:
+            plan.int8[layer.name] = chosen
     return plan
 
 
@@ -73,21 +81,14 @@ def _quantize(layer: Layer, input_step: float, unsigned: bool, qconfig: QConfig)
     filters = torch.from_numpy(w.filters(layer))
     observer = qconfig.weight()
     observer(filters)
-    steps = observer.calculate_qparams()[0].clamp(min=_LEAST_STEP / input_step)
-    weights = quantize(filters, steps, INT8_PER_CHANNEL).numpy()
-    sums = worst_sums(weights, unsigned)
+    full = observer.calculate_qparams()[0].clamp(min=_LEAST_STEP / input_step)
+    safe = winograd_safe_steps(filters, full, unsigned) if w.may_use_winograd(layer) else full
+    winograd_off = bool((safe > full * _MOST_WIDENING).any())
+    steps = full if winograd_off else safe
     return Int8Layer(
-        weights=weights,
+        weights=quantize(filters, steps, INT8_PER_CHANNEL).numpy(),
         weight_scales=(1 / steps).numpy(),
         input_scale=float(np.float32(1 / input_step)),
-        worst_sums=sums,
-        winograd=not w.may_use_winograd(layer) or bool(sums.max() <= WINOGRAD_LIMIT),
+        narrowed=int((steps > full).sum()),
+        winograd_scales=(1 / safe).numpy() if winograd_off else None,
     )
-
-
-def worst_sums(weights: Array, unsigned: bool) -> Array:
-    """The sums of the input that is saturated wherever that adds to them: a proof, not a sample."""
-    positive = weights.clip(min=0).sum(1, dtype=np.int64)
-    negative = -weights.clip(max=0).sum(1, dtype=np.int64)
-    sums: Array = np.maximum(positive, negative) if unsigned else positive + negative
-    return INT8.qmax * sums

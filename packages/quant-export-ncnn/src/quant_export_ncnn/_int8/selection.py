@@ -18,7 +18,7 @@ def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str
         layer: [layer, *(name for o in origins for name in (o.node, o.weight, o.output))]
         for layer, origins in model.origins.items()
     }
-    reasons = {}
+    reasons: dict[str, str] = {}
     for pattern in keep_float:
         # Exact names too, since they may hold the characters that a pattern gives a meaning.
         matched = [
@@ -41,7 +41,7 @@ def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str
 
 def _obstacle(layer: Layer) -> str | None:
     if layer.type in _DYNAMIC_INT8:
-        return f"ncnn's int8 {layer.type} is not supported"
+        return f"quant-ncnn does not quantize {layer.type} layers"
     if layer.type not in STATIC_INT8:
         return f"ncnn has no int8 {layer.type}"
     if "weight" not in layer.arrays:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .._ncnn import weighted as w
-from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.graph import Graph
 from .._ncnn.param import format_number
-from .plan import INT8, WINOGRAD_LIMIT, Int8Layer, Plan
+from .plan import Plan
 
 
 class Table(NamedTuple):
@@ -22,8 +22,8 @@ def make_table(graph: Graph, plan: Plan) -> Table:
         if not (chosen := plan.int8.get(layer.name)):
             continue
         scales, notes = chosen.weight_scales, []
-        if not chosen.winograd:
-            scales = _narrowed(layer, chosen)
+        if chosen.winograd_scales is not None:
+            scales = chosen.winograd_scales
             notes.append("smaller weight scales, since a table cannot turn Winograd off")
         if layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer):
             if len(scales) // w.groups(layer) % 8 == 0:
@@ -38,17 +38,6 @@ def make_table(graph: Graph, plan: Plan) -> Table:
         if notes:
             differences[layer.name] = "; ".join(notes)
     return Table("".join(weight_rows + input_rows), differences)
-
-
-def _narrowed(layer: Layer, chosen: Int8Layer) -> Array:
-    """Weight scales with which no input overflows Winograd, however the weights then round."""
-    # Rounding, here and again in ncnn2int8, moves each weight by up to half a step.
-    slack = INT8.qmax * np.count_nonzero(w.filters(layer), axis=1) / 2
-    shrink = np.maximum(WINOGRAD_LIMIT - slack, WINOGRAD_LIMIT / 2) / (
-        chosen.worst_sums + slack + 1
-    )
-    scales: Array = chosen.weight_scales * np.where(chosen.worst_sums > WINOGRAD_LIMIT, shrink, 1)
-    return scales.astype(np.float32)
 
 
 def _row(key: str, scales: Iterable[float]) -> str:

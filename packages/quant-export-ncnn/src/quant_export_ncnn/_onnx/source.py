@@ -85,7 +85,7 @@ def _refuse_large(path: Path, size: int) -> None:
 
 
 def _refuse_quantized(model: ir.Model, path: Path) -> None:
-    for graph in (model.graph, *model.functions.values()):
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
             if _QUANTIZED_OP.search(node.op_type):
                 raise QuantizeError(

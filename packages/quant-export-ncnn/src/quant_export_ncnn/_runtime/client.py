@@ -29,8 +29,11 @@ class RefusedError(QuantizeError):
 class Runtime:
     """A child process. Leaving the `with` block ends it, and frees all its models."""
 
-    def __enter__(self) -> Self:
+    def __init__(self) -> None:
         self._keys = itertools.count()
+
+    def __enter__(self) -> Self:
+        self._loaded: set[int] = set()
         self._log = tempfile.TemporaryFile()
         self._log_start = 0
         self._pending = False
@@ -45,6 +48,11 @@ class Runtime:
         )
         self._requests = cast(io.BufferedIOBase, self._process.stdin)
         self._replies = cast(io.BufferedIOBase, self._process.stdout)
+        if sys.platform == "linux":  # Activations cross in a sixteenth as many turns.
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, 2**20)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -56,7 +64,7 @@ class Runtime:
         self._log.close()
 
     def restart(self) -> None:
-        """Begin again with no models: after a crash, or to give their memory back."""
+        """Recover from a crash, or give all memory back. Models load again when next used."""
         self.__exit__()
         self.__enter__()
 
@@ -67,20 +75,27 @@ class Runtime:
 
     def load_ncnn(self, param: Path, title: str, *, exact: bool = False) -> Net:
         """Load with ncnn's default options, or if `exact`, with plain float32 arithmetic."""
-        key = next(self._keys)
         files = {"param": str(param), "bin": str(param.with_suffix(".bin"))}
-        self.start("ncnn", f"loading {title}", "load_ncnn", key=key, exact=exact, **files)
-        self.finish()
-        return Net(self, key, title)
+        net = Net(self, next(self._keys), title, {**files, "exact": exact})
+        self.ensure_loaded(net)
+        return net
 
     def load_onnx(self, path: Path, title: str) -> Session:
-        key = next(self._keys)
-        self.start("ONNX Runtime", f"loading {title}", "load_onnx", key=key, path=str(path))
-        self.finish()
-        return Session(self, key, title)
+        session = Session(self, next(self._keys), title, {"path": str(path)})
+        self.ensure_loaded(session)
+        return session
+
+    def ensure_loaded(self, model: Net | Session) -> None:
+        if model.key not in self._loaded:
+            doing = f"loading {model.title}"
+            self.start(model.PROGRAM, doing, model.LOAD, key=model.key, **model.load_fields)
+            self.finish()
+            self._loaded.add(model.key)
 
     def time(self, nets: Sequence[Net], feed: Feed, outputs: Sequence[str]) -> list[float]:
         """Each net's median seconds per run on one thread."""
+        for net in nets:
+            self.ensure_loaded(net)
         fields = {"keys": [net.key for net in nets], "inputs": list(feed), "outputs": outputs}
         self.start("ncnn", "timing the models", "time_ncnn", list(feed.values()), **fields)
         return list(self.finish().fields["seconds"])
@@ -118,12 +133,17 @@ class Runtime:
 
 
 @dataclass(frozen=True)
-class Net:
-    """An ncnn model. Arrays in and out have the batch as their first axis."""
-
+class _Model:
     runtime: Runtime
     key: int
     title: str
+    load_fields: Mapping[str, Any]
+
+
+class Net(_Model):
+    """An ncnn model. Arrays in and out have the batch as their first axis."""
+
+    PROGRAM, LOAD = "ncnn", "load_ncnn"
 
     def run(self, feed: Feed, outputs: Sequence[str], sample: str) -> dict[str, Array]:
         """`outputs` must be in the order in which the graph computes them."""
@@ -151,21 +171,20 @@ class Net:
     def _start(self, feed: Feed, outputs: Sequence[str], sample: str) -> None:
         fields = {"key": self.key, "inputs": list(feed), "outputs": outputs}
         doing = f"running {self.title} on {sample}"
-        self.runtime.start("ncnn", doing, "run_ncnn", list(feed.values()), **fields)
+        self.runtime.ensure_loaded(self)
+        self.runtime.start(self.PROGRAM, doing, "run_ncnn", list(feed.values()), **fields)
 
     def _finish(self, outputs: Sequence[str]) -> dict[str, Array]:
         return dict(zip(outputs, self.runtime.finish().arrays, strict=True))
 
 
-@dataclass(frozen=True)
-class Session:
+class Session(_Model):
     """An ONNX model in ONNX Runtime."""
 
-    runtime: Runtime
-    key: int
-    title: str
+    PROGRAM, LOAD = "ONNX Runtime", "load_onnx"
 
     def run(self, arrays: Sequence[Array], sample: str) -> Sequence[Array]:
         doing = f"running {self.title} on {sample}"
-        self.runtime.start("ONNX Runtime", doing, "run_onnx", arrays, key=self.key)
+        self.runtime.ensure_loaded(self)
+        self.runtime.start(self.PROGRAM, doing, "run_onnx", arrays, key=self.key)
         return self.runtime.finish().arrays
