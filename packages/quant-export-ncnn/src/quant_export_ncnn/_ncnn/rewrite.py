@@ -12,9 +12,23 @@ _PAD_VALUE = 18
 
 
 def rewrite(graph: Graph) -> Graph:
+    graph = _unique_names(graph)
     for step in (_gather_as_embed, _fuse_activations, _separate_pad_values, _reshape_as_flatten):
         graph = step(graph)
     return graph
+
+
+def _unique_names(graph: Graph) -> Graph:
+    """pnnx can use a name twice, and everything from here on goes by name."""
+    seen: set[str] = set()
+    layers = []
+    for layer in graph:
+        name = layer.name
+        while name in seen:
+            name += "_"
+        seen.add(name)
+        layers.append(replace(layer, name=name))
+    return Graph(layers)
 
 
 def _gather_as_embed(graph: Graph) -> Graph:

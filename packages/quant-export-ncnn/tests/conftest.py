@@ -1,0 +1,32 @@
+import pytest
+import toys
+
+from quant_export_ncnn import quantize
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "toy.onnx"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "build"
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    return toys.classifier(tmp_path_factory.mktemp("model") / "classifier.onnx")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return toys.noise(8, 3, 16, 16)
+
+
+@pytest.fixture(scope="session")
+def baseline(tmp_path_factory, classifier, samples):
+    """The classifier quantized on the samples. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("baseline")
+    quantize(classifier, samples, folder)
+    return folder
