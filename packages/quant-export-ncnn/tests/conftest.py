@@ -1,6 +1,6 @@
 import pytest
-import toys
 
+import toys
 from quant_export_ncnn import quantize
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from toys import Toy, in_ncnn, in_onnx, noise, param_lines, shipped_sqnr, sqnr, table_rows
 
 from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph
+from toys import Toy, in_ncnn, in_onnx, noise, param_lines, shipped_sqnr, sqnr, table_rows
 
 # One layer of 8-bit inputs and weights leaves about 38 dB; a wrong kernel leaves about 0.
 GOOD_DB = 30
@@ -30,7 +30,10 @@ def built_from_table(out):
     rows, layers = table_rows(out), []
     for layer in read_graph(out / "float.param"):
         if layer.name in rows:
-            scales = {"weight_scales": rows[f"{layer.name}_param_0"], "input_scale": rows[layer.name]}
+            scales = {
+                "weight_scales": rows[f"{layer.name}_param_0"],
+                "input_scale": rows[layer.name],
+            }
             layer = replace(layer, arrays=layer.arrays | scales).with_params({8: 1})
         layers.append(layer)
     return write_graph(Graph(layers), out.parent / "from_table.param")
@@ -52,10 +55,21 @@ def test_the_table_rebuilds_the_same_model(baseline, samples):
 
 @pytest.mark.parametrize(
     ("inputs", "outputs", "group"),
-    [(16, 16, 2), (16, 32, 2), (12, 12, 4), (32, 32, 8), (8, 16, 8), (3, 24, 3), (8, 8, 8), (5, 5, 5)],
+    [
+        (16, 16, 2),
+        (16, 32, 2),
+        (12, 12, 4),
+        (32, 32, 8),
+        (8, 16, 8),
+        (3, 24, 3),
+        (8, 8, 8),
+        (5, 5, 5),
+    ],
 )
 @pytest.mark.parametrize("followed", [False, True])
-def test_grouped_convolutions_match_with_a_scale_per_channel(path, out, inputs, outputs, group, followed):
+def test_grouped_convolutions_match_with_a_scale_per_channel(
+    path, out, inputs, outputs, group, followed
+):
     toy = Toy((1, inputs, 9, 9))
     # Every second filter is so small that a scale shared by its group would round it to zero.
     gain = np.float32([1, 1e-3] * outputs)[:outputs]
@@ -156,7 +170,14 @@ def test_int8_passes_on_only_where_every_reader_takes_it(path, out):
 
 @pytest.mark.parametrize(
     ("op", "fused"),
-    [(["Relu"], 1), (["LeakyRelu"], 2), (["Clip", 0.0, 6.0], 3), (["Max", -0.5], 3), (["Sigmoid"], 4), (["HardSwish"], 6)],
+    [
+        (["Relu"], 1),
+        (["LeakyRelu"], 2),
+        (["Clip", 0.0, 6.0], 3),
+        (["Max", -0.5], 3),
+        (["Sigmoid"], 4),
+        (["HardSwish"], 6),
+    ],
 )
 def test_activations_are_fused_and_int8_passes_through_them(path, out, op, fused):
     toy = Toy()
@@ -166,7 +187,11 @@ def test_activations_are_fused_and_int8_passes_through_them(path, out, op, fused
     data = noise(4, 3, 16, 16)
     quantize(path, data, out)
     lines = param_lines(out / "model.param")[1:]
-    assert [(p["8"], int(p.get("9", 0))) for _, p in lines] == [("102", fused), ("101", fused), ("2", 0)]
+    assert [(p["8"], int(p.get("9", 0))) for _, p in lines] == [
+        ("102", fused),
+        ("101", fused),
+        ("2", 0),
+    ]
     assert shipped_sqnr(path, out, data[0]) > GOOD_DB - 3
 
 
@@ -195,7 +220,9 @@ def winograd_toy(path, channels):
     ("channels", "winograd_off", "narrowed"),
     [(25, False, 0), (26, False, 16), (35, False, 16), (37, True, 0), (256, True, 0)],
 )
-def test_no_input_overflows_winograd_and_it_stays_on_where_it_can(path, out, channels, winograd_off, narrowed):
+def test_no_input_overflows_winograd_and_it_stays_on_where_it_can(
+    path, out, channels, winograd_off, narrowed
+):
     # The sum reaches channels * 9 * 127 * 127, which passes 2**31 / 576 at 26 channels.
     winograd_toy(path, channels)
     data = np.sign(noise(4, channels, 8, 8))
@@ -264,7 +291,9 @@ def test_keep_float_takes_node_weight_and_ncnn_names(classifier, samples, out, p
     assert shipped_sqnr(classifier, out, samples[0]) > GOOD_DB
 
 
-def test_a_keep_float_pattern_that_matches_nothing_gives_the_nearest_names(classifier, samples, out):
+def test_a_keep_float_pattern_that_matches_nothing_gives_the_nearest_names(
+    classifier, samples, out
+):
     with pytest.raises(QuantizeError, match=r"'bodi' matches no layer.*\['body'"):
         quantize(classifier, samples, out, keep_float="bodi")
 

@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
-import toys
 from onnx import TensorProto, numpy_helper
-from toys import Toy, contents, in_ncnn, in_onnx, noise, shipped_sqnr, sqnr
 
+import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize, run
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._ncnn.rewrite import rewrite
+from toys import Toy, contents, in_ncnn, in_onnx, noise, shipped_sqnr, sqnr
 
 NAMES = [
     ("with space", "/a/b/Conv", "слой_卷积"),
@@ -37,7 +37,9 @@ def test_layers_are_named_through_folded_batchnorm_and_shared_weights(path, out,
     toy = Toy()
     y = toy.conv(toy.x, 3, 8, name="folded")
     gamma = np.float32([0, -1, 2, 3, 0.5, 1, 1, 4])
-    y = toy.op("Relu", toy.op("BatchNormalization", y, gamma, toy.random(8), toy.random(8), gamma**2 + 1))
+    y = toy.op(
+        "Relu", toy.op("BatchNormalization", y, gamma, toy.random(8), toy.random(8), gamma**2 + 1)
+    )
     y = toy.op("Relu", toy.conv(y, 8, 8, name="once"))
     y = toy.conv(y, 8, 8, weight="once.input1", name="twice")
     report = quantize(toy.save(path, y), samples, out)
@@ -82,7 +84,9 @@ def test_weights_listed_as_inputs_are_not_inputs(classifier, path, out, samples,
 def test_a_float16_model_works(classifier, path, out, samples):
     model = onnx.load(classifier)
     for tensor in model.graph.initializer:
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype("f2"), tensor.name))
+        tensor.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(tensor).astype("f2"), tensor.name)
+        )
     for value in (*model.graph.input, *model.graph.output, *model.graph.value_info):
         value.type.tensor_type.elem_type = TensorProto.FLOAT16
     onnx.save(model, path)
@@ -219,14 +223,19 @@ def test_outputs_keep_the_onnx_order(path, out, samples):
         ("out0", "late:0"),
         ("out1", "early:0"),
     ]
-    assert sqnr(in_onnx(path, samples[:1])[1], in_ncnn(out / "model.param", samples[0], "out1")) > 30
+    assert (
+        sqnr(in_onnx(path, samples[:1])[1], in_ncnn(out / "model.param", samples[0], "out1")) > 30
+    )
 
 
 def test_an_unused_input_works(path, out, samples):
     toy = Toy()
     toy.input("unused", (1, 2))
     quantize(toy.save(path, toy.conv(toy.x, 3, 4)), {"x": samples, "unused": noise(8, 2)}, out)
-    assert sqnr(in_onnx(path, samples[:1], noise(1, 2))[0], in_ncnn(out / "model.param", samples[0])) > 30
+    assert (
+        sqnr(in_onnx(path, samples[:1], noise(1, 2))[0], in_ncnn(out / "model.param", samples[0]))
+        > 30
+    )
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model", "half"])
@@ -273,7 +282,9 @@ def test_nan_in_an_activation_names_the_layer_and_the_sample(path, out, position
     toy.save(path, y if at_the_end else toy.conv(y, 4, 4))
     data = np.abs(noise(8, 3, 16, 16))
     data[position] *= -1
-    with pytest.raises(QuantizeError, match=rf"'sqrt_\d+'.*after 'before'.*NaN.*data\[{position}\]"):
+    with pytest.raises(
+        QuantizeError, match=rf"'sqrt_\d+'.*after 'before'.*NaN.*data\[{position}\]"
+    ):
         quantize(path, data, out)
 
 
@@ -293,8 +304,8 @@ def test_an_op_that_cannot_be_converted_is_named(path, out, samples, op):
 
 def test_a_conversion_that_computes_something_else_is_refused(path, out, samples):
     toy = Toy()
-    # ncnn has one way to round a nearest-neighbour position, and pnnx ignores the attribute.
-    attributes = {"mode": "nearest", "nearest_mode": "ceil"}
+    # ncnn has no such way to place the new pixels, and pnnx takes another without a word.
+    attributes = {"nearest_mode": "floor", "coordinate_transformation_mode": "half_pixel"}
     y = toy.op("Resize", toy.conv(toy.x, 3, 4), "", [1.0, 1, 2, 2], name="up", **attributes)
     with pytest.raises(QuantizeError, match=r"wrongly: on data\[0\], the float output 'up:0'"):
         quantize(toy.save(path, y), samples, out)

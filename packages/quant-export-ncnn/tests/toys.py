@@ -40,16 +40,24 @@ class Toy:
         weight = self.random(outputs, inputs // group, size, size) if weight is None else weight
         if bias is True:
             bias = self.random(outputs) / 10
-        attributes = {"pads": [size // 2] * 4, "kernel_shape": [size] * 2, "group": group} | attributes
+        attributes = {
+            "pads": [size // 2] * 4,
+            "kernel_shape": [size] * 2,
+            "group": group,
+        } | attributes
         return self.op("Conv", x, weight, *([] if bias is None else [bias]), **attributes)
 
     def linear(self, x, inputs, outputs, name=None):
-        return self.op("Gemm", x, self.random(outputs, inputs), self.random(outputs), transB=1, name=name)
+        return self.op(
+            "Gemm", x, self.random(outputs, inputs), self.random(outputs), transB=1, name=name
+        )
 
     def save(self, path, *outputs, opset=17, **options):
         values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "toy", self.inputs, values, self.constants)
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+        model = helper.make_model(
+            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10
+        )
         onnx.save(onnx.shape_inference.infer_shapes(model), path, **options)
         return path
 
@@ -99,7 +107,9 @@ def in_onnx(path, *arrays):
 
 def sqnr(expected, actual):
     expected = np.asarray(expected, np.float64).ravel()
-    return 10 * np.log10(np.sum(expected**2) / (np.sum((expected - np.ravel(actual)) ** 2) + 1e-300))
+    return 10 * np.log10(
+        np.sum(expected**2) / (np.sum((expected - np.ravel(actual)) ** 2) + 1e-300)
+    )
 
 
 def shipped_sqnr(model, out, sample):

@@ -14,6 +14,7 @@ from ._report import Report
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+    from PIL.Image import Image
 
 StrPath = str | os.PathLike[str]
 
@@ -86,7 +87,7 @@ def quantize(
 
 
 def run(
-    folder: StrPath, data: StrPath | Iterable[Any], *, use_float: bool = False
+    folder: StrPath, data: StrPath | Image | Iterable[Any], *, use_float: bool = False
 ) -> list[dict[str, NDArray[Any]]]:
     """Run a model that `quantize` wrote, with the preprocessing that it recorded.
 

@@ -15,7 +15,7 @@ from ._events import Events
 from ._float_model import FloatModel
 from ._interface import Port, Shape, format_shape
 from ._ncnn.files import write_graph
-from ._ncnn.graph import Graph
+from ._ncnn.graph import readers
 from ._ncnn.rewrite import rewrite
 from ._onnx import pnnx
 from ._onnx.origins import match_origins
@@ -29,14 +29,13 @@ _LEAST_SQNR_DB = 40.0
 # ONNX Runtime's sigmoid errs by about 1e-7, which is all that an empty heat map holds.
 _NEGLIGIBLE = 1e-6
 _MOST_TRIES = 64  # To find a sample on which an output is not negligible.
-_RESHAPING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
 
 
 class Conversion:
     """A converted model, loaded beside its reference.
 
     Attributes:
-        any_size: Whether the dynamic axes stayed dynamic.
+        input_shapes: What the ncnn model takes, with None where an axis stayed dynamic.
         checked: How many samples have been compared with ONNX Runtime.
         worst_sqnr_db: The least SQNR of any output on any of them.
         unproven: The outputs that were too close to zero on all of them to tell anything.
@@ -56,7 +55,8 @@ class Conversion:
         self._source = source
         self._reference = reference
         self._sizes: set[object] = set()
-        self.any_size = bool(resized)
+        other = resized[0] if resized else samples[0]
+        self.input_shapes = list(map(_common, samples[0].shapes, other.shapes))
         self.checked = 0
         self.unproven = set(source.signature.outputs)
         self.worst_sqnr_db = math.inf
@@ -95,10 +95,8 @@ class Conversion:
                     self.unproven.discard(name)
             elif not np.allclose(actual, expected, rtol=0, atol=_NEGLIGIBLE):
                 raise self._mismatch(name, sample, f"has an SQNR of only {meter.db:.1f} dB")
-            known = zip(
-                self.output_shapes.get(port.blob, expected.shape), expected.shape, strict=False
-            )
-            self.output_shapes[port.blob] = tuple(a if a == b else None for a, b in known)
+            known = self.output_shapes.get(port.blob, expected.shape)
+            self.output_shapes[port.blob] = _common(known, expected.shape)
         self._sizes.add(sample.shapes)
         self.checked += 1
 
@@ -108,6 +106,10 @@ class Conversion:
             f"{output!r} {finding} against ONNX Runtime. Simplify the model (onnxslim), or export "
             "it without its post-processing."
         )
+
+
+def _common(first: Shape, second: Shape) -> Shape:
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=False))
 
 
 def convert(
@@ -146,7 +148,8 @@ def convert(
 
 
 def _build(runtime: Runtime, source: Source, converted: pnnx.Output, param: Path) -> FloatModel:
-    graph = rewrite(converted.graph)
+    specs = {f"in{i}": spec for i, spec in enumerate(source.signature.inputs)}
+    graph = rewrite(converted.graph, [k for k, spec in specs.items() if spec.dtype != "float32"])
     if missing := runtime.missing_types(layer.type for layer in graph):
         raise QuantizeError(
             f"{source.path} needs ops that pnnx or ncnn lacks: {', '.join(missing)}. Export it "
@@ -159,18 +162,11 @@ def _build(runtime: Runtime, source: Source, converted: pnnx.Output, param: Path
                 f"pnnx lost {name!r} while converting {source.path}. Export the model without "
                 "inputs that it does not use, or outputs that repeat an input or another output."
             )
-        dtype = "int32" if _is_index(graph, blob) else "float32"
+        # Embed reads int32. Every other layer reads float32, whatever ONNX said.
+        dtype = "int32" if any(x.type == "Embed" for x in readers(graph, blob)) else "float32"
         return Port(blob=blob, batch_axis=converted.batch_axes.get(blob), dtype=dtype)
 
-    inputs = [port(f"in{i}", spec.name) for i, spec in enumerate(source.signature.inputs)]
+    inputs = [port(blob, spec.name) for blob, spec in specs.items()]
     outputs = [port(f"out{i}", name) for i, name in enumerate(source.signature.outputs)]
     origins = match_origins(graph, source.origins)
     return FloatModel(graph, write_graph(graph, param), inputs, outputs, origins)
-
-
-def _is_index(graph: Graph, blob: str) -> bool:
-    """`Embed` reads a blob as int32. Every other layer reads float32, whatever ONNX said."""
-    layer = graph.consumer.get(blob)
-    if layer and layer.type in _RESHAPING:
-        return any(_is_index(graph, output) for output in layer.outputs)
-    return layer is not None and layer.type == "Embed"

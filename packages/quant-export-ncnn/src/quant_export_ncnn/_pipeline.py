@@ -160,13 +160,13 @@ def _plan(conversion: Conversion, keep_float: Sequence[str], samples: Iterable[S
     model, qconfig = conversion.model, get_qconfig("ncnn")
     reasons = float_reasons(model, keep_float)
     layers = [x for x in model.graph if x.name in model.origins and x.name not in reasons]
-    steps = calibrate(
-        model, conversion.net, layers, conversion.checking(samples), qconfig
-    )
+    steps = calibrate(model, conversion.net, layers, conversion.checking(samples), qconfig)
     return make_plan(model.graph, reasons, steps, qconfig)
 
 
-def _warn_of_poor_results(conversion: Conversion, plan: Plan, outputs: list[_report.OutputEntry], events: Events) -> None:
+def _warn_of_poor_results(
+    conversion: Conversion, plan: Plan, outputs: list[_report.OutputEntry], events: Events
+) -> None:
     if not plan.int8:
         events.warn("No layer became int8: the written model is the float one.")
     for output in outputs:

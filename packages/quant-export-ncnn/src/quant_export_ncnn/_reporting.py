@@ -20,12 +20,11 @@ def decibels(value: float) -> float:
 
 
 def input_entries(signature: Signature, conversion: Conversion, survey: Survey) -> list[InputEntry]:
-    """A model converted for one size records that size, so that `run` refuses any other."""
     return [
         InputEntry(
             onnx_name=spec.name,
             ncnn_name=port.blob,
-            shape=list(spec.shape if conversion.any_size else shape),
+            shape=list(shape),
             dtype=spec.dtype,
             batch_axis=spec.batch_axis,
             ncnn_drops_axis=port.batch_axis,
@@ -35,7 +34,7 @@ def input_entries(signature: Signature, conversion: Conversion, survey: Survey) 
         for spec, port, shape, extremes in zip(
             signature.inputs,
             conversion.model.inputs,
-            survey.kept[0].shapes,
+            conversion.input_shapes,
             survey.ranges,
             strict=True,
         )

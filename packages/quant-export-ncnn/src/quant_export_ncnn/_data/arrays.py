@@ -5,9 +5,7 @@ Only the header is parsed and the rest is taken as plain numbers: nothing is eve
 
 import contextlib
 import math
-import tokenize
 import zipfile
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +17,12 @@ from .. import _limits
 from .._errors import QuantizeError, one_line
 from .._ncnn.graph import Array
 
-_DAMAGE = (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
-
 
 @contextlib.contextmanager
 def _reading(name: object) -> Iterator[None]:
     try:
         yield
-    except (*_DAMAGE, RuntimeError) as error:  # zipfile: encrypted, or an unknown compression.
+    except Exception as error:  # zipfile and numpy raise all sorts on damaged files.
         raise QuantizeError(
             f"Cannot read {name}: {one_line(error)}. Save it again with numpy.save or numpy.savez."
         ) from error

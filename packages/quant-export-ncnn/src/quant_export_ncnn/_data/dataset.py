@@ -20,7 +20,7 @@ from .fitting import Sample, fitted_shape, pick, require_fit, split_batch
 from .photos import read_photo, to_rgb
 from .preprocess import Preprocess
 
-Data = str | os.PathLike[str] | Iterable[Any]
+Data = str | os.PathLike[str] | Image.Image | Iterable[Any]
 _DECODERS = 2  # Photos in flight. Each is held at full size while it is decoded.
 
 
@@ -52,7 +52,7 @@ class Dataset:
             self._files = find_files(Path(data), warn)
             if not is_array_file(self._files[0]):
                 self.total = len(self._files)
-        elif not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+        elif not isinstance(data, Iterable | Image.Image) and not hasattr(data, "__getitem__"):
             raise QuantizeError(f"The data is a {type(data).__name__}. Give a path or an iterable.")
 
     def __iter__(self) -> Iterator[Sample]:

@@ -10,6 +10,8 @@ Array = NDArray[Any]
 # ncnn converts nothing, so whether a number is an int or a float is part of its value.
 Param = int | float | str | tuple[int | float, ...]
 
+_MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -59,3 +61,13 @@ class Graph:
         """Sort as ncnn computes. It frees a blob once used, so they must be fetched that way."""
         wanted = set(blobs)
         return [blob for blob in self.producer if blob in wanted]
+
+
+def readers(graph: Graph, blob: str) -> Iterator[Layer]:
+    """The layers that use the blob's values, past those that only move them about."""
+    if layer := graph.consumer.get(blob):
+        if layer.type in _MOVING:
+            for output in layer.outputs:
+                yield from readers(graph, output)
+        else:
+            yield layer

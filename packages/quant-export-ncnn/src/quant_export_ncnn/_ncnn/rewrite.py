@@ -1,18 +1,19 @@
 """Passes over the float graph. Each keeps the result the same."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from . import weighted as w
-from .graph import Graph, Layer, Param
+from .graph import Graph, Layer, Param, readers
 
 _FLOAT_MAX = float(np.finfo(np.float32).max)
 _PAD_VALUE = 18
 
 
-def rewrite(graph: Graph) -> Graph:
-    graph = _unique_names(graph)
+def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
+    graph = _drop_input_casts(_unique_names(graph), integer_inputs)
     for step in (_gather_as_embed, _fuse_activations, _separate_pad_values, _reshape_as_flatten):
         graph = step(graph)
     return graph
@@ -29,6 +30,14 @@ def _unique_names(graph: Graph) -> Graph:
         seen.add(name)
         layers.append(replace(layer, name=name))
     return Graph(layers)
+
+
+def _drop_input_casts(graph: Graph, integer_inputs: Collection[str]) -> Graph:
+    """ncnn lacks pnnx's cast, and needs none for an integer input: that is fed as float32."""
+    casts = {
+        x.name for blob in integer_inputs for x in readers(graph, blob) if x.type == "Tensor.to"
+    }
+    return Graph(replace(x, type="Noop", params={}) if x.name in casts else x for x in graph)
 
 
 def _gather_as_embed(graph: Graph) -> Graph:

@@ -1,17 +1,16 @@
 """Read the user's ONNX file, and write the plain copy that pnnx and ONNX Runtime are given."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 
 from .. import _limits
 from .._errors import QuantizeError, one_line
+from .normalize import all_values, normalize, simplify_dynamic_reshapes
 from .origins import Origin, find_origins
 from .signature import ShapeOption, Signature, read_signature
 
@@ -20,7 +19,6 @@ _IR_VERSION = 10
 _QUANTIZED_OP = re.compile(
     r"Quant|Dequant|QLinear|Integer|NBits|Bnb4|^Q(Gemm|Attention|Ordered)", re.ASCII
 )
-_OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 
 
 @dataclass(frozen=True)
@@ -44,13 +42,14 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
     _refuse_quantized(model, path)
     _load_external_data(model, path)
     try:
-        _simplify(model)
-        _widen_floats(model)
+        normalize(model)
         origins = find_origins(model.graph)
     except (ValueError, RuntimeError) as error:
         cause = one_line(error.__cause__ or error)
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
     signature = read_signature(model.graph, shape)
+    if signature.free_axes:
+        simplify_dynamic_reshapes(model, signature)
     real_names = _make_names_plain(model)
     copy = folder / "model.onnx"
     copy.write_bytes(_serialize(model, path))
@@ -94,15 +93,8 @@ def _refuse_quantized(model: ir.Model, path: Path) -> None:
                 )
 
 
-def _values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values()])
-        for node in graph:
-            yield from node.outputs
-
-
 def _load_external_data(model: ir.Model, path: Path) -> None:
-    tensors = [value.const_value for value in _values(model) if value.const_value is not None]
+    tensors = [value.const_value for value in all_values(model) if value.const_value is not None]
     _refuse_large(path, sum(tensor.nbytes for tensor in tensors))
     try:
         ir.external_data.load_to_model(model)
@@ -114,44 +106,13 @@ def _load_external_data(model: ir.Model, path: Path) -> None:
         ) from error
 
 
-def _simplify(model: ir.Model) -> None:
-    for step in (
-        passes.InlinePass(),
-        passes.TopologicalSortPass(),
-        passes.RemoveInitializersFromInputsPass(),
-        passes.ClearMetadataAndDocStringPass(),
-    ):
-        step(model)
-
-
-def _widen_floats(model: ir.Model) -> None:
-    """pnnx converts only float32 layers, and ncnn computes in nothing wider."""
-
-    def widen(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype not in _OTHER_FLOATS:
-            return tensor
-        return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
-
-    for value in _values(model):
-        if value.dtype in _OTHER_FLOATS:
-            value.dtype = ir.DataType.FLOAT
-        if value.const_value is not None:
-            value.const_value = widen(value.const_value)
-    for node in model.graph.all_nodes():
-        for name, attribute in list(node.attributes.items()):
-            if attribute.type == ir.AttributeType.TENSOR:
-                node.attributes[name] = ir.AttrTensor(name, widen(attribute.as_tensor()))
-            elif (node.op_type, name) == ("Cast", "to") and attribute.as_int() in _OTHER_FLOATS:
-                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
-
-
 def _make_names_plain(model: ir.Model) -> dict[str, str]:
     """pnnx reads meaning into names and copies some into files that cannot hold them."""
     real_names = {}
     for index, node in enumerate(model.graph.all_nodes()):
         real_names[f"node_{index}"] = node.name or node.op_type
         node.name = f"node_{index}"
-    values = [value for value in _values(model) if value.name]
+    values = [value for value in all_values(model) if value.name]
     for index, value in enumerate(values):
         real_names[f"value_{index}"] = value.name or ""
         value.name = f"\0{index}"  # First out of the way: the model may use our names too.
@@ -162,7 +123,7 @@ def _make_names_plain(model: ir.Model) -> dict[str, str]:
 
 def _serialize(model: ir.Model, path: Path) -> bytes:
     _refuse_large(
-        path, sum(v.const_value.nbytes for v in _values(model) if v.const_value is not None)
+        path, sum(v.const_value.nbytes for v in all_values(model) if v.const_value is not None)
     )
     model.ir_version = _IR_VERSION
     proto = ir.to_proto(model)

@@ -1,0 +1,79 @@
+"""The project's tasks. `uvx nox` runs every check, and `uvx nox --list` names the sessions."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).resolve().parent
+# Each package, with the siblings that it needs.
+PACKAGES = {"quant-observers": [], "quant-export-ncnn": ["quant-observers"]}
+
+nox.needs_version = ">=2025.5.1"
+nox.options.default_venv_backend = "none"  # One environment, uv's, so that torch is fetched once.
+
+
+def uv_run(session: nox.Session, *command: str) -> None:
+    session.run("uv", "run", "--compile-bytecode", *command, env={"VIRTUAL_ENV": None})
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check the style of all code, and the workflows if actionlint is installed."""
+    uv_run(session, "ruff", "check")
+    uv_run(session, "ruff", "format", "--check")
+    if shutil.which("actionlint") or os.environ.get("CI"):
+        session.run("actionlint", *map(str, sorted(ROOT.glob(".github/workflows/*.yml"))))
+    else:
+        session.warn("actionlint is not installed, so the workflows were not checked.")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Run mypy, strictly, on the source."""
+    uv_run(session, "mypy")
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the tests of each package."""
+    uv_run(session, "pytest", "packages", *session.posargs)
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """Run the tests on whole models, through the public interface."""
+    uv_run(session, "pytest", "tests-integration", *session.posargs)
+
+
+@nox.session(default=False)
+def demo(session: nox.Session) -> None:
+    """Quantize a pretrained ResNet-18, and compare it with the float model."""
+    uv_run(session, "python", "examples/resnet18.py", *session.posargs)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Install each package alone, outside the checkout, from its wheel and from git, and use it."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        # By way of the source distribution, which must therefore be whole too.
+        session.run("uv", "build", "--quiet", "--all-packages", "--out-dir", folder / "dist")
+        wheel = {
+            name: next(folder.glob(f"dist/{name.replace('-', '_')}-*.whl")) for name in PACKAGES
+        }
+        for package, siblings in PACKAGES.items():
+            from_git = f"{package} @ git+{ROOT.as_uri()}#subdirectory=packages/{package}"
+            _use_alone(session, folder, package, [str(wheel[x]) for x in (package, *siblings)])
+            _use_alone(session, folder, package, [from_git])
+
+
+def _use_alone(session: nox.Session, folder: Path, package: str, requirements: list[str]) -> None:
+    script = shutil.copy(ROOT / "tests-integration/alone" / f"{package}.py", folder)
+    python = folder / "env" / ("Scripts" if os.name == "nt" else "bin") / "python"
+    with session.chdir(folder):
+        session.run("uv", "venv", "--quiet", "--clear", "--no-project", "--python", ">=3.11", "env")
+        session.run("uv", "pip", "install", "--quiet", "--python", "env", *requirements)
+        session.run(python, "-I", script)

@@ -1,0 +1,90 @@
+"""Say the same thing in the forms that pnnx converts."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+
+from .signature import Signature
+
+_OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from dict.fromkeys([*graph.inputs, *graph.initializers.values()])
+        for node in graph:
+            yield from node.outputs
+
+
+def normalize(model: ir.Model) -> None:
+    for step in (
+        passes.InlinePass(),
+        passes.TopologicalSortPass(),
+        passes.RemoveInitializersFromInputsPass(),
+        passes.ClearMetadataAndDocStringPass(),
+        _widen_floats,
+        _spell_resize_defaults,
+    ):
+        step(model)
+
+
+def _widen_floats(model: ir.Model) -> None:
+    """pnnx converts only float32 layers, and ncnn computes in nothing wider."""
+
+    def widen(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype not in _OTHER_FLOATS:
+            return tensor
+        return ir.Tensor(tensor.numpy().astype(np.float32), name=tensor.name)
+
+    for value in all_values(model):
+        if value.dtype in _OTHER_FLOATS:
+            value.dtype = ir.DataType.FLOAT
+        if value.const_value is not None:
+            value.const_value = widen(value.const_value)
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, widen(attribute.as_tensor()))
+            elif (node.op_type, name) == ("Cast", "to") and attribute.as_int() in _OTHER_FLOATS:
+                node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+
+
+def _spell_resize_defaults(model: ir.Model) -> None:
+    """pnnx needs the default `mode` written out, and the default `nearest_mode` left out."""
+    for node in model.graph.all_nodes():
+        if node.op_type == "Resize":
+            node.attributes.setdefault("mode", ir.AttrString("mode", "nearest"))
+            if node.attributes.get_string("nearest_mode") == "round_prefer_floor":
+                del node.attributes["nearest_mode"]
+
+
+def simplify_dynamic_reshapes(model: ir.Model, signature: Signature) -> None:
+    """Write a computed shape with one unknown size as a constant with -1.
+
+    pnnx crashes on arithmetic in a shape, such as height * width, or drops the axis.
+    """
+    graph = model.graph
+    for node in graph:
+        for value in node.outputs:
+            value.shape = None  # Exporters leave shapes that hold only for their example.
+    for value, spec in zip(graph.inputs, signature.inputs, strict=True):
+        if value.shape and spec.batch_axis is not None:
+            value.shape = value.shape.copy()
+            value.shape[spec.batch_axis] = signature.batch
+    passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
+    for node in list(graph):
+        if (
+            node.op_type != "Reshape"
+            or len(node.inputs) != 2
+            or not (shape := node.outputs[0].shape)
+        ):
+            continue
+        target = node.inputs[1]
+        sizes = [size if isinstance(size, int) else -1 for size in shape]
+        if target and ir.convenience.get_const_tensor(target) is None and sizes.count(-1) == 1:
+            constant = ir.node("Constant", [], {"value": ir.tensor(np.array(sizes, np.int64))})
+            graph.insert_before(node, constant)
+            node.replace_input_with(1, constant.outputs[0])
+    passes.RemoveUnusedNodesPass()(model)

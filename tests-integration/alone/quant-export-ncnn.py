@@ -1,0 +1,33 @@
+"""Run by `nox -s wheels`, where only quant-export-ncnn and what it declares are installed."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import onnx
+from PIL import Image
+
+assert (files("quant_export_ncnn") / "py.typed").is_file()
+command = Path(sys.executable).with_name("quant-ncnn")
+rng = np.random.default_rng(0)
+model = onnx.parser.parse_model("""
+    <ir_version: 10, opset_import: ["": 17]>
+    alone (float[1, 3, 16, 16] image) => (float[1, 8, 14, 14] y) { y = Conv(image, weight) }
+""")
+weight = rng.standard_normal((8, 3, 3, 3), np.float32)
+model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "weight"))
+
+with tempfile.TemporaryDirectory() as name:
+    folder = Path(name)
+    onnx.save(model, folder / "model.onnx")
+    Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(folder / "photo.png")
+    for arguments in ("quantize model.onnx --data . --out out --std 255", "run out photo.png"):
+        subprocess.run([command, *arguments.split()], cwd=folder, check=True)
+    report = json.loads((folder / "out/report.json").read_text())
+assert report["layers"][0]["precision"] == "int8"
+assert report["outputs"][0]["sqnr_db"] > 30
+print("quant-export-ncnn works alone")

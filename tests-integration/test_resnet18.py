@@ -1,0 +1,77 @@
+"""The pretrained ResNet-18: the README's demo, and the figures on real photos."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = ROOT.parent / "shared"
+PREPROCESSING = [
+    *("--resize", "256", "--crop", "224"),
+    *("--mean", "123.675,116.28,103.53", "--std", "58.395,57.12,57.375"),
+]
+needs_photos = pytest.mark.skipif(not (SHARED / "photos").is_dir(), reason="no ../shared/photos")
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def quantize(model, data, out):
+    """Through the installed command. Returns the peak memory of all its processes, in MiB."""
+    command = [Path(sys.executable).with_name("quant-ncnn"), "quantize", model, *PREPROCESSING]
+    measured = python(ROOT / "benchmarks/peak_memory.py", *command, "--data", data, "--out", out)
+    return json.loads(measured)["peak_mib"]
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    return folder / "resnet18.onnx", python(ROOT / "examples/resnet18.py", folder)
+
+
+@pytest.fixture(scope="module")
+def on_100_photos(demo, tmp_path_factory):
+    out = tmp_path_factory.mktemp("100")
+    return out, quantize(demo[0], SHARED / "photos/calibration", out)
+
+
+def test_the_demo_prints_predictions_size_and_speed(demo):
+    printed = demo[1]
+    assert re.search(r"coffee.png +espresso \d+% +espresso \d+%", printed)
+    assert re.search(r"size +46.7 MB +11.7 MB", printed)
+    assert re.search(r"time, one thread +[\d.]+ ms +[\d.]+ ms", printed)
+
+
+@needs_photos
+def test_the_independent_judge_finds_30_db_with_every_layer_int8(demo, on_100_photos):
+    out = on_100_photos[0]
+    scores = json.loads(
+        python(SHARED / "judge.py", demo[0], out / "model.param", out / "model.bin")
+    )
+    assert scores["sqnr_db"] >= 30
+    assert scores["int8_share"] == 1
+    assert scores["size_ratio"] <= 0.28
+    report = json.loads((out / "report.json").read_text())
+    assert report["outputs"][0]["sqnr_db"] == pytest.approx(scores["sqnr_db"], abs=2)
+    assert all(layer["onnx_weights"] for layer in report["layers"])
+
+
+@needs_photos
+def test_ten_times_the_photos_need_no_more_memory_and_give_the_same_bytes(
+    demo, on_100_photos, tmp_path
+):
+    photos = sorted((SHARED / "photos/calibration").iterdir(), reverse=True)
+    (tmp_path / "list.txt").write_text("\n".join(map(str, photos * 10)))
+    out, peak = on_100_photos
+    assert peak < 1536
+    # Keeping the 900 further samples would take 517 MiB. Runs differ by a few dozen.
+    assert quantize(demo[0], tmp_path / "list.txt", tmp_path) < min(peak + 150, 1536)
+    for name in ("model.param", "model.bin", "model.table", "float.param", "float.bin"):
+        assert (tmp_path / name).read_bytes() == (out / name).read_bytes()
