@@ -38,7 +38,12 @@ def export(path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            model, (torch.zeros(1, 3, 224, 224),), path, output_names=["logits"], verbose=False
+            model,
+            (torch.zeros(1, 3, 224, 224),),
+            path,
+            output_names=["logits"],
+            external_data=False,
+            verbose=False,
         )
 
 
@@ -76,8 +81,9 @@ def main(folder: Path) -> None:
         ("time, one thread", f"{timing['float_ms']:.1f} ms", f"{timing['int8_ms']:.1f} ms"),
     ]
     print("", *(f"{name:<22}{before:<24}{after}" for name, before, after in rows), sep="\n")
+    sqnr = report["outputs"][0]["sqnr_db"]
     print(
-        f"\nLogit SQNR is {report['outputs'][0]['sqnr_db']:.1f} dB on these {len(HELD_OUT)} photos, "
+        f"\nLogit SQNR is {sqnr:.1f} dB on these {len(HELD_OUT)} photos, "
         f"after calibration on {len(CALIBRATION)} others. The model is in {folder}."
     )
 

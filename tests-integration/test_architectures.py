@@ -97,6 +97,7 @@ class Tagger(nn.Module):
         return self.head(steps[:, -1]), h, c
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
 def test_tokens_and_recurrent_state_come_from_a_python_iterable(tmp_path):
     torch.manual_seed(0)
     model = Tagger().eval()
