@@ -63,11 +63,32 @@ class Detector(nn.Module):
         return boxes, self.grid(coarse).permute(0, 2, 3, 1).reshape(batch, -1, 4)
 
 
+class Segmenter(nn.Module):
+    """Resizes to the sizes of other feature maps, so it takes any size at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.bottom = nn.Conv2d(3, 8, 3, 2, 1), nn.Conv2d(8, 8, 3, 2, 1)
+        self.side, self.head = nn.Conv2d(8, 8, 1), nn.Conv2d(24, 4, 3, padding=1)
+
+    def forward(self, x):
+        skip = self.down(x).relu()
+        deep = self.bottom(skip).relu()
+        size = skip.shape[2:]
+        smooth = functional.interpolate(deep, size, mode="bilinear")
+        exact = functional.interpolate(self.side(deep), size, mode="bilinear", align_corners=True)
+        scores = self.head(torch.cat([smooth, exact, skip], 1))
+        return (functional.interpolate(scores, x.shape[2:], mode="nearest"),)
+
+
 @pytest.mark.parametrize("dynamo", [True, False])
-def test_a_detector_is_right_at_sizes_that_calibration_did_not_see(dynamo, tmp_path):
+@pytest.mark.parametrize(("kind", "size"), [(Detector, (20, 76)), (Segmenter, (21, 75))])
+def test_dynamic_networks_are_right_at_sizes_that_calibration_did_not_see(
+    kind, size, dynamo, tmp_path
+):
     torch.manual_seed(0)
     data = torch.randn(8, 3, 32, 32)
-    model = settled(Detector(), data)
+    model = settled(kind(), data)
     axes = {0: "batch", 2: "height", 3: "width"}
     dynamic = {"dynamic_shapes": [axes]} if dynamo else {"dynamic_axes": {"x": axes}}
     torch.onnx.export(
@@ -81,7 +102,7 @@ def test_a_detector_is_right_at_sizes_that_calibration_did_not_see(dynamo, tmp_p
     )
     report = quantize(tmp_path / "m.onnx", data, tmp_path)
     assert {layer["precision"] for layer in report["layers"]} == {"int8"}
-    unseen = torch.randn(1, 3, 20, 76)
+    unseen = torch.randn(1, 3, *size)
     for expected, actual in zip(model(unseen), run(tmp_path, unseen)[0].values(), strict=True):
         assert sqnr(expected, actual) > 25
 

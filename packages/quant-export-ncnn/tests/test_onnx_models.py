@@ -7,8 +7,6 @@ from onnx import TensorProto, numpy_helper
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize, run
-from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._ncnn.rewrite import rewrite
 from toys import Toy, contents, in_ncnn, in_onnx, noise, shipped_sqnr, sqnr
 
 NAMES = [
@@ -27,10 +25,15 @@ def test_names_have_no_effect_and_are_reported(path, out, samples, baseline, nam
     assert [layer["precision"] for layer in report["layers"]] == ["int8", "int8", "float"]
 
 
-def test_layers_that_pnnx_names_alike_all_survive():
-    first = Layer("Split", "split", ("a",), ("b", "c"))
-    second = Layer("Split", "split", ("b",), ("d", "e"))
-    assert len({layer.name for layer in rewrite(Graph([first, second]))}) == 2
+def test_layers_that_pnnx_names_alike_all_survive(path, out, samples):
+    toy = Toy()
+    # pnnx numbers the Splits of shared constants from 0 again.
+    gain = toy.op("Constant", value=numpy_helper.from_array(toy.random(1, 3, 1, 1)))
+    y = toy.x
+    for _ in range(2):
+        y = toy.op("Add", toy.op("Mul", toy.op("Tanh", toy.conv(y, 3, 3)), gain), y)
+    quantize(toy.save(path, y), samples, out)
+    assert shipped_sqnr(path, out, samples[0]) > 30
 
 
 def test_layers_are_named_through_folded_batchnorm_and_shared_weights(path, out, samples):

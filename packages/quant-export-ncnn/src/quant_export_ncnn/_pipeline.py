@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import cast
 
 from quant_observers import get_qconfig
 
@@ -126,7 +127,9 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
         model=str(job.model),
         inputs=_reporting.input_entries(signature, conversion, survey),
         outputs=outputs,
-        preprocessing=asdict(recipe.planned) if recipe.planned else None,
+        preprocessing=cast(_report.Preprocessing, asdict(recipe.planned))
+        if recipe.planned
+        else None,
         ncnn_calls=ncnn_calls(recipe.planned) if recipe.planned else None,
         calibration={"data": data.title, "samples": survey.count},
         float_check={

@@ -1,8 +1,9 @@
 """The layout of report.json. docs/formats.md explains each field."""
 
 import json
+import types
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
 
 from ._errors import QuantizeError, one_line
 
@@ -44,6 +45,17 @@ class LayerEntry(TypedDict):
     table_difference: str | None
 
 
+class Preprocessing(TypedDict):
+    channels: Literal["RGB", "BGR", "GRAY"]
+    layout: Literal["CHW", "HWC"]
+    resize: int | None
+    fit: Literal["crop", "letterbox", "stretch"]
+    width: int | None
+    height: int | None
+    mean: list[float]
+    std: list[float]
+
+
 class Samples(TypedDict):
     data: str
     samples: int
@@ -78,7 +90,7 @@ class Report(TypedDict):
     model: str
     inputs: list[InputEntry]
     outputs: list[OutputEntry]
-    preprocessing: dict[str, Any] | None
+    preprocessing: Preprocessing | None
     ncnn_calls: dict[str, list[str]] | None
     calibration: Samples
     float_check: FloatCheck
@@ -100,20 +112,44 @@ def read_report(folder: Path) -> Report:
             f"There is no {path}. Give the folder that `quant-ncnn quantize` wrote."
         )
     try:
-        report: Report = json.loads(path.read_bytes())
-        if report["format"] != FORMAT:
-            raise ValueError("another program wrote it")
-        newer = report["version"] > VERSION
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged_report(folder, error) from error
-    if newer:
+        report: Report = json.loads(path.read_bytes(), parse_float=_number)
+        _require({"format": Literal["quant-ncnn-report"], "version": int}, report, "")
+        if report["version"] > VERSION:
+            raise QuantizeError(
+                f"{path} has version {report['version']}, and this release reads up to {VERSION}. "
+                "Upgrade quant-export-ncnn."
+            )
+        _require(Report, report, "")
+    except ValueError as error:
         raise QuantizeError(
-            f"{path} has version {report['version']}, and this release reads up to {VERSION}. "
-            "Upgrade quant-export-ncnn."
-        )
+            f"Cannot read {path}: {one_line(error)}. Quantize the model again."
+        ) from error
     return report
 
 
-def damaged_report(folder: Path, error: Exception) -> QuantizeError:
-    cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
-    return QuantizeError(f"Cannot read {folder / FILE_NAME}: {cause}. Quantize the model again.")
+def _number(text: str) -> float:
+    """Tools that pass JSON on may write 224 as 224.0."""
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+def _require(kind: Any, value: Any, where: str) -> None:
+    """Raise a ValueError that names the field unless `value` has the type `kind`."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if types.NoneType in arguments:
+        if value is not None:
+            _require(arguments[0], value, where)
+    elif (is_typeddict(kind) or isinstance(kind, dict)) and isinstance(value, dict):
+        for key, field in (kind if isinstance(kind, dict) else get_type_hints(kind)).items():
+            if key not in value:
+                raise ValueError(f"it lacks {where}.{key}")
+            _require(field, value[key], f"{where}.{key}")
+    elif origin is list and isinstance(value, list):
+        for index, item in enumerate(value):
+            _require(arguments[0], item, f"{where}[{index}]")
+    elif not (
+        value in arguments
+        if origin is Literal
+        else type(value) is (origin or kind) or (kind, type(value)) == (float, int)
+    ):
+        raise ValueError(f"{where or 'it'} cannot be {one_line(repr(value), 40)}")

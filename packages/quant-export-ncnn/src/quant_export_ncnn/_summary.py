@@ -3,9 +3,8 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
-from ._report import LayerEntry, Report
+from ._report import LayerEntry, Preprocessing, Report
 
 _WORST_LAYERS = 3
 
@@ -38,13 +37,14 @@ def _inputs(report: Report) -> Iterator[str]:
         yield _preprocessing(recipe)
 
 
-def _preprocessing(recipe: dict[str, Any]) -> str:
-    steps = [recipe["channels"]]
+def _preprocessing(recipe: Preprocessing) -> str:
+    steps: list[str] = [recipe["channels"]]
     if recipe["resize"]:
         steps.append(f"short side {recipe['resize']}")
     if recipe["height"] or recipe["width"]:
         steps.append(f"{recipe['fit']} to {recipe['height'] or '?'}x{recipe['width'] or '?'}")
-    steps += [f"{key} {','.join(f'{x:g}' for x in recipe[key])}" for key in ("mean", "std")]
+    for name, values in (("mean", recipe["mean"]), ("std", recipe["std"])):
+        steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
     return ", ".join(steps)
 
 
@@ -88,10 +88,12 @@ def _speed(report: Report) -> Iterator[str]:
 def _layers(report: Report) -> Iterator[str]:
     layers = report["layers"]
     yield f"{sum(x['precision'] == 'int8' for x in layers)} of {len(layers)} in int8"
-    off = sum(layer["winograd_off"] for layer in layers)
-    narrowed = sum(layer["narrowed_filters"] for layer in layers)
-    if off or narrowed:
-        yield f"against overflow, Winograd is off in {off} and {narrowed} filters are narrowed"
+    measures = {
+        "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
+        "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),
+    }
+    if taken := [text.format(count) for text, count in measures.items() if count]:
+        yield f"so that no sum can overflow: {', '.join(taken)}"
     if count := sum(layer["table_difference"] is not None for layer in layers):
         yield f"model.table cannot express {count} of them exactly; report.json says how"
 

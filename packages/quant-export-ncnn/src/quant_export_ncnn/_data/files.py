@@ -109,7 +109,10 @@ def _readings(line: str, folder: Path) -> Iterator[Path]:
     unlabelled = re.sub(r"[\s,]+\d+$", "", line)  # "cat.jpg 281", as in ImageNet's lists.
     for text in dict.fromkeys([line, line.strip("\"'"), unlabelled, unlabelled.strip("\"'")]):
         slashed = text.replace("\\", "/")
-        accents = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
+        # Names on disk are UTF-8 even where the locale says otherwise.
+        accents = (
+            os.fsdecode(unicodedata.normalize(form, slashed).encode()) for form in ("NFC", "NFD")
+        )
         for spelling in dict.fromkeys([text, *accents]):
             # ncnn2table's lists are relative to the working directory.
             yield from (folder / spelling, Path(spelling))

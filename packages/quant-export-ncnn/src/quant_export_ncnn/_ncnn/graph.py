@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +12,7 @@ Array = NDArray[Any]
 # ncnn converts nothing, so whether a number is an int or a float is part of its value.
 Param = int | float | str | tuple[int | float, ...]
 
+_OUTPUT = re.compile(r"out\d+")
 _MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
 
 
@@ -71,3 +74,22 @@ def readers(graph: Graph, blob: str) -> Iterator[Layer]:
                 yield from readers(graph, output)
         else:
             yield layer
+
+
+def tidy(layers: Iterable[Layer]) -> Graph:
+    """After an edit: drop what no output needs, and put a `Split` behind each shared blob."""
+    readings: Counter[str] = Counter()
+    kept = []
+    for layer in reversed(list(layers)):
+        used = tuple(blob for blob in layer.outputs if readings[blob] or _OUTPUT.fullmatch(blob))
+        if used or layer.type == "Input":
+            kept.append(replace(layer, outputs=used) if layer.type == "Split" else layer)
+            readings.update(layer.inputs)
+    copies = {b: [f"{b}_{i}" for i in range(count)] for b, count in readings.items() if count > 1}
+    wired = []
+    for layer in reversed(kept):
+        inputs = tuple(copies[blob].pop() if blob in copies else blob for blob in layer.inputs)
+        wired.append(replace(layer, inputs=inputs))
+        shared = (blob for blob in layer.outputs if blob in copies)
+        wired += [Layer("Split", f"split_{blob}", (blob,), tuple(copies[blob])) for blob in shared]
+    return Graph(wired)

@@ -13,23 +13,10 @@ _PAD_VALUE = 18
 
 
 def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
-    graph = _drop_input_casts(_unique_names(graph), integer_inputs)
+    graph = _drop_input_casts(graph, integer_inputs)
     for step in (_gather_as_embed, _fuse_activations, _separate_pad_values, _reshape_as_flatten):
         graph = step(graph)
     return graph
-
-
-def _unique_names(graph: Graph) -> Graph:
-    """pnnx can use a name twice, and everything from here on goes by name."""
-    seen: set[str] = set()
-    layers = []
-    for layer in graph:
-        name = layer.name
-        while name in seen:
-            name += "_"
-        seen.add(name)
-        layers.append(replace(layer, name=name))
-    return Graph(layers)
 
 
 def _drop_input_casts(graph: Graph, integer_inputs: Collection[str]) -> Graph:

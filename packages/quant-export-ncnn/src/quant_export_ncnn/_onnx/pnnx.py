@@ -7,12 +7,13 @@ import re
 import shutil
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .._errors import QuantizeError, describe_exit, one_line
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array, Graph
+from .resizes import convert_resizes
 from .source import Source
 
 _TIMEOUT_SECONDS = 1800
@@ -70,11 +71,25 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
             f"Its last words: {source.restore_names(_last_words(done.stdout))}. {_ADVICE}"
         )
     try:
-        return Output(read_graph(param), _batch_axes(script.read_text(encoding="utf-8")))
+        graph = convert_resizes(_unique_names(read_graph(param)), source.resizes)
+        return Output(graph, _batch_axes(script.read_text(encoding="utf-8")))
     except (ValueError, FileNotFoundError) as error:
         raise QuantizeError(
             f"pnnx wrote a broken model for {source.path}: {one_line(error)}. {_ADVICE}"
         ) from error
+
+
+def _unique_names(graph: Graph) -> Graph:
+    """pnnx can use a name twice, and everything from here on goes by name."""
+    seen: set[str] = set()
+    layers = []
+    for layer in graph:
+        name = layer.name
+        while name in seen:
+            name += "_"
+        seen.add(name)
+        layers.append(replace(layer, name=name))
+    return Graph(layers)
 
 
 def _describe(array: Array) -> str:

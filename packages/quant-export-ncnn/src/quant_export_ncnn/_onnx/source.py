@@ -12,6 +12,7 @@ from .. import _limits
 from .._errors import QuantizeError, one_line
 from .normalize import all_values, normalize, simplify_dynamic_reshapes
 from .origins import Origin, find_origins
+from .resizes import InterpParams, find_resizes
 from .signature import ShapeOption, Signature, read_signature
 
 _NEWEST_OPSET = 26  # pnnx has its own ONNX Runtime, which crashes it on a newer one.
@@ -29,6 +30,7 @@ class Source:
     copy: Path
     signature: Signature
     origins: list[Origin]
+    resizes: list[InterpParams | None]
     real_names: Mapping[str, str]
 
     def restore_names(self, message: str) -> str:
@@ -48,12 +50,14 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
         cause = one_line(error.__cause__ or error)
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
     signature = read_signature(model.graph, shape)
+    resizes = []
     if signature.free_axes:
         simplify_dynamic_reshapes(model, signature)
+        resizes = find_resizes(model.graph)
     real_names = _make_names_plain(model)
     copy = folder / "model.onnx"
     copy.write_bytes(_serialize(model, path))
-    return Source(path, copy, signature, origins, real_names)
+    return Source(path, copy, signature, origins, resizes, real_names)
 
 
 def _load(path: Path) -> ir.Model:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -20,6 +21,8 @@ from .wire import Message, receive, send
 
 T = TypeVar("T")
 Feed = Mapping[str, Array]
+# ONNX Runtime's status codes, and the places in its own source that it cites.
+_BOILERPLATE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ [^(]*\([^)]*\)")
 
 
 class RefusedError(QuantizeError):
@@ -122,7 +125,7 @@ class Runtime:
             ending = describe_exit(self._process.wait())
             raise QuantizeError(f"{program} {ending} while {doing}{self._last_words()}.") from None
         if error := reply.fields.get("error"):
-            details = f"{one_line(error)}{self._last_words()}"
+            details = f"{one_line(_BOILERPLATE.sub('', error))}{self._last_words()}"
             raise RefusedError(f"{program} failed while {doing}: {details}.")
         return reply
 
