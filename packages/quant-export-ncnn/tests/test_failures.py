@@ -178,3 +178,16 @@ def test_an_output_path_that_cannot_work_is_refused_first(tmp_path):
     (tmp_path / "model.bin").mkdir()
     with pytest.raises(QuantizeError, match=r"model\.bin is a folder"):
         quantize("unread.onnx", [], tmp_path)
+
+
+def test_onnx_runtime_is_told_to_send_no_telemetry(classifier, samples, out, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    settings, popen = [], subprocess.Popen
+
+    def spy(*arguments, **options):
+        settings.append(options["env"].get("ORT_DISABLE_TELEMETRY"))
+        return popen(*arguments, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", spy)
+    quantize(classifier, samples, out)
+    assert set(settings) == {"1"}

@@ -13,6 +13,7 @@ from pathlib import Path
 from .._errors import QuantizeError, describe_exit, one_line
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array, Graph
+from .._runtime.environment import child_environment
 from .resizes import convert_resizes
 from .source import Source
 
@@ -51,6 +52,7 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
         done = subprocess.run(
             [find_executable(), source.copy.name, *arguments],
             cwd=folder,
+            env=child_environment(),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -16,11 +16,12 @@ _FAR: Sequence[_Rule] = (
     lambda size, _: size + 64,
     lambda size, _: size // 2,
 )
-# Another aspect ratio where the model allows it.
+# Odd sizes and another aspect ratio where the model allows them: rounding shows there.
 _UNLIKE: Sequence[_Rule] = (
+    lambda size, position: (size + 10 * (2 * position + 1)) | 1,
     lambda size, position: size + 32 * (2 * position + 1),
     lambda size, position: size + 64 * (2 * position + 1),
-    lambda size, position: size + 2 * position + 1,
+    lambda size, _: (size + 10) | 1,
     lambda size, _: size + 32,
     lambda size, _: size * 3,
 )

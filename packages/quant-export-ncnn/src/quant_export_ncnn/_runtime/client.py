@@ -17,6 +17,7 @@ from typing import Any, Self, TypeVar, cast
 
 from .._errors import QuantizeError, describe_exit, one_line
 from .._ncnn.graph import Array
+from .environment import child_environment
 from .wire import Message, receive, send
 
 T = TypeVar("T")
@@ -46,7 +47,7 @@ class Runtime:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=child_environment() | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends the child.
         )
         self._requests = cast(io.BufferedIOBase, self._process.stdin)
