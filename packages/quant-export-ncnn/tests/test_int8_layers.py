@@ -96,6 +96,19 @@ def test_layers_without_bias_match(path, out):
     assert shipped_sqnr(path, out, data[0]) > GOOD_DB
 
 
+@pytest.mark.parametrize("bias", [None, (8,), (1, 8), ()])
+@pytest.mark.parametrize("attributes", [{}, {"transB": 1, "alpha": 2.0, "beta": -0.5}])
+def test_every_form_of_gemm_becomes_int8(path, out, bias, attributes):
+    toy = Toy((1, 12))
+    weight = toy.random(8, 12) if attributes else toy.random(12, 8)
+    extra = [] if bias is None else [toy.rng.standard_normal(bias)]
+    toy.save(path, toy.op("Gemm", toy.x, weight, *extra, name="fc", **attributes))
+    data = noise(8, 12)
+    (layer,) = quantize(path, data, out)["layers"]
+    assert (layer["precision"], layer["onnx_weights"]) == ("int8", ["fc.input1"])
+    assert shipped_sqnr(path, out, data[0]) > GOOD_DB
+
+
 @pytest.mark.parametrize(
     "attributes",
     [

@@ -25,6 +25,35 @@ def test_names_have_no_effect_and_are_reported(path, out, samples, baseline, nam
     assert [layer["precision"] for layer in report["layers"]] == ["int8", "int8", "float"]
 
 
+def test_a_name_that_is_not_utf8_is_refused_as_onnx_demands(classifier, path, out, samples):
+    path.write_bytes(classifier.read_bytes().replace(b"Relu1", b"\xbe\xed\xbb\xfd1"))
+    with pytest.raises(QuantizeError, match=r"toy\.onnx is not a valid model.*not UTF-8"):
+        quantize(path, samples, out)
+
+
+def test_a_tensor_that_nothing_makes_is_named(path, out, samples):
+    toy = Toy()
+    toy.save(path, toy.op("Add", toy.conv(toy.x, 3, 4), "ghost"))
+    with pytest.raises(QuantizeError, match="not a valid model: nothing makes the tensor 'ghost'"):
+        quantize(path, samples, out)
+
+
+def test_a_scalar_input_works(path, out, samples):
+    toy = Toy()
+    toy.save(path, toy.op("Mul", toy.conv(toy.x, 3, 4), toy.input("gain", ()), name="y"))
+    data = {"x": samples, "gain": noise(8)}
+    quantize(path, data, out)
+    expected = in_onnx(path, samples[2:3], np.array(data["gain"][2]))[0]
+    assert sqnr(expected, run(out, data)[2]["y:0"]) > 30
+
+
+def test_a_layer_that_the_ncnn_wheel_is_built_without_is_named(path, out, samples):
+    toy = Toy()
+    y = toy.op("Cast", toy.op("ArgMax", toy.conv(toy.x, 3, 4), axis=1), to=TensorProto.FLOAT)
+    with pytest.raises(QuantizeError, match="lacks: ArgMax"):
+        quantize(toy.save(path, y), samples, out)
+
+
 def test_layers_that_pnnx_names_alike_all_survive(path, out, samples):
     toy = Toy()
     # pnnx numbers the Splits of shared constants from 0 again.

@@ -164,7 +164,7 @@ def test_resize_sets_the_short_side_and_crop_takes_the_centre():
     pixels = np.asarray(photo.resize((30, 20), Image.Resampling.BILINEAR), np.float32)[2:18, 7:23]
     expected = (pixels - np.float32(OPTIONS["mean"])) / np.float32(OPTIONS["std"])
     assert (plan(**OPTIONS).apply(photo, "") == expected.transpose(2, 0, 1)).all()
-    assert plan(**OPTIONS | {"crop": None}) == plan(**OPTIONS)
+    assert plan(**OPTIONS | {"crop": None, "resize": np.int64(20)}) == plan(**OPTIONS)
 
 
 def test_bgr_swaps_the_channels_before_the_mean_is_taken():

@@ -1,6 +1,7 @@
 """The `quant-ncnn` command."""
 
 import contextlib
+import logging
 import re
 import signal
 import sys
@@ -166,7 +167,9 @@ def _stopping_cleanly() -> Iterator[None]:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with _stopping_cleanly(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Those of libraries mean nothing to the user.
+            # What libraries warn of or log means nothing to the user.
+            logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
+            warnings.simplefilter("ignore")
             warnings.simplefilter("always", QuantizeWarning)
             warnings.showwarning = lambda message, *_: _say("Warning", str(message))
             app(arguments, prog_name="quant-ncnn")

@@ -62,7 +62,8 @@ class Conversion:
         self.worst_sqnr_db = math.inf
         self.output_shapes: dict[str, Shape] = {}
         examples = [reference.feed(sample) for sample in (samples[0], *resized[:1])]
-        self.model = _build(runtime, source, pnnx.convert(source, examples), param)
+        converted = pnnx.convert(source, examples if source.signature.free_axes else [])
+        self.model = _build(runtime, source, converted, param)
         self.net = self.model.load(runtime)
         for sample in (*samples, *resized):
             self._check(sample)

@@ -1,8 +1,10 @@
 import contextlib
 import errno
+import operator
 import signal
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 
 class QuantizeError(Exception):
@@ -26,6 +28,17 @@ def one_line(text: object, limit: int = 400) -> str:
     """Fit another program's complaint into one of our messages."""
     line = " ".join(str(text).split()).rstrip(".")
     return line if len(line) <= limit else line[:limit] + "..."
+
+
+def require_sizes(option: str, given: Any) -> list[int]:
+    """One size or several, of any integer type, as a list."""
+    try:
+        sizes = list(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        sizes = []
+    if min(sizes, default=0) < 1:
+        raise QuantizeError(f"{option} needs whole numbers above 0; got {given!r}.")
+    return sizes
 
 
 @contextlib.contextmanager

@@ -61,7 +61,9 @@ def require_fit(shape: tuple[int, ...], spec: Input, name: str) -> tuple[int, ..
     fitted = fitted_shape(shape, spec)
     if fitted is None:
         advice = "Reshape the data, or check that it was made for this model."
-        if len(shape) >= 3 and fitted_shape((*shape[:-3], shape[-1], *shape[-3:-1]), spec):
+        if spec.batch_axis is None and shape[1:] == spec.shape[1:] != ():
+            advice = "If the input's first axis is a batch, export the model with a batch of 1."
+        elif len(shape) >= 3 and fitted_shape((*shape[:-3], shape[-1], *shape[-3:-1]), spec):
             advice = "The channels come last in the data: move them before the height."
         raise QuantizeError(
             f"{name} has the shape {format_shape(shape)}, but the input {spec.name!r} takes "

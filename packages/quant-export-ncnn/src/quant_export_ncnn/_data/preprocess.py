@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from .. import _limits
-from .._errors import QuantizeError
+from .._errors import QuantizeError, require_sizes
 from .._interface import Input, format_shape
 from .._ncnn.graph import Array
 
@@ -110,8 +110,7 @@ def plan_preprocess(
 ) -> Preprocess:
     """Check the options against each other and the model, and fill in what they leave open."""
     layout, count, height, width = _image_axes(inputs)
-    if options.resize is not None and not (isinstance(options.resize, int) and options.resize > 0):
-        raise QuantizeError(f"--resize needs a whole number above 0; got {options.resize!r}.")
+    resize = None if options.resize is None else require_sizes("--resize", [options.resize])[0]
     if options.bgr and count == 1:
         raise QuantizeError("--bgr does not apply, since the model takes grey photos. Drop it.")
     if options.letterbox and (options.resize or options.crop is not None):
@@ -136,7 +135,7 @@ def plan_preprocess(
     return Preprocess(
         channels="GRAY" if count == 1 else "BGR" if options.bgr else "RGB",
         layout=layout,
-        resize=options.resize,
+        resize=resize,
         fit="letterbox" if options.letterbox else "crop" if crops else "stretch",
         width=width,
         height=height,
@@ -164,9 +163,9 @@ def _image_axes(inputs: Sequence[Input]) -> tuple[str, int, int | None, int | No
 
 
 def _crop_size(crop: int | Sequence[int], height: int | None, width: int | None) -> tuple[int, int]:
-    sides = list(crop) if isinstance(crop, Sequence) else [crop]
-    if len(sides) not in (1, 2) or not all(isinstance(side, int) and side > 0 for side in sides):
-        raise QuantizeError(f"--crop needs a size or a height and width above 0; got {crop!r}.")
+    sides = require_sizes("--crop", crop)
+    if len(sides) > 2:
+        raise QuantizeError(f"--crop needs one size, or a height and a width; got {crop!r}.")
     if height not in (None, sides[0]) or width not in (None, sides[-1]):
         raise QuantizeError(
             f"--crop gives photos {sides[0]} high and {sides[-1]} wide, but the model takes "

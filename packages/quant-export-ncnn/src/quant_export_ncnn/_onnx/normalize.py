@@ -1,11 +1,13 @@
 """Say the same thing in the forms that pnnx converts."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from .._ncnn.graph import Array
 from .signature import Signature
 
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
@@ -19,7 +21,10 @@ def all_values(model: ir.Model) -> Iterator[ir.Value]:
 
 
 def normalize(model: ir.Model) -> None:
+    """Raises for a graph that is not valid."""
     for step in (
+        _require_text_names,
+        _require_connected,
         passes.InlinePass(),
         passes.TopologicalSortPass(),
         passes.RemoveInitializersFromInputsPass(),
@@ -28,6 +33,21 @@ def normalize(model: ir.Model) -> None:
         _spell_resize_defaults,
     ):
         step(model)
+
+
+def _require_text_names(model: ir.Model) -> None:
+    named: list[Any] = [*all_values(model), *model.graph.all_nodes()]
+    for item in named:
+        if isinstance(item.name, bytes):  # How protobuf gives a string that it cannot decode.
+            raise ValueError(f"the name {item.name!r} is not UTF-8")
+
+
+def _require_connected(model: ir.Model) -> None:
+    made = set(all_values(model))
+    used = [value for node in model.graph.all_nodes() for value in node.inputs]
+    for value in (*used, *model.graph.outputs):
+        if value and value not in made:
+            raise ValueError(f"nothing makes the tensor {value.name!r}")
 
 
 def _widen_floats(model: ir.Model) -> None:
@@ -60,7 +80,40 @@ def _spell_resize_defaults(model: ir.Model) -> None:
                 del node.attributes["nearest_mode"]
 
 
-def simplify_dynamic_reshapes(model: ir.Model, signature: Signature) -> None:
+def linearize_gemms(graph: ir.Graph) -> None:
+    """Write a Gemm by constant weights as a linear layer: only that becomes an InnerProduct."""
+    for node in list(graph):
+        if node.op_type != "Gemm" or node.attributes.get_int("transA"):
+            continue
+        weight, *bias = (ir.convenience.get_const_tensor(x) for x in node.inputs[1:] if x)
+        # A bias that differs from row to row is no linear layer's.
+        if weight is None or any(x is None or x.shape.numpy()[:-1] not in ((), (1,)) for x in bias):
+            continue
+        rows = weight.numpy() if node.attributes.get_int("transB") else weight.numpy().T
+        constants = [rows * np.float32(node.attributes.get_float("alpha", 1.0))]
+        if bias and bias[0] is not None:
+            offsets = bias[0].numpy() * np.float32(node.attributes.get_float("beta", 1.0))
+            constants.append(np.broadcast_to(offsets.ravel(), len(rows)))
+        for index, array in enumerate(constants, 1):
+            _set_constant_input(graph, node, index, array)
+        node.attributes.clear()
+        node.attributes.add(ir.AttrInt64("transB", 1))
+
+
+def _set_constant_input(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:
+    constant = ir.node("Constant", [], {"value": ir.tensor(np.ascontiguousarray(array))})
+    graph.insert_before(node, constant)
+    node.replace_input_with(index, constant.outputs[0])
+
+
+def pin_batch(graph: ir.Graph, signature: Signature) -> None:
+    for value, spec in zip(graph.inputs, signature.inputs, strict=True):
+        if value.shape and spec.batch_axis is not None:
+            value.shape = value.shape.copy()
+            value.shape[spec.batch_axis] = signature.batch
+
+
+def simplify_dynamic_reshapes(model: ir.Model) -> None:
     """Write a computed shape with one unknown size as a constant with -1.
 
     pnnx crashes on arithmetic in a shape, such as height * width, or drops the axis.
@@ -69,10 +122,6 @@ def simplify_dynamic_reshapes(model: ir.Model, signature: Signature) -> None:
     for node in graph:
         for value in node.outputs:
             value.shape = None  # Exporters leave shapes that hold only for their example.
-    for value, spec in zip(graph.inputs, signature.inputs, strict=True):
-        if value.shape and spec.batch_axis is not None:
-            value.shape = value.shape.copy()
-            value.shape[spec.batch_axis] = signature.batch
     passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     for node in list(graph):
         if (
@@ -84,7 +133,4 @@ def simplify_dynamic_reshapes(model: ir.Model, signature: Signature) -> None:
         target = node.inputs[1]
         sizes = [size if isinstance(size, int) else -1 for size in shape]
         if target and ir.convenience.get_const_tensor(target) is None and sizes.count(-1) == 1:
-            constant = ir.node("Constant", [], {"value": ir.tensor(np.array(sizes, np.int64))})
-            graph.insert_before(node, constant)
-            node.replace_input_with(1, constant.outputs[0])
-    passes.RemoveUnusedNodesPass()(model)
+            _set_constant_input(graph, node, 1, np.array(sizes, np.int64))

@@ -37,7 +37,7 @@ def find_executable() -> Path:
 
 
 def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
-    """Convert for one example's shapes, or with two, for any size along the axes that differ."""
+    """Convert for the declared shapes, for one example's, or for any along which two differ."""
     folder = source.copy.parent
     param, script = folder / "pnnx.param", folder / "pnnx_ncnn.py"
     arguments = [
@@ -101,6 +101,7 @@ def _describe(array: Array) -> str:
 
 def _last_words(log: bytes) -> str:
     text = re.sub(r"\x1b\[[\d;]*m", "", log.decode(errors="replace"))
+    text = re.sub(r"[\d:. -]+\[W:onnxruntime.*", "", text)  # Warnings that every run prints.
     return one_line((text.strip().splitlines() or ["none"])[-1])
 
 

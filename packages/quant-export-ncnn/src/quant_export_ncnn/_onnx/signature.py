@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from .._errors import QuantizeError
+from .._errors import QuantizeError, require_sizes
 from .._interface import Input, Shape, format_shape
 
 ShapeOption = Sequence[int] | Mapping[str, Sequence[int]]
@@ -77,12 +77,10 @@ def _shapes_by_index(names: list[str], shape: ShapeOption | None) -> dict[int, t
             )
         shape = {names[0]: shape}
     indices = {f"in{i}": i for i in range(len(names))} | {name: i for i, name in enumerate(names)}
-    for name, sizes in shape.items():
+    for name in shape:
         if name not in indices:
             raise QuantizeError(f"--shape names {name!r}, but the model's inputs are {names}.")
-        if not all(isinstance(size, int) and size > 0 for size in sizes):
-            raise QuantizeError(f"--shape needs whole numbers above 0; got {sizes!r}.")
-    return {indices[name]: tuple(sizes) for name, sizes in shape.items()}
+    return {indices[name]: tuple(require_sizes("--shape", sizes)) for name, sizes in shape.items()}
 
 
 def _dtype(value: ir.Value) -> str:

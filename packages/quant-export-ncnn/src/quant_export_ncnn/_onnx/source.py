@@ -7,10 +7,11 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from .. import _limits
 from .._errors import QuantizeError, one_line
-from .normalize import all_values, normalize, simplify_dynamic_reshapes
+from .normalize import all_values, linearize_gemms, normalize, pin_batch, simplify_dynamic_reshapes
 from .origins import Origin, find_origins
 from .resizes import InterpParams, find_resizes
 from .signature import ShapeOption, Signature, read_signature
@@ -46,17 +47,21 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
     try:
         normalize(model)
         origins = find_origins(model.graph)
-    except (ValueError, RuntimeError) as error:
-        cause = one_line(error.__cause__ or error)
+        signature = read_signature(model.graph, shape)
+        pin_batch(model.graph, signature)
+        linearize_gemms(model.graph)
+        resizes = []
+        if signature.free_axes:
+            simplify_dynamic_reshapes(model)
+            resizes = find_resizes(model.graph)
+        RemoveUnusedNodesPass()(model)
+        real_names = _make_names_plain(model)
+        serialized = _serialize(model, path)
+    except (ValueError, RuntimeError, TypeError) as error:
+        cause = _root_cause(error)
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
-    signature = read_signature(model.graph, shape)
-    resizes = []
-    if signature.free_axes:
-        simplify_dynamic_reshapes(model, signature)
-        resizes = find_resizes(model.graph)
-    real_names = _make_names_plain(model)
     copy = folder / "model.onnx"
-    copy.write_bytes(_serialize(model, path))
+    copy.write_bytes(serialized)
     return Source(path, copy, signature, origins, resizes, real_names)
 
 
@@ -73,10 +78,15 @@ def _load(path: Path) -> ir.Model:
         raise
     except Exception as error:  # protobuf and onnx-ir have no base class in common.
         raise QuantizeError(
-            f"{path} is truncated or not an ONNX model ({one_line(error)}). "
+            f"{path} is truncated or not an ONNX model ({_root_cause(error)}). "
             "Export or download it again."
         ) from error
     return model
+
+
+def _root_cause(error: BaseException) -> str:
+    """onnx-ir wraps an error once for each level of the model."""
+    return _root_cause(error.__cause__) if error.__cause__ else one_line(error)
 
 
 def _refuse_large(path: Path, size: int) -> None:
@@ -90,7 +100,7 @@ def _refuse_large(path: Path, size: int) -> None:
 def _refuse_quantized(model: ir.Model, path: Path) -> None:
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
         for node in graph.all_nodes():
-            if _QUANTIZED_OP.search(node.op_type):
+            if _QUANTIZED_OP.search(str(node.op_type)):
                 raise QuantizeError(
                     f"{path} is already quantized: its node {node.name!r} is a {node.op_type}. "
                     "Give the float model that it was made from."

@@ -24,7 +24,7 @@ class Server:
         self._models: dict[int, Any] = {}
 
     def missing_types(self, _: Sequence[Array], types: list[str]) -> Message:
-        return Message({"types": [kind for kind in types if ncnn.layer_to_index(kind) < 0]})
+        return Message({"types": [kind for kind in types if ncnn.create_layer(kind) is None]})
 
     def load_ncnn(self, _: Sequence[Array], key: int, param: str, bin: str, exact: bool) -> Message:
         net = ncnn.Net()
