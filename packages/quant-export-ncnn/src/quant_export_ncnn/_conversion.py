@@ -13,7 +13,7 @@ from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._events import Events
 from ._float_model import FloatModel
-from ._interface import Port, Shape, format_shape
+from ._interface import Port, Shape, format_shape, format_shapes
 from ._ncnn.files import write_graph
 from ._ncnn.graph import readers
 from ._ncnn.rewrite import rewrite
@@ -143,7 +143,7 @@ def convert(
         why = "pnnx cannot keep them so" if failure else "the model ran at no other size tried"
         events.warn(
             f"The ONNX inputs are dynamic, but {why}. The ncnn model is right only for "
-            f"{', '.join(map(format_shape, sizes.values()))}."
+            f"{format_shapes(sizes.values())}."
         )
     return conversion
 

@@ -1,6 +1,6 @@
 """A model's inputs and outputs, as ONNX declares them and as ncnn takes them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,10 @@ Shape = tuple[int | None, ...]  # None is an axis of any size.
 
 def format_shape(shape: Sequence[int | None]) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
+
+
+def format_shapes(shapes: Iterable[Sequence[int | None]]) -> str:
+    return ", ".join(map(format_shape, shapes))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,10 @@
 """What can be told about a blob from the graph alone."""
 
 from .._ncnn import weighted as w
-from .._ncnn.graph import Graph, Layer
+from .._ncnn.graph import MOVING, Graph, Layer
 
 # Their outputs are some of their inputs, or averages of them.
-_SIGN_KEEPING = {
-    *("Split", "Concat", "Slice", "Crop", "Reshape", "Flatten", "Permute", "Squeeze"),
-    *("ExpandDims", "ShuffleChannel", "PixelShuffle", "Reorg", "Pooling"),
-}
+_SIGN_KEEPING = MOVING | {"Concat", "ShuffleChannel", "PixelShuffle", "Reorg", "Pooling"}
 
 
 def passes_int8(layer: Layer) -> bool:

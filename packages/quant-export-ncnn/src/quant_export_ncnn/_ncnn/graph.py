@@ -13,7 +13,7 @@ Array = NDArray[Any]
 Param = int | float | str | tuple[int | float, ...]
 
 _OUTPUT = re.compile(r"out\d+")
-_MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
+MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Graph:
 def readers(graph: Graph, blob: str) -> Iterator[Layer]:
     """The layers that use the blob's values, past those that only move them about."""
     if layer := graph.consumer.get(blob):
-        if layer.type in _MOVING:
+        if layer.type in MOVING:
             for output in layer.outputs:
                 yield from readers(graph, output)
         else:

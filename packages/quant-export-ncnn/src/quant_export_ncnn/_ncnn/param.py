@@ -10,7 +10,7 @@ from .graph import Layer, Param
 
 _MAGIC = "7767517"
 _ARRAY_KEY = -23300  # An array with id n is written with the key -23300 - n, and its length.
-_FLOAT_MAX = float(np.finfo(np.float32).max)
+FLOAT_MAX = float(np.finfo(np.float32).max)
 _WORD = re.compile(r'(?:[^\s"]|"[^"]*")+')
 
 
@@ -68,7 +68,7 @@ def _parse_number(text: str) -> int | float:
     if math.isnan(value):
         raise ValueError("a param is NaN")
     # pnnx can write inf, which ncnn cannot read.
-    return float(np.float32(min(max(value, -_FLOAT_MAX), _FLOAT_MAX)))
+    return float(np.float32(min(max(value, -FLOAT_MAX), FLOAT_MAX)))
 
 
 def format_param(layers: Sequence[Layer]) -> str:

@@ -3,12 +3,10 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-import numpy as np
-
 from . import weighted as w
 from .graph import Graph, Layer, Param, readers
+from .param import FLOAT_MAX
 
-_FLOAT_MAX = float(np.finfo(np.float32).max)
 _PAD_VALUE = 18
 
 
@@ -68,7 +66,7 @@ def _as_activation(layer: Layer) -> tuple[float, ...]:
         case "ReLU":
             return (w.LEAKY_RELU, layer.number(0)) if layer.number(0) else (w.RELU,)
         case "Clip":
-            return w.CLIP, layer.number(0, -_FLOAT_MAX), layer.number(1, _FLOAT_MAX)
+            return w.CLIP, layer.number(0, -FLOAT_MAX), layer.number(1, FLOAT_MAX)
         case "Sigmoid":
             return (w.SIGMOID,)
         case "Mish":
@@ -76,9 +74,9 @@ def _as_activation(layer: Layer) -> tuple[float, ...]:
         case "HardSwish":
             return w.HARDSWISH, layer.number(0, 0.2), layer.number(1, 0.5)
         case "BinaryOp" if layer.integer(1) and layer.integer(0) == 4:  # max(x, constant)
-            return w.CLIP, layer.number(2), _FLOAT_MAX
+            return w.CLIP, layer.number(2), FLOAT_MAX
         case "BinaryOp" if layer.integer(1) and layer.integer(0) == 5:  # min(x, constant)
-            return w.CLIP, -_FLOAT_MAX, layer.number(2)
+            return w.CLIP, -FLOAT_MAX, layer.number(2)
     return ()
 
 

@@ -13,7 +13,7 @@ from .._ncnn.weighted import WEIGHTED, filters
 
 _WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"}
 _REARRANGING_OPS = {"Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze"}
-_CORNER = np.s_[:32, :256]  # Enough of a weight matrix to tell it from the others.
+_CORNER_ROWS, _CORNER_COLUMNS = 32, 256  # Enough to tell a weight matrix from the others.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,10 +47,7 @@ def find_origins(graph: ir.Graph) -> list[Origin]:
                     "Export the model from a sound checkpoint."
                 )
             if weight.ndim >= 2 and weight.size:
-                views = (weight, weight.swapaxes(0, 1))
-                corners = tuple(
-                    view[:32].reshape(len(view[:32]), -1)[_CORNER].copy() for view in views
-                )
+                corners = _corner(weight), _corner(weight.swapaxes(0, 1))
                 origins.append(
                     Origin(name, weight_name, output, weight.size, _fingerprint(weight), corners)
                 )
@@ -64,6 +61,12 @@ def _constant_inputs(node: ir.Node) -> Iterator[tuple[str, Array]]:
         tensor = ir.convenience.get_const_tensor(value) if value else None
         if value and tensor is not None and tensor.dtype == ir.DataType.FLOAT:
             yield value.name or "", tensor.numpy()
+
+
+def _corner(weight: Array) -> Array:
+    """A float64 copy of the first values of the first filters."""
+    rows = weight[:_CORNER_ROWS]
+    return rows.reshape(len(rows), -1)[:, :_CORNER_COLUMNS].astype(np.float64)
 
 
 def _fingerprint(weight: Array) -> int:
@@ -102,12 +105,10 @@ def match_origins(graph: Graph, origins: Sequence[Origin]) -> dict[str, list[Ori
 
 def _is_rescaled(layer: Layer, origin: Origin) -> bool:
     """Whether each filter is a multiple of the origin's, as after folding a BatchNorm."""
-    rows = filters(layer)[_CORNER].astype(np.float64)
+    rows = _corner(filters(layer))
     for corner in origin.corners:
         if corner.shape == rows.shape:
-            lengths = np.linalg.norm(rows, axis=1) * np.linalg.norm(
-                corner.astype(np.float64), axis=1
-            )
+            lengths = np.linalg.norm(rows, axis=1) * np.linalg.norm(corner, axis=1)
             if np.allclose(np.abs((rows * corner).sum(1)), lengths, rtol=1e-6, atol=0):
                 return True
     return False

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError
-from .._interface import format_shape
+from .._interface import format_shapes
 from .._ncnn.graph import Array
 from .._runtime.client import RefusedError, Runtime
 from .source import Source
@@ -36,7 +36,7 @@ class Reference:
         try:
             outputs = self._session.run(self.feed(sample), sample.name)
         except RefusedError as error:
-            shapes = ", ".join(map(format_shape, sample.shapes))
+            shapes = format_shapes(sample.shapes)
             raise QuantizeError(
                 f"{self._source.restore_names(str(error))} The sample is {shapes}; give data, "
                 "--crop or --shape that the model accepts."

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from .._data.fitting import Sample
-from .._interface import format_shape
+from .._interface import format_shapes
 
 _Axes = Sequence[tuple[int, int]]  # (input, axis) pairs that keep one size.
 _Rule = Callable[[int, int], int]  # From the size and the group's position to the new size.
@@ -55,5 +55,5 @@ def _resized(sample: Sample, groups: Sequence[_Axes], rule: _Rule) -> Sample:
         for index, axis in group:
             size = max(rule(arrays[index].shape[axis], position), 1)
             arrays[index] = arrays[index].take(np.arange(size), axis, mode="wrap")
-    shapes = ", ".join(format_shape(array.shape) for array in arrays)
+    shapes = format_shapes(array.shape for array in arrays)
     return Sample(f"{sample.name} resized to {shapes}", tuple(arrays))

@@ -107,8 +107,12 @@ def _refuse_quantized(model: ir.Model, path: Path) -> None:
                 )
 
 
+def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
+    return [value.const_value for value in all_values(model) if value.const_value is not None]
+
+
 def _load_external_data(model: ir.Model, path: Path) -> None:
-    tensors = [value.const_value for value in all_values(model) if value.const_value is not None]
+    tensors = _constants(model)
     _refuse_large(path, sum(tensor.nbytes for tensor in tensors))
     try:
         ir.external_data.load_to_model(model)
@@ -136,9 +140,8 @@ def _make_names_plain(model: ir.Model) -> dict[str, str]:
 
 
 def _serialize(model: ir.Model, path: Path) -> bytes:
-    _refuse_large(
-        path, sum(v.const_value.nbytes for v in all_values(model) if v.const_value is not None)
-    )
+    # Again, since widening float16 doubles the size.
+    _refuse_large(path, sum(tensor.nbytes for tensor in _constants(model)))
     model.ir_version = _IR_VERSION
     proto = ir.to_proto(model)
     if (opset := model.opset_imports[""]) > _NEWEST_OPSET:
