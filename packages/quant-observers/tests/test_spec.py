@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from quant_observers import QuantSpec, SqnrMeter, quantize
+from quant_observers import QuantSpec, SqnrMeter, dequantize, quantize
 
 
 def test_ties_round_to_even_and_outliers_saturate():
@@ -34,7 +34,40 @@ def test_fewer_bits_narrow_the_grid():
     assert quantize(torch.tensor([-99.0, 99.0]), 1.0, QuantSpec(bits=4)).tolist() == [-7, 7]
 
 
-@pytest.mark.parametrize("bad", [{"bits": 1}, {"bits": 9}, {"bits": 7.5}, {"rounding": "up"}])
+@pytest.mark.parametrize(
+    ("options", "grid"),
+    [
+        ({}, (-127, 127, torch.int8)),
+        ({"symmetric": False}, (-128, 127, torch.int8)),
+        ({"signed": False}, (1, 255, torch.uint8)),
+        ({"symmetric": False, "signed": False}, (0, 255, torch.uint8)),
+        ({"bits": 2}, (-1, 1, torch.int8)),
+        ({"bits": 2, "symmetric": False, "signed": False}, (0, 3, torch.uint8)),
+    ],
+)
+def test_the_grids(options, grid):
+    spec = QuantSpec(**options)
+    assert (spec.qmin, spec.qmax, spec.dtype) == grid
+
+
+def test_the_zero_point_is_added_after_rounding():
+    spec, x = QuantSpec(symmetric=False, signed=False), torch.tensor([-9.0, 0.25, 0.75, 999.0])
+    q = quantize(x, 0.5, spec, 3)
+    assert q.tolist() == [0, 3, 5, 255]
+    assert dequantize(q, 0.5, spec, 3).tolist() == [-1.5, 0, 1, 126]
+    with pytest.raises(ValueError, match="zero_point"):
+        quantize(x, 0.5, spec)
+
+
+def test_scales_per_channel_never_broadcast_along_some_other_axis():
+    with pytest.raises(ValueError, match="2 scales"):
+        quantize(torch.ones(2, 2), torch.ones(2), QuantSpec())
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"bits": 1}, {"bits": 9}, {"bits": 7.5}, {"rounding": "up"}, {"axis": 1.0}, {"signed": "no"}],
+)
 def test_a_bad_spec_names_its_field(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         QuantSpec(**bad)

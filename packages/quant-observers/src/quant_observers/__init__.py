@@ -1,15 +1,27 @@
 """From values to scales, with the convention ``real = scale * (q - zero_point)``."""
 
+from ._arithmetic import dequantize, quantize
 from ._errors import NonFiniteError, NotObservedError, ObserverError
-from ._histogram import HistogramObserver
-from ._minmax import MinMaxObserver, PerChannelMinMaxObserver
-from ._qconfig import Observer, QConfig, get_qconfig
-from ._spec import QuantSpec, quantize
+from ._fake_quantize import FakeQuantize
+from ._histogram import HistogramObserver, HistogramObserverKL
+from ._minmax import (
+    MinMaxObserver,
+    MovingAverageMinMaxObserver,
+    MovingAveragePerChannelMinMaxObserver,
+    PerChannelMinMaxObserver,
+)
+from ._presets import get_qconfig
+from ._protocols import Observer, QConfig, Quantizer
+from ._spec import QuantSpec
 from ._sqnr import SqnrMeter
 
 __all__ = [
+    "FakeQuantize",
     "HistogramObserver",
+    "HistogramObserverKL",
     "MinMaxObserver",
+    "MovingAverageMinMaxObserver",
+    "MovingAveragePerChannelMinMaxObserver",
     "NonFiniteError",
     "NotObservedError",
     "Observer",
@@ -17,7 +29,9 @@ __all__ = [
     "PerChannelMinMaxObserver",
     "QConfig",
     "QuantSpec",
+    "Quantizer",
     "SqnrMeter",
+    "dequantize",
     "get_qconfig",
     "quantize",
 ]

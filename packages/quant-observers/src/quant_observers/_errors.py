@@ -7,4 +7,4 @@ class NotObservedError(ObserverError):
 
 
 class NonFiniteError(ObserverError):
-    """An observer was given NaN or infinity. Its statistics are unchanged."""
+    """An observer was given NaN or infinity. That tensor left its statistics unchanged."""

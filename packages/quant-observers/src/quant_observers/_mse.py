@@ -1,54 +1,51 @@
-"""The range with the least squared error, from a histogram of magnitudes."""
+"""The scale and zero point with the least squared error, from a histogram."""
 
-from typing import NamedTuple
+import math
 
 import torch
 from torch import Tensor
 
-_OCTAVES = 20  # How far below the greatest value the search looks.
+from ._bins import Bins, Distribution
+from ._spec import LEAST_SCALE, QuantSpec, middle
+
+_OCTAVES = 20  # How far below the scale that clips nothing the search looks.
 _CANDIDATES = 128  # Per round. Each round searches between the neighbours of the last winner.
 _ROUNDS = 2
 
 
-class Bins(NamedTuple):
-    """Ascending bins that do not overlap, as float64 vectors. Values are even within a bin."""
-
-    lower: Tensor
-    upper: Tensor
-    counts: Tensor
-
-
-def least_error_amax(bins: Bins, qmax: int) -> float:
-    """Return the magnitude to put on `qmax` that gives the least rounding and clipping error."""
-    greatest = float(bins.upper[-1])
+def least_error_qparams(values: Distribution, spec: QuantSpec, widest: float) -> tuple[float, int]:
+    """Return the best scale and zero point, given the scale `widest` that clips nothing."""
     low, high = -float(_OCTAVES), 0.0
-    for _ in range(_ROUNDS):
-        octaves = torch.linspace(low, high, _CANDIDATES, dtype=torch.float64, device="cpu")
-        candidates = greatest * octaves.exp2()
-        best = int(_squared_errors(bins, candidates / qmax, qmax).argmin())
-        low, high = float(octaves[max(best - 1, 0)]), float(octaves[min(best + 1, _CANDIDATES - 1)])
-    return float(candidates[best])
+    if not spec.symmetric and not spec.power_of_two and len(values.negative.counts):
+        # Zero must fall on a step, so clipping nothing on either side can take one step more.
+        high = math.log2(1 + 1 / (spec.qmax - spec.qmin - 1))
+    count, rounds = (_OCTAVES + 1, 1) if spec.power_of_two else (_CANDIDATES, _ROUNDS)
+    for _ in range(rounds):
+        octaves = torch.linspace(low, high, count, dtype=torch.float64, device="cpu")
+        scales = (widest * octaves.exp2()).clamp(LEAST_SCALE, 1 / LEAST_SCALE)
+        errors, zero_points = _errors(values, scales, spec)
+        best = int(errors.argmin())
+        low, high = float(octaves[max(best - 1, 0)]), float(octaves[min(best + 1, count - 1)])
+    return float(scales[best]), int(zero_points[best])
 
 
-def _squared_errors(bins: Bins, scales: Tensor, qmax: int) -> Tensor:
-    """The summed squared error for each scale, less the sum of squares that they all share."""
+def _errors(values: Distribution, scales: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
+    """For each scale, the least error over all zero points, and the zero point that gives it."""
+    if spec.symmetric:
+        errors = _errors_by_steps(values.positive, scales, spec.qmax - middle(spec))[:, -1]
+        return errors, torch.full_like(errors, middle(spec))
+    steps = spec.qmax - spec.qmin
+    below = _errors_by_steps(values.negative, scales, steps)
+    above = _errors_by_steps(values.positive, scales, steps)
+    errors, steps_below = (below + above.flip(1)).min(1)
+    return errors, steps_below + spec.qmin
+
+
+def _errors_by_steps(bins: Bins, scales: Tensor, most: int) -> Tensor:
+    """``[scales, most + 1]``: the squared error with 0 to `most` steps, less that with none."""
     # Crossing the boundary b between two levels one step apart changes the squared error of x by
     # 2 * step * (b - x). So the total needs only the count and sum of the values above each b.
-    boundaries = scales[:, None] * (torch.arange(qmax, dtype=torch.float64, device="cpu") + 0.5)
-    count, total = _above(bins, boundaries)
-    return 2 * scales * (boundaries * count - total).sum(1)
-
-
-def _above(bins: Bins, boundaries: Tensor) -> tuple[Tensor, Tensor]:
-    """How many values lie above each boundary, and their sum. No boundary is past the last bin."""
-    index = torch.searchsorted(bins.upper, boundaries)
-    lower, upper = bins.lower[index], bins.upper[index]
-    cut = torch.maximum(boundaries, lower)
-    share = torch.where(upper > lower, (upper - cut) / (upper - lower), 1.0)
-    partial = bins.counts[index] * share
-
-    def in_later_bins(values: Tensor) -> Tensor:
-        return (values.flip(0).cumsum(0).flip(0) - values)[index]
-
-    sums = bins.counts * (bins.lower + bins.upper) / 2
-    return in_later_bins(bins.counts) + partial, in_later_bins(sums) + partial * (cut + upper) / 2
+    steps = scales[:, None]
+    boundaries = steps * (torch.arange(most, dtype=torch.float64, device="cpu") + 0.5)
+    count, total = bins.above(boundaries)
+    return torch.nn.functional.pad((2 * steps * (boundaries * count - total)).cumsum(1), (1, 0))

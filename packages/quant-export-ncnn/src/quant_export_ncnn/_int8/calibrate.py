@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from quant_observers import NonFiniteError, QConfig
+from quant_observers import NonFiniteError, QConfig, Quantizer
 
 from .._data.fitting import Sample
 from .._float_model import FloatModel
@@ -24,6 +24,9 @@ def calibrate(
     """The size of one input step for each layer, by name, unless its input was always zero."""
     sources = {layer.name: origin(model.graph, layer.inputs[0]) for layer in layers}
     observers = {blob: qconfig.activation() for blob in sources.values()}
+    for observer in observers.values():
+        if isinstance(observer, Quantizer):
+            observer.enable_fake_quant(False)
     alive = set()
     jobs = ((sample, model.feed(sample), sample.name) for sample in samples)
     for sample, blobs in net.stream(jobs, model.graph.in_order([*observers, *model.output_blobs])):

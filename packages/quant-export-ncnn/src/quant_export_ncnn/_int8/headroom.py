@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from quant_observers import QuantSpec, quantize
+from quant_observers import quantize
 
-INT8_PER_CHANNEL = QuantSpec(axis=0, rounding="half_away")
+from .grids import INT8_PER_CHANNEL
+
 INT32_LIMIT = 2**31 - 1
 # Winograd F(4,3) holds 576 times the sum in an int32. The margin is for a few weights that
 # ncnn2int8, given the table, may round the other way.

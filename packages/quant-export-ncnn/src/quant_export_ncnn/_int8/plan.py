@@ -9,14 +9,13 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from quant_observers import QConfig, QuantSpec, quantize
+from quant_observers import QConfig, quantize
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
 from .flow import never_negative
-from .headroom import INT8_PER_CHANNEL, INT32_LIMIT, winograd_safe_steps, worst_sums
-
-INT8 = QuantSpec(rounding="half_away")
+from .grids import INT8_PER_CHANNEL
+from .headroom import INT32_LIMIT, winograd_safe_steps, worst_sums
 
 # Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
 # Winograd, which is about twice as fast on CPUs without dot-product instructions.

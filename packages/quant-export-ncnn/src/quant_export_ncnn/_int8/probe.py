@@ -14,8 +14,9 @@ from .._float_model import FloatModel
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, Layer
 from .._runtime.client import Runtime
+from .grids import INT8
 from .lower import lower
-from .plan import INT8, Int8Layer, Plan
+from .plan import Int8Layer, Plan
 
 _ROUNDING_DB = 40  # Float rounding stays far above this, approximate reciprocals included.
 

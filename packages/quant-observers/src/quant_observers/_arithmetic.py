@@ -1,0 +1,129 @@
+"""Values onto the grid and back, with ``real = scale * (q - zero_point)``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._errors import ObserverError
+from ._spec import QuantSpec, middle
+
+_ALMOST_HALF = 0.5 - 2.0**-25  # Adding 0.5 itself would round 0.49999997 up.
+
+
+def quantize(
+    x: Tensor, scale: Tensor | float, spec: QuantSpec, zero_point: Tensor | int | None = None
+) -> Tensor:
+    """Return ``clamp(round(x / scale) + zero_point)`` as `spec.dtype`, in the shape of `x`.
+
+    `scale` and `zero_point` have one element, or ``x.shape[spec.axis]`` of them. A symmetric spec
+    needs no zero point. `x` must hold no NaN.
+    """
+    scale, zero_point = _broadcastable(x, scale, zero_point, spec)
+    q = _round_(x.detach().float() / scale, spec).add_(zero_point)
+    return q.clamp_(spec.qmin, spec.qmax).to(spec.dtype)
+
+
+def dequantize(
+    q: Tensor, scale: Tensor | float, spec: QuantSpec, zero_point: Tensor | int | None = None
+) -> Tensor:
+    """Return ``scale * (q - zero_point)`` as float32. The arguments are those of `quantize`."""
+    scale, zero_point = _broadcastable(q, scale, zero_point, spec)
+    return (q.float() - zero_point) * scale
+
+
+def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
+    """``dequantize(quantize(x))`` in the dtype of `x`, with gradients for `x` and `scale`."""
+    scale = along_axis(scale, x, spec)
+    offset = None if spec.symmetric else along_axis(zero_point.float(), x, spec)
+    if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
+        y: Tensor = _StraightThrough.apply(x.float(), scale, offset, spec)
+    else:
+        y = _saturate(_round_(x.float() / scale, spec), offset, spec).mul_(scale)
+    return y.to(x.dtype)
+
+
+def along_axis(values: Tensor, x: Tensor, spec: QuantSpec) -> Tensor:
+    """Shape one value, or one per channel, so that it broadcasts against `x`."""
+    if spec.axis is None:
+        if values.numel() != 1:
+            raise ObserverError(
+                f"Got {values.numel()} scales for a spec with one per tensor. Give the spec the "
+                "axis that they belong to, as in QuantSpec(axis=0)."
+            )
+        return values.reshape(())
+    channels = channel_count(x, spec.axis)
+    if values.numel() not in (1, channels):
+        raise ObserverError(
+            f"Got {values.numel()} scales for the {channels} channels on axis {spec.axis} of a "
+            f"tensor of shape {tuple(x.shape)}. Use one quantizer per tensor."
+        )
+    shape = [1] * x.ndim
+    shape[spec.axis] = values.numel()
+    return values.reshape(shape)
+
+
+def channel_count(x: Tensor, axis: int) -> int:
+    if not -x.ndim <= axis < x.ndim:
+        raise ObserverError(
+            f"A tensor of shape {tuple(x.shape)} has no axis {axis}. Correct the axis of the spec."
+        )
+    return x.shape[axis]
+
+
+def _broadcastable(
+    x: Tensor, scale: Tensor | float, zero_point: Tensor | int | None, spec: QuantSpec
+) -> tuple[Tensor, Tensor]:
+    if zero_point is None:
+        if not spec.symmetric:
+            raise ValueError("An affine spec needs zero_point=, as calculate_qparams() gives it.")
+        zero_point = middle(spec)
+
+    def shaped(values: Tensor | float) -> Tensor:
+        return along_axis(torch.as_tensor(values, dtype=torch.float32, device=x.device), x, spec)
+
+    return shaped(scale), shaped(zero_point)
+
+
+def _round_(steps: Tensor, spec: QuantSpec) -> Tensor:
+    """Round float32 `steps`, which may be overwritten."""
+    if spec.rounding == "half_even":
+        return steps.round_()
+    return steps.abs().add_(_ALMOST_HALF).floor_().copysign_(steps)
+
+
+def _saturate(steps: Tensor, offset: Tensor | None, spec: QuantSpec) -> Tensor:
+    """Limit whole steps from zero to the grid, as a new tensor. No offset means the middle."""
+    if offset is None:
+        return steps.clamp(spec.qmin - middle(spec), spec.qmax - middle(spec))
+    return (steps + offset).clamp_(spec.qmin, spec.qmax).sub_(offset)
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Rounding counts as the identity (Esser et al. 2020, "Learned Step Size Quantization", eq. 3).
+
+    Built from vectorised passes, and keeps one byte per value unless the scale is learned.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, scale: Tensor, offset: Tensor | None, spec: QuantSpec
+    ) -> Tensor:
+        rounded = _round_(x / scale, spec)
+        steps = _saturate(rounded, offset, spec)
+        # Judged after rounding, so that an ulp cannot cost the greatest weight its gradient.
+        inside = rounded.eq_(steps)
+        slope = None
+        if ctx.needs_input_grad[1]:
+            # The clamp keeps an infinite value from turning into NaN where `inside` is 0.
+            slope = steps - (x / scale).clamp_(-512, 512).mul_(inside)
+        ctx.save_for_backward(inside.bool().to(torch.uint8), slope)
+        ctx.scale_shape = scale.shape
+        return steps.mul_(scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+        inside, slope = ctx.saved_tensors
+        for_x = grad * inside if ctx.needs_input_grad[0] else None
+        for_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
+        return for_x, for_scale, None, None

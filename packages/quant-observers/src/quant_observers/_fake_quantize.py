@@ -1,0 +1,270 @@
+"""The module that puts an observer's scale to work in a float model."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._arithmetic import fake_quantize
+from ._errors import NotObservedError, ObserverError
+from ._foreign import checked_qparams, spec_of
+from ._minmax import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver
+from ._onnx import quantize_dequantize
+from ._protocols import Observer
+from ._range import RangeObserver, check_dense, readable
+from ._replay import Replay, recomputing
+from ._spec import LEAST_SCALE, QuantSpec
+from ._stateful import Stateful
+
+
+class FakeQuantize(Stateful):
+    """Rounds values to the grid and returns them as floats, with a straight-through gradient.
+
+    It starts with both switches on, so each call observes its input and then quantizes it.
+
+    Args:
+        observer: Chooses the scale. By default, a moving average of the extremes.
+        spec: The grid, for the default observer or for one that does not state its own.
+        learnable: Train the scale by gradient (LSQ). Once the observer has given a scale, the
+            quantizer switches it off.
+        for_weight: The input is a weight, which is whole in each call. The observer is reset
+            before each, so that the scale follows the weight, and calibration leaves it on.
+
+    Attributes:
+        observed_scale: float32 ``[1]`` or ``[channels]``. It is 0 until there is a scale.
+        zero_point: int32, of the same shape.
+        log2_gain: If learnable, the parameter: ``scale = observed_scale * 2 ** log2_gain``. So a
+            scale stays positive, and one learning rate suits scales of any size.
+    """
+
+    observed_scale: Tensor
+    zero_point: Tensor
+    log2_gain: nn.Parameter | None
+
+    def __init__(
+        self,
+        observer: Observer | None = None,
+        *,
+        spec: QuantSpec | None = None,
+        learnable: bool = False,
+        for_weight: bool = False,
+    ) -> None:
+        super().__init__()
+        self.observer = _default_observer(spec) if observer is None else observer
+        if isinstance(self.observer, type) or not isinstance(self.observer, Observer):
+            raise TypeError(
+                f"observer={observer!r} must be an object that is called on tensors and has "
+                "calculate_qparams(), such as MinMaxObserver()."
+            )
+        self.spec = spec or spec_of(self.observer)
+        if isinstance(self.observer, RangeObserver) and self.spec != self.observer.spec:
+            raise ValueError(f"spec={spec} differs from the observer's. Give it to the observer.")
+        self.for_weight = for_weight
+        self.observer_enabled = True
+        self.fake_quant_enabled = True
+        channels = 1 if self.spec.axis is None else 0
+        if not channels:
+            self._per_channel = ("observed_scale", "zero_point", "log2_gain")
+        self._add_buffer("observed_scale", channels)
+        self._add_buffer("zero_point", channels, dtype=torch.int32)
+        with torch.inference_mode(False):
+            gain = nn.Parameter(torch.zeros_like(self.observed_scale)) if learnable else None
+        self.register_parameter("log2_gain", gain)
+        # Python's own copies of what the buffers hold, which it can read without waiting.
+        self._has_scale = False
+        self._outdated = False  # The observer has seen values that the scale does not reflect.
+        self._replay = Replay()
+
+    @property
+    def scale(self) -> Tensor:
+        """The scale in use. Like `calculate_qparams`, but differentiable."""
+        self._ensure_scale()
+        return self._with_gain(self.observed_scale.clone())
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        self.observer_enabled = bool(enabled)
+
+    def enable_fake_quant(self, enabled: bool = True) -> None:
+        self.fake_quant_enabled = bool(enabled)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_dense(x, self)
+        if not x.numel():
+            return x
+        exporting = _exporting()
+        observing = self.observer_enabled and not exporting and not recomputing()
+        if not self.fake_quant_enabled:
+            if observing:
+                self._observe(x)
+            return x
+        if not x.is_floating_point():
+            raise ObserverError(f"FakeQuantize takes floats; got {x.dtype}. Pass x.float().")
+        if not exporting:
+            self._move_to(x.device)
+        scale, zero_point = self._observed_qparams(x) if observing else self._fixed_qparams(x)
+        if exporting and torch.onnx.is_in_onnx_export():
+            return quantize_dequantize(x, self._with_gain(scale), zero_point, self.spec)
+        return fake_quantize(x, self._with_gain(scale), zero_point, self.spec)
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """Return the scale and zero point in use, first taking in any values observed since."""
+        scale = self.scale.detach()
+        if not self._holds_scale():  # An accelerator was given nothing but NaN.
+            self.update_qparams()
+            scale = self.scale.detach()
+        if not scale.isfinite().all():
+            raise ObserverError(
+                "Training made the learned scale NaN or infinite. Lower the learning rate."
+            )
+        return scale, self.zero_point.clone()
+
+    def update_qparams(self) -> None:
+        """Take the scale from the observer anew, in place of any learned one."""
+        if isinstance(self.observer, RangeObserver):
+            self._set_qparams(*self.observer.calculate_qparams())
+        else:
+            self._set_qparams(*checked_qparams(self.observer, self.spec))
+
+    def reset(self) -> None:
+        """Forget the scale and all that was observed. The switches stay as they are."""
+        self._reset_observer()
+        for tensor in (*self.buffers(recurse=False), *self.parameters(recurse=False)):
+            tensor.detach().zero_()
+        self._has_scale = self._outdated = False
+        self._replay = Replay()
+
+    def extra_repr(self) -> str:
+        flags = ("observer_enabled", "fake_quant_enabled", "for_weight")
+        return ", ".join(f"{name}={getattr(self, name)}" for name in flags)
+
+    def _observe(self, x: Tensor) -> None:
+        if self.for_weight:
+            self._reset_observer()
+        self.observer(x.detach())
+        self._outdated = True
+
+    def _reset_observer(self) -> None:
+        for name in ("reset", "reset_min_max_vals"):  # Ours, and torch.ao's.
+            if hasattr(self.observer, name):
+                getattr(self.observer, name)()
+                return
+
+    def _observed_qparams(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        # DDP gives every process the first one's statistics before each step. A scale taken from
+        # those, ahead of each process's own batch, is the same everywhere without a message.
+        lagging = self._has_scale and not self.for_weight and self.training and _distributed()
+        if lagging and self.log2_gain is None:
+            self._update_without_waiting()
+            self._observe(x)
+            self._outdated = False
+        else:
+            self._observe(x)
+            self._update_without_waiting()
+        qparams = self.observed_scale.clone(), self.zero_point.clone()
+        if self.observer_enabled and not torch.compiler.is_compiling():
+            self._replay.note(x, *qparams)
+        return qparams
+
+    def _fixed_qparams(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.observer_enabled and recomputing() and self._replay:
+            return self._replay.find(x)
+        self._ensure_scale()
+        if _exporting():
+            return self.observed_scale, self.zero_point
+        # Copies, since the buffers may be written again before the backward pass.
+        return self.observed_scale.clone(), self.zero_point.clone()
+
+    def _update_without_waiting(self) -> None:
+        observer = self.observer
+        ours = type(observer).calculate_qparams is RangeObserver.calculate_qparams
+        if ours and isinstance(observer, RangeObserver) and not readable(self.observed_scale):
+            scale, zero_point = observer._qparams()
+            # With no values there is no scale. NaN shows, where a default would go unnoticed.
+            seen = (observer.min_val <= observer.max_val).any()
+            self._set_qparams(scale.where(seen, torch.nan), zero_point)
+        else:
+            self.update_qparams()
+
+    def _set_qparams(self, scale: Tensor, zero_point: Tensor) -> None:
+        self._move_to(scale.device)
+        self._resize(len(scale))
+        self.observed_scale.copy_(scale)
+        self.zero_point.copy_(zero_point)
+        self._has_scale, self._outdated = True, False
+        if self.log2_gain is not None:
+            self.log2_gain.detach().zero_()
+            self.observer_enabled = False
+
+    def _ensure_scale(self) -> None:
+        if self._has_scale and not self._outdated:
+            return
+        if _exporting():
+            raise NotObservedError(
+                "A FakeQuantize has no scale to export. Calibrate the model, or call "
+                "calculate_qparams() on each quantizer that has observed since it last quantized."
+            )
+        if not self._outdated and self._holds_scale():  # DDP or a weight average copied it in.
+            self._has_scale = True
+        else:
+            self.update_qparams()
+
+    def _holds_scale(self) -> bool:
+        scale = self.observed_scale
+        return not scale.is_meta and len(scale) > 0 and bool((scale > 0).all())
+
+    def _with_gain(self, scale: Tensor) -> Tensor:
+        if (gain := self.log2_gain) is None:
+            return scale
+        octaves = gain.round().detach() + (gain - gain.detach()) if self.spec.power_of_two else gain
+        return (scale * 2**octaves).clamp(min=LEAST_SCALE)
+
+    def get_extra_state(self) -> Tensor:
+        """A tensor, so that safetensors can hold it."""
+        switches = (self.observer_enabled, self.fake_quant_enabled, self._outdated)
+        state = (self._version, self.spec.qmin, self.spec.qmax, *switches)
+        return torch.tensor([int(value) for value in state], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.observer_enabled, self.fake_quant_enabled, self._outdated = state[3:6].bool().tolist()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if (state := state_dict.get(prefix + "_extra_state")) is not None:
+            version, qmin, qmax = state[:3].tolist()
+            self._check_version(version, prefix)
+            if (qmin, qmax) != (self.spec.qmin, self.spec.qmax):
+                raise ObserverError(
+                    f"The scale of {self._named(prefix)} was saved for the grid {qmin}..{qmax}, "
+                    f"not {self.spec.qmin}..{self.spec.qmax}. Build the model with the config "
+                    "that it was saved with."
+                )
+        self._adapt_gain(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._has_scale, self._replay = self._holds_scale(), Replay()
+
+    def _adapt_gain(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Let a learnable quantizer and a plain one load each other's scale."""
+        scale_key, gain_key = prefix + "observed_scale", prefix + "log2_gain"
+        if (scale := state_dict.get(scale_key)) is None:
+            return
+        if self.log2_gain is not None:
+            state_dict.setdefault(gain_key, torch.zeros_like(scale))
+        elif (gain := state_dict.pop(gain_key, None)) is not None:
+            state_dict[scale_key] = scale * 2 ** (gain.round() if self.spec.power_of_two else gain)
+
+
+def _default_observer(spec: QuantSpec | None) -> Observer:
+    per_channel = getattr(spec, "axis", None) is not None
+    kind = MovingAveragePerChannelMinMaxObserver if per_channel else MovingAverageMinMaxObserver
+    return kind(spec)
+
+
+def _exporting() -> bool:
+    """Whether the model is being written out, which must leave it unchanged."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+def _distributed() -> bool:
+    dist = torch.distributed
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

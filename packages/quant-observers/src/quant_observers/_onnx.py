@@ -1,0 +1,43 @@
+"""A fake quantizer as ONNX's QuantizeLinear and DequantizeLinear, for both of torch's exporters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arithmetic import along_axis, fake_quantize
+from ._spec import QuantSpec
+
+
+def quantize_dequantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
+    y = x.float()
+    # QuantizeLinear saturates at the limits of its type only. Clipping ahead of it keeps the pair
+    # adjacent, which is the pattern that runtimes fuse.
+    if spec.symmetric or spec.bits < 8:
+        low, high = (along_axis((q - zero_point) * scale, x, spec) for q in (spec.qmin, spec.qmax))
+        y = y.clamp(low, high)
+    zero_point = zero_point.to(spec.dtype)
+    if spec.axis is None:
+        scale, zero_point = scale.reshape(()), zero_point.reshape(())
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        y = _Traced.apply(y, scale, zero_point, spec)
+    else:
+        attributes: dict[str, Any] = {} if spec.axis is None else {"axis": spec.axis}
+        for op, dtype in (("QuantizeLinear", spec.dtype), ("DequantizeLinear", torch.float32)):
+            inputs = (y, scale, zero_point)
+            y = torch.onnx.ops.symbolic(op, inputs, attributes, dtype=dtype, shape=x.shape)
+    return y.to(x.dtype)
+
+
+class _Traced(torch.autograd.Function):
+    """For ``dynamo=False``."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
+        return fake_quantize(x, scale, zero_point, spec)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, scale: Any, zero_point: Any, spec: QuantSpec) -> Any:
+        attributes = {} if spec.axis is None else {"axis_i": spec.axis}
+        q = graph.op("QuantizeLinear", x, scale, zero_point, **attributes)
+        return graph.op("DequantizeLinear", q, scale, zero_point, **attributes).setType(x.type())
