@@ -9,7 +9,11 @@ import nox
 
 ROOT = Path(__file__).resolve().parent
 # Each package, with the siblings that it needs.
-PACKAGES = {"quant-observers": [], "quant-export-ncnn": ["quant-observers"]}
+PACKAGES = {
+    "quant-observers": [],
+    "quant-calib-runner": ["quant-observers"],
+    "quant-export-ncnn": ["quant-observers"],
+}
 
 nox.needs_version = ">=2025.5.1"
 nox.options.default_venv_backend = "none"  # One environment, uv's, so that torch is fetched once.

@@ -2,6 +2,7 @@
 
 import ast
 import re
+import runpy
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -13,7 +14,11 @@ import typer
 from quant_export_ncnn._cli import app
 
 ROOT = Path(__file__).parent.parent
-MAY_IMPORT = {"quant-observers": set(), "quant-export-ncnn": {"quant-observers"}}
+MAY_IMPORT = {
+    "quant-observers": set(),
+    "quant-calib-runner": {"quant-observers"},
+    "quant-export-ncnn": {"quant-observers"},
+}
 RUN_NOT_IMPORTED = {"quant-export-ncnn": {"pnnx"}}
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
 
@@ -78,8 +83,14 @@ def test_links_between_pages_lead_somewhere():
     assert [link for link in links if not link.exists()] == []
 
 
-def test_the_observers_example_runs():
-    page = (ROOT / "packages/quant-observers/README.md").read_text()
-    scope = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], scope)
-    assert scope["meter"].db > 35
+@pytest.mark.parametrize("package", ["quant-observers", "quant-calib-runner"])
+def test_the_example_in_a_readme_runs(package):
+    page = (ROOT / "packages" / package / "README.md").read_text()
+    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    assert "\nassert " in example
+    exec(example, {})
+
+
+def test_the_example_of_an_own_observer_runs(capsys):
+    runpy.run_path(ROOT / "examples/own_observer.py", run_name="__main__")
+    assert capsys.readouterr().out.startswith("tensor([0.5039, 1.0000])")
