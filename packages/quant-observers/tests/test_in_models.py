@@ -162,6 +162,15 @@ def test_onnx_runtime_clips_where_the_grid_ends(tmp_path, spec):
     assert torch.equal(run(batch(3, 200)), quantizer(batch(3, 200)))
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_has_fixed_scales(strict):
+    model = fed(Layer(), batch(0))
+    program = torch.export.export(model, (batch(1),), strict=strict).module()
+    actual = program(batch(9))
+    model.for_input.enable_observer(False)
+    assert torch.equal(actual, model(batch(9)))
+
+
 def test_the_example_input_of_an_export_is_no_calibration():
     with pytest.raises(NotObservedError, match="no scale to export"):
         torch.export.export(Layer(), (batch(0),))

@@ -119,7 +119,8 @@ class _StraightThrough(torch.autograd.Function):
             slope = steps - (x / scale).clamp_(-512, 512).mul_(inside)
         ctx.save_for_backward(inside.bool().to(torch.uint8), slope)
         ctx.scale_shape = scale.shape
-        return steps.mul_(scale)
+        # Compiled by torch 2.11, an output that was written in place gets a gradient of zero.
+        return steps * scale if torch.compiler.is_compiling() else steps.mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:

@@ -9,7 +9,7 @@ from ._arithmetic import fake_quantize
 from ._errors import NotObservedError, ObserverError
 from ._foreign import checked_qparams, spec_of
 from ._minmax import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver
-from ._onnx import quantize_dequantize
+from ._onnx import export_format, quantize_dequantize
 from ._protocols import Observer
 from ._range import RangeObserver, check_dense, readable
 from ._replay import Replay, recomputing
@@ -91,7 +91,7 @@ class FakeQuantize(Stateful):
         check_dense(x, self)
         if not x.numel():
             return x
-        exporting = _exporting()
+        exporting = export_format()
         observing = self.observer_enabled and not exporting and not recomputing()
         if not self.fake_quant_enabled:
             if observing:
@@ -102,7 +102,7 @@ class FakeQuantize(Stateful):
         if not exporting:
             self._move_to(x.device)
         scale, zero_point = self._observed_qparams(x) if observing else self._fixed_qparams(x)
-        if exporting and torch.onnx.is_in_onnx_export():
+        if exporting == "onnx":
             return quantize_dequantize(x, self._with_gain(scale), zero_point, self.spec)
         return fake_quantize(x, self._with_gain(scale), zero_point, self.spec)
 
@@ -169,7 +169,7 @@ class FakeQuantize(Stateful):
         if self.observer_enabled and recomputing() and self._replay:
             return self._replay.find(x)
         self._ensure_scale()
-        if _exporting():
+        if export_format():
             return self.observed_scale, self.zero_point
         # Copies, since the buffers may be written again before the backward pass.
         return self.observed_scale.clone(), self.zero_point.clone()
@@ -198,7 +198,7 @@ class FakeQuantize(Stateful):
     def _ensure_scale(self) -> None:
         if self._has_scale and not self._outdated:
             return
-        if _exporting():
+        if export_format():
             raise NotObservedError(
                 "A FakeQuantize has no scale to export. Calibrate the model, or call "
                 "calculate_qparams() on each quantizer that has observed since it last quantized."
@@ -258,11 +258,6 @@ def _default_observer(spec: QuantSpec | None) -> Observer:
     per_channel = getattr(spec, "axis", None) is not None
     kind = MovingAveragePerChannelMinMaxObserver if per_channel else MovingAverageMinMaxObserver
     return kind(spec)
-
-
-def _exporting() -> bool:
-    """Whether the model is being written out, which must leave it unchanged."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _distributed() -> bool:

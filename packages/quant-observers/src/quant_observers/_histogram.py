@@ -4,7 +4,7 @@ A value's key is the leading bits of its float32 form, so bins never move. Only 
 to the greatest magnitude are stored, and the first of them also takes everything smaller.
 """
 
-import struct
+import math
 from typing import Literal, get_args
 
 import torch
@@ -85,12 +85,12 @@ class HistogramObserver(RangeObserver):
         if batch.finite is not None:
             by_key *= batch.finite
         self._add(batch.low, batch.high, by_key[:, 1:], 1)
-        self.zeros += by_key[:, 0].sum()
+        self.zeros.add_(by_key[:, 0].sum())
 
     def _merge(self, other: dict[str, Tensor]) -> None:
         low, high = other["min_val"], other["max_val"]
         self._add(low, high, other["counts"], _first_key(low, high))
-        self.zeros += other["zeros"]
+        self.zeros.add_(other["zeros"])
 
     def _add(self, low: Tensor, high: Tensor, counts: Tensor, first_key: Tensor | int) -> None:
         previous = _first_key(self.min_val, self.max_val)
@@ -99,8 +99,13 @@ class HistogramObserver(RangeObserver):
         ours, theirs = _window(self.counts, first - previous), _window(counts, first - first_key)
         self.counts.copy_(ours + theirs)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _qparams(self) -> tuple[Tensor, Tensor]:
+        search = self._search
+        if torch.compiler.is_compiling():  # As a decorator, this would slow down our import.
+            search = torch.compiler.disable(search)  # type: ignore[no-untyped-call]
+        return search()
+
+    def _search(self) -> tuple[Tensor, Tensor]:
         scale, zero_point = super()._qparams()
         values = self._distribution()
         if self.method == "max" or not values.negative.total + values.positive.total:
@@ -143,7 +148,8 @@ def _count_keys(x: Tensor) -> Tensor:
 
 
 def _key(magnitude: float) -> int:
-    return int.from_bytes(struct.pack(">f", magnitude)) >> _DROPPED_BITS
+    fraction, exponent = math.frexp(magnitude)
+    return int((exponent + 125 + 2 * fraction) * (1 << _MANTISSA_BITS))
 
 
 def _first_key(low: Tensor, high: Tensor) -> Tensor:

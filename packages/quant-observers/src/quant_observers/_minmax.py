@@ -79,7 +79,7 @@ class MovingAverageMinMaxObserver(RangeObserver):
             joined = (theirs + share * (ours.double() - their_first)).float()
             ours.copy_(joined.where(started, theirs).where(grows, ours))
             our_first.copy_(their_first.where(grows & ~started, our_first))
-        self.batches += batches
+        self.batches.add_(batches)
 
 
 class MovingAveragePerChannelMinMaxObserver(MovingAverageMinMaxObserver):

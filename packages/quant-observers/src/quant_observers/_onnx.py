@@ -1,12 +1,24 @@
 """A fake quantizer as ONNX's QuantizeLinear and DequantizeLinear, for both of torch's exporters."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ._arithmetic import along_axis, fake_quantize
 from ._spec import QuantSpec
+
+
+def export_format() -> Literal["onnx", "torch"] | None:
+    """How the model is being written out, if it is. That must leave it unchanged."""
+    if not torch.compiler.is_exporting() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return None
+    return "onnx" if torch.onnx.is_in_onnx_export() else "torch"
+
+
+# Dynamo must run this, not trace it: it would take every torch.compile for an export (torch 2.11)
+# and none for ONNX. This is `assume_constant_result` without the import of the compiler.
+export_format._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def quantize_dequantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:

@@ -110,8 +110,8 @@ class RangeObserver(Stateful):
             self._expect_channels(len(other.min_val))
             device = self.min_val.device
             self._merge({name: t.to(device, copy=True) for name, t in other.named_buffers()})
-        self.masked += other.masked.to(self.masked.device)
-        self.non_finite += other.non_finite.to(self.masked.device)
+        self.masked.add_(other.masked.to(self.masked.device))
+        self.non_finite.add_(other.non_finite.to(self.masked.device))
 
     def reset(self) -> None:
         """Forget everything observed."""
@@ -172,9 +172,9 @@ class RangeObserver(Stateful):
                 "Check the data and the layer that made it."
             )
         if masks is not None:
-            self.masked += masks.sum() * finite
+            self.masked.add_(masks.sum() * finite)
         if not now:
-            self.non_finite += ~finite
+            self.non_finite.add_(~finite)
             low, high = low.where(finite, math.inf), high.where(finite, -math.inf)
         return Batch(x, low, high, None if now else finite, None if masks is None else level)
 
