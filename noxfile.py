@@ -11,6 +11,7 @@ ROOT = Path(__file__).resolve().parent
 # Each package, with the siblings that it needs.
 PACKAGES = {
     "quant-observers": [],
+    "quant-qat-modules": ["quant-observers"],
     "quant-calib-runner": ["quant-observers"],
     "quant-export-ncnn": ["quant-observers"],
 }

@@ -16,6 +16,7 @@ from quant_export_ncnn._cli import app
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
     "quant-observers": set(),
+    "quant-qat-modules": {"quant-observers"},
     "quant-calib-runner": {"quant-observers"},
     "quant-export-ncnn": {"quant-observers"},
 }
@@ -83,7 +84,7 @@ def test_links_between_pages_lead_somewhere():
     assert [link for link in links if not link.exists()] == []
 
 
-@pytest.mark.parametrize("package", ["quant-observers", "quant-calib-runner"])
+@pytest.mark.parametrize("package", ["quant-observers", "quant-qat-modules", "quant-calib-runner"])
 def test_the_example_in_a_readme_runs(package):
     page = (ROOT / "packages" / package / "README.md").read_text()
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]

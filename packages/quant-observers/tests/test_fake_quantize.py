@@ -129,6 +129,23 @@ def test_the_scale_of_a_weight_follows_it_down():
     assert scale_of(quantizer).tolist() == [1, 0.5]
 
 
+def test_a_learned_scale_of_a_weight_is_a_multiple_of_the_observed_one():
+    options = {"learnable": True, "for_weight": True}
+    quantizer = fed(FakeQuantize(**options), torch.zeros(1))
+    quantizer.log2_gain.data -= 1
+    assert scale_of(fed(quantizer, torch.tensor([508.0]))) == 2
+    plain = through_torch_save(quantizer, FakeQuantize(for_weight=True))
+    assert scale_of(fed(plain, torch.tensor([508.0]))) == 2
+
+
+def test_following_a_weight_sets_the_scale_and_observes_nothing():
+    quantizer = FakeQuantize(PerChannelMinMaxObserver(), for_weight=True)
+    quantizer.follow(torch.tensor([[254.0], [127.0]]))
+    assert scale_of(quantizer).tolist() == [2, 1]
+    with pytest.raises(NotObservedError):
+        quantizer.observer.calculate_qparams()
+
+
 def test_another_method_takes_effect_on_update():
     quantizer = frozen(x := draw("student", 10_000), observer=HistogramObserver(), learnable=True)
     quantizer.log2_gain.data += 1

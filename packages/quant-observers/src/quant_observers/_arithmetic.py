@@ -99,6 +99,10 @@ def _saturate(steps: Tensor, offset: Tensor | None, spec: QuantSpec) -> Tensor:
     return (steps + offset).clamp_(spec.qmin, spec.qmax).sub_(offset)
 
 
+def _dense(x: Tensor) -> Tensor:
+    return x.to_dense() if x.is_sparse else x  # Embeddings can have sparse gradients.
+
+
 class _StraightThrough(torch.autograd.Function):
     """Rounding counts as the identity (Esser et al. 2020, "Learned Step Size Quantization", eq. 3).
 
@@ -126,5 +130,5 @@ class _StraightThrough(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         inside, slope = ctx.saved_tensors
         for_x = grad * inside if ctx.needs_input_grad[0] else None
-        for_scale = None if slope is None else (grad * slope).sum_to_size(ctx.scale_shape)
+        for_scale = None if slope is None else _dense(grad * slope).sum_to_size(ctx.scale_shape)
         return for_x, for_scale, None, None

@@ -1,5 +1,6 @@
 """The module that puts an observer's scale to work in a float model."""
 
+import copy
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class FakeQuantize(Stateful):
         observer: Chooses the scale. By default, a moving average of the extremes.
         spec: The grid, for the default observer or for one that does not state its own.
         learnable: Train the scale by gradient (LSQ). Once the observer has given a scale, the
-            quantizer switches it off.
+            quantizer switches it off; for a weight, it learns a multiple of the observed scale.
         for_weight: The input is a weight, which is whole in each call. The observer is reset
             before each, so that the scale follows the weight, and calibration leaves it on.
 
@@ -110,7 +111,7 @@ class FakeQuantize(Stateful):
         """Return the scale and zero point in use, first taking in any values observed since."""
         scale = self.scale.detach()
         if not self._holds_scale():  # An accelerator was given nothing but NaN.
-            self.update_qparams()
+            self._take_qparams()
             scale = self.scale.detach()
         if not scale.isfinite().all():
             raise ObserverError(
@@ -120,10 +121,27 @@ class FakeQuantize(Stateful):
 
     def update_qparams(self) -> None:
         """Take the scale from the observer anew, in place of any learned one."""
-        if isinstance(self.observer, RangeObserver):
-            self._set_qparams(*self.observer.calculate_qparams())
-        else:
-            self._set_qparams(*checked_qparams(self.observer, self.spec))
+        self._take_qparams()
+        if self.log2_gain is not None:
+            self.log2_gain.detach().zero_()
+
+    def follow(self, weight: Tensor) -> None:
+        """Bring a `for_weight` scale up to date without a forward pass, as before an export.
+
+        It does not count as having observed anything, and does nothing if observing is off.
+        """
+        if not self.for_weight or not self.observer_enabled:
+            return
+        self._move_to(weight.device)
+        observer = self.observer
+        self.observer = copy.deepcopy(observer)
+        try:
+            self._observe(weight)
+            self._update_without_waiting()
+        finally:
+            self.observer = observer
+        if isinstance(observer, RangeObserver):
+            observer._expect_channels(len(self.observed_scale))
 
     def reset(self) -> None:
         """Forget the scale and all that was observed. The switches stay as they are."""
@@ -183,7 +201,13 @@ class FakeQuantize(Stateful):
             seen = (observer.min_val <= observer.max_val).any()
             self._set_qparams(scale.where(seen, torch.nan), zero_point)
         else:
-            self.update_qparams()
+            self._take_qparams()
+
+    def _take_qparams(self) -> None:
+        if isinstance(self.observer, RangeObserver):
+            self._set_qparams(*self.observer.calculate_qparams())
+        else:
+            self._set_qparams(*checked_qparams(self.observer, self.spec))
 
     def _set_qparams(self, scale: Tensor, zero_point: Tensor) -> None:
         self._move_to(scale.device)
@@ -191,7 +215,8 @@ class FakeQuantize(Stateful):
         self.observed_scale.copy_(scale)
         self.zero_point.copy_(zero_point)
         self._has_scale, self._outdated = True, False
-        if self.log2_gain is not None:
+        # A weight stays observed: BatchNorm can move a folded one faster than a scale can learn.
+        if self.log2_gain is not None and not self.for_weight:
             self.log2_gain.detach().zero_()
             self.observer_enabled = False
 
@@ -206,7 +231,7 @@ class FakeQuantize(Stateful):
         if not self._outdated and self._holds_scale():  # DDP or a weight average copied it in.
             self._has_scale = True
         else:
-            self.update_qparams()
+            self._take_qparams()
 
     def _holds_scale(self) -> bool:
         scale = self.observed_scale
@@ -239,19 +264,23 @@ class FakeQuantize(Stateful):
                     f"not {self.spec.qmin}..{self.spec.qmax}. Build the model with the config "
                     "that it was saved with."
                 )
-        self._adapt_gain(state_dict, prefix)
+        learned = self._adapt_gain(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        if learned:  # The next observation would replace it.
+            self.observer_enabled = False
         self._has_scale, self._replay = self._holds_scale(), Replay()
 
-    def _adapt_gain(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Let a learnable quantizer and a plain one load each other's scale."""
+    def _adapt_gain(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        """Let learnable and plain quantizers load each other's scale. True if a gain went in."""
         scale_key, gain_key = prefix + "observed_scale", prefix + "log2_gain"
         if (scale := state_dict.get(scale_key)) is None:
-            return
+            return False
         if self.log2_gain is not None:
             state_dict.setdefault(gain_key, torch.zeros_like(scale))
         elif (gain := state_dict.pop(gain_key, None)) is not None:
             state_dict[scale_key] = scale * 2 ** (gain.round() if self.spec.power_of_two else gain)
+            return bool(gain.any())
+        return False
 
 
 def _default_observer(spec: QuantSpec | None) -> Observer:

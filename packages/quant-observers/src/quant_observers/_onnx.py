@@ -22,16 +22,19 @@ export_format._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def quantize_dequantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
-    y = x.float()
+    y, traced = x.float(), torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     # QuantizeLinear saturates at the limits of its type only. Clipping ahead of it keeps the pair
     # adjacent, which is the pattern that runtimes fuse.
     if spec.symmetric or spec.bits < 8:
         low, high = (along_axis((q - zero_point) * scale, x, spec) for q in (spec.qmin, spec.qmax))
-        y = y.clamp(low, high)
+        if traced or spec.axis is not None:
+            y = y.clamp(low, high)
+        else:  # onnxscript makes an invalid graph of two clamps of one tensor.
+            y = torch.onnx.ops.symbolic("Clip", (y, low, high), dtype=y.dtype, shape=y.shape)
     zero_point = zero_point.to(spec.dtype)
     if spec.axis is None:
         scale, zero_point = scale.reshape(()), zero_point.reshape(())
-    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if traced:
         y = _Traced.apply(y, scale, zero_point, spec)
     else:
         attributes: dict[str, Any] = {} if spec.axis is None else {"axis": spec.axis}

@@ -41,9 +41,11 @@ class Stateful(nn.Module):
                 setattr(self, name, new)
 
     def _move_to(self, device: torch.device) -> None:
-        if next(iter(self._buffers.values())).device != device:  # type: ignore[union-attr]
+        current = next(iter(self._buffers.values())).device  # type: ignore[union-attr]
+        if current != device:
             with torch.inference_mode(False):
-                self.to(device)
+                # A model built on the meta device may have been given only its weights.
+                self.to_empty(device=device) if current.type == "meta" else self.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keeping_dtype(tensor: Tensor) -> Tensor:

@@ -1,0 +1,188 @@
+"""What all quantized layers share. Each is this class in front of its torch.nn class."""
+
+import copy
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+
+from quant_observers import FakeQuantize, NonFiniteError, QConfig
+
+from ._quantizers import check_qconfig, input_quantizer, weight_quantizer
+from ._settings import default_qconfig
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+SUFFIX = "_quantizer"
+
+
+class QuantLayer(nn.Module):
+    """Takes the arguments of the float layer, and `qconfig`.
+
+    Each quantized input and weight ``name`` has its quantizer in the attribute ``name_quantizer``.
+    """
+
+    _version = 2  # Version 1 is a float layer's state dict, or a folding layer's flat one.
+    _in_fast_path = False  # Whether nn.TransformerEncoderLayer may use its weights directly.
+
+    def __init__(self, *args: Any, qconfig: QConfig | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._attach(default_qconfig() if qconfig is None else qconfig)
+
+    @classmethod
+    def from_float(cls, module: nn.Module, qconfig: QConfig | None = None) -> Self:
+        """The quantized form of `module`, which is unchanged but shares its parameters with it.
+
+        `qconfig` falls back on ``module.qconfig``.
+        """
+        cls._check_float(module)
+        layer = recast(module, cls)
+        layer._attach(required_qconfig(qconfig, module))
+        return layer
+
+    def to_float(self) -> nn.Module:
+        """The plain torch.nn layer, with the same parameters: shared, and not rounded."""
+        layer = recast(self, self._float_class())
+        for name in self._quantizer_names():
+            delattr(layer, name)
+        for hooks in (layer._forward_pre_hooks, layer._load_state_dict_post_hooks):
+            for key, hook in list(hooks.items()):
+                if hook in (_bar_fast_path, _after_loading):
+                    del hooks[key]
+        return layer
+
+    @classmethod
+    def _float_class(cls) -> type[nn.Module]:
+        return next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn."))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if not mode:
+            self._follow_weights()
+        return self
+
+    def _inputs(self) -> list[str]:
+        return ["input"]
+
+    def _weights(self) -> dict[str, Tensor]:
+        """By name, each with its output channels first."""
+        return {"weight": self.weight}  # type: ignore[dict-item]
+
+    def _deployed_weights(self) -> dict[str, Tensor]:
+        return self._weights()
+
+    def _quantized(self, name: str, x: Tensor) -> Tensor:
+        quantizer = getattr(self, name + SUFFIX)
+        if x.is_nested:  # As nn.TransformerEncoder makes of a padded batch.
+            rows = x.unbind()
+            parts = quantizer(torch.cat(rows)).split([len(row) for row in rows])
+            return torch.nested.as_nested_tensor(list(parts), layout=x.layout)
+        return quantizer(x)  # type: ignore[no-any-return]
+
+    def _attach(self, qconfig: QConfig) -> None:
+        """Turn what is so far a float layer into a quantized one."""
+        check_qconfig(qconfig)
+        weights = self._weights()
+        device = next((weight.device for weight in weights.values()), None)
+        for name in self._inputs():
+            setattr(self, name + SUFFIX, input_quantizer(qconfig, device))
+        for name, weight in weights.items():
+            setattr(self, name + SUFFIX, weight_quantizer(qconfig, weight))
+        for name in self._quantizer_names():
+            if isinstance(quantizer := getattr(self, name), nn.Module):
+                quantizer.train(self.training)
+        self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+        if self._in_fast_path:
+            self.register_forward_pre_hook(_bar_fast_path)
+
+    @classmethod
+    def _check_float(cls, module: nn.Module) -> None:
+        expected = cls._float_class()
+        kind = nn.Linear if type(module) is NonDynamicallyQuantizableLinear else type(module)
+        if kind is expected:
+            return
+        if isinstance(module, QuantLayer):
+            fix = " Call to_float() on it first."
+        elif isinstance(module, expected):
+            fix = (
+                " Its own code would be lost. Run a lazy layer once, remove parametrizations, or "
+                "derive your class from the quantized one."
+            )
+        else:
+            fix = ""
+        raise TypeError(
+            f"{cls.__name__}.from_float needs a torch.nn.{expected.__name__}; got "
+            f"{kind.__module__}.{kind.__name__}.{fix}"
+        )
+
+    def _quantizer_names(self) -> list[str]:
+        return [name for name in (*self._modules, *vars(self)) if name.endswith(SUFFIX)]
+
+    def _follow_weights(self) -> None:
+        """An export runs no observers, so the last optimizer step must reach the scales before."""
+        with torch.no_grad():
+            for name, weight in self._deployed_weights().items():
+                quantizer = getattr(self, name + SUFFIX)
+                if isinstance(quantizer, FakeQuantize) and not weight.is_meta:
+                    with suppress(NonFiniteError):  # Not set yet, or the next call will raise.
+                        quantizer.follow(weight)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        migrated = self._migrate(state_dict, prefix)
+        if not migrated and (version := local_metadata.get("version", 1)) > self._version:
+            name = prefix.rstrip(".") or type(self).__name__
+            raise ValueError(
+                f"The state of {name!r} has version {version}, and this quant-qat-modules reads "
+                f"up to {self._version}. Upgrade it."
+            )
+        quantizers = {f"{prefix}{name}.": getattr(self, name) for name in self._quantizer_names()}
+        if not any(key.startswith(tuple(quantizers)) for key in state_dict):
+            # A float checkpoint: the quantizers keep what they have. Only some missing is an error.
+            for start, quantizer in quantizers.items():
+                if isinstance(quantizer, nn.Module):
+                    state_dict.update(quantizer.state_dict(prefix=start))
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **kwargs)
+
+    def _migrate(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        """Rename the keys of an older layout in place, and say whether there were any."""
+        return False
+
+
+def recast(module: nn.Module, kind: type[ModuleT]) -> ModuleT:
+    """A module of another class with the same attributes. Changing either leaves the other."""
+    if nn.utils.parametrize.is_parametrized(module):
+        raise TypeError(
+            f"{type(module).__name__} cannot become a {kind.__name__} with its parametrizations. "
+            "Call torch.nn.utils.parametrize.remove_parametrizations on it first."
+        )
+    twin = kind.__new__(kind)
+    for name, value in vars(module).items():
+        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    return twin
+
+
+def required_qconfig(qconfig: QConfig | None, *modules: nn.Module) -> QConfig:
+    for found in (qconfig, *(getattr(module, "qconfig", None) for module in modules)):
+        if found is not None:
+            return found
+    raise ValueError(
+        f"from_float needs a config for this {type(modules[0]).__name__}. Pass qconfig=, such as "
+        "quant_observers.get_qconfig('ncnn'), or set module.qconfig."
+    )
+
+
+def _after_loading(layer: QuantLayer, incompatible_keys: object) -> None:
+    if not layer.training:
+        layer._follow_weights()
+
+
+def _bar_fast_path(layer: nn.Module, args: object) -> None:
+    """nn.TransformerEncoderLayer skips its children in inference, unless one of them has a hook."""
