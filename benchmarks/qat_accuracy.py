@@ -84,8 +84,8 @@ def load(folder: Path, split: str) -> Data:
     return read("images-idx3", 16).view(-1, 1, 28, 28) / 255, read("labels-idx1", 8).long()
 
 
-def quantized(model: nn.Sequential, qconfig: QConfig) -> nn.Sequential:
-    layers = list(copy.deepcopy(model))
+def quantized(model: nn.Module, qconfig: QConfig) -> nn.Sequential:
+    layers = list(copy.deepcopy(model).children())
     for index, layer in enumerate(layers):
         name = type(layer).__name__
         if isinstance(layer, nn.Sequential):
@@ -102,7 +102,8 @@ def train(model: nn.Module, task: Task, data: Data, epochs: int, rate: float) ->
         {"params": [p for name, p in named if name.endswith("log2_gain")], "lr": 10 * rate},
     ]
     optimizer = torch.optim.Adam(groups)
-    batches = [rows for _ in range(epochs) for rows in torch.randperm(len(images)).split(BATCH)]
+    orders = [torch.randperm(len(images)) for _ in range(epochs)]
+    batches = [rows for order in orders for rows in torch.split(order, BATCH)]
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
     for step, rows in enumerate(batches):
         if step == len(batches) * 3 // 4:
@@ -116,7 +117,7 @@ def train(model: nn.Module, task: Task, data: Data, epochs: int, rate: float) ->
 
 def score(model: nn.Module, task: Task, data: Data) -> float:
     with torch.no_grad():
-        return task.score(torch.cat([model.eval()(x) for x in data[0].split(500)]), *data)
+        return task.score(torch.cat([model.eval()(x) for x in torch.split(data[0], 500)]), *data)
 
 
 def main() -> None:
@@ -140,7 +141,7 @@ def main() -> None:
         for learnable in (False, True):
             qconfig = get_qconfig("ncnn", activation_bits=4, weight_bits=4, learnable=learnable)
             candidate = quantized(model, qconfig)
-            calibrate(candidate, training[0].split(BATCH), num_batches=16, progress=False)
+            calibrate(candidate, torch.split(training[0], BATCH), num_batches=16, progress=False)
             calibrated = score(candidate, task, test)
             trained = score(train(candidate, task, training, epochs=2, rate=1e-3), task, test)
             share = (trained - calibrated) / (max(floats) - calibrated)

@@ -1,12 +1,20 @@
-"""The runner and the observers on models from other libraries."""
+"""The runner, the layers and the observers together, on models from other libraries."""
 
 import pytest
 import torch
+import torchvision
 import transformers
 from torch import nn
 
-from quant_calib_runner import calibrate
+from quant_calib_runner import CalibrationError, calibrate, collect_stats, compute_amax
 from quant_observers import SqnrMeter, get_qconfig
+from quant_qat_modules import ConvBn2d, Linear, switch_on_quantization
+
+
+def decibels(reference, actual):
+    meter = SqnrMeter()
+    meter.update(reference, actual)
+    return meter.db
 
 
 @pytest.fixture
@@ -37,9 +45,7 @@ def test_a_tokenizers_batches_work_as_they_are(gpt):
     quantized = gpt(**prompts()[0]).logits
     for block in gpt.transformer.h:
         block.mlp[0].enable_fake_quant(False)
-    meter = SqnrMeter()
-    meter.update(gpt(**prompts()[0]).logits, quantized)
-    assert 35 < meter.db < 100
+    assert 35 < decibels(gpt(**prompts()[0]).logits, quantized) < 100
 
 
 def test_every_step_of_generate_is_observed(gpt):
@@ -47,3 +53,51 @@ def test_every_step_of_generate_is_observed(gpt):
         gpt, prompts(), forward=lambda model, batch: model.generate(**batch, max_new_tokens=5)
     )
     assert tokens_seen(gpt) == 12 * (6 + 4)
+
+
+@pytest.mark.filterwarnings("error")
+def test_torchvisions_resnet_comes_out_ready_to_calibrate_and_train():
+    torch.manual_seed(0)
+    plain, images = torchvision.models.resnet18().eval(), torch.randn(8, 3, 64, 64)
+    with switch_on_quantization(qconfig=get_qconfig("ncnn", learnable=True)):
+        model = torchvision.models.resnet18()
+    model.load_state_dict(plain.state_dict())
+    assert len(calibrate(model, images.split(4)).ranges) == 2 * 21 + 1
+    assert 25 < decibels(plain(images), model.eval()(images)) < 60
+    optimizer, losses = torch.optim.SGD(model.train().parameters(), 0.01), []
+    for _ in range(4):
+        optimizer.zero_grad()
+        losses.append(nn.functional.cross_entropy(model(images), torch.arange(8)))
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] / 2
+
+
+def test_from_pretrained_loads_a_float_model_and_then_the_calibrated_one(tmp_path):
+    torch.manual_seed(0)
+    config = transformers.DistilBertConfig(
+        vocab_size=50, dim=16, hidden_dim=16, n_layers=1, n_heads=2
+    )
+    (plain := transformers.DistilBertModel(config).eval()).save_pretrained(tmp_path / "float")
+
+    def load(name):
+        with switch_on_quantization():
+            return transformers.DistilBertModel.from_pretrained(tmp_path / name)
+
+    model, batch = load("float"), prompts()[0]
+    with pytest.raises(CalibrationError, match="No quantizer saw any data"):
+        compute_amax(model)
+    calibrate(model, prompts())
+    model.save_pretrained(tmp_path / "calibrated")
+    expected = model(**batch).last_hidden_state
+    assert 30 < decibels(plain(**batch).last_hidden_state, expected) < 100
+    assert torch.equal(load("calibrated")(**batch).last_hidden_state, expected)
+
+
+def test_an_unreached_layer_is_left_wholly_float():
+    model = nn.ModuleDict({"used": ConvBn2d(1, 2, 1), "spare": Linear(3, 2)}).eval()
+    collect_stats(model, [torch.randn(2, 1, 4, 4)], forward=lambda model, x: model["used"](x))
+    with pytest.raises(CalibrationError, match=r"'spare\.input_quantizer', 'spare\.weight_q"):
+        compute_amax(model)
+    compute_amax(model, unreached="float")
+    assert torch.equal(model["spare"](x := torch.randn(5, 3)), model["spare"].to_float()(x))

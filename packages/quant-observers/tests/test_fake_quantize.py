@@ -146,6 +146,15 @@ def test_following_a_weight_sets_the_scale_and_observes_nothing():
         quantizer.observer.calculate_qparams()
 
 
+def test_what_a_loader_leaves_in_a_quantizer_built_on_the_meta_device_is_no_scale():
+    with torch.device("meta"):
+        quantizer = FakeQuantize()
+    for module in quantizer.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.full_like(buffer, 9, device="cpu"))
+    assert state(quantizer.eval()) == state(FakeQuantize())
+
+
 def test_another_method_takes_effect_on_update():
     quantizer = frozen(x := draw("student", 10_000), observer=HistogramObserver(), learnable=True)
     quantizer.log2_gain.data += 1

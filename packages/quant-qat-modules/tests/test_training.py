@@ -105,7 +105,8 @@ def test_an_export_right_after_training_is_what_eval_mode_computes(tmp_path):
     torch.optim.Adam(model.parameters(), 0.1).step()
     torch.onnx.export(model.eval(), (images(1),), path := tmp_path / "m.onnx", verbose=False)
     operators = [node.op_type for node in onnx.load(path).graph.node]
-    assert operators.count("DequantizeLinear") == len(quantizers(model))
+    # Query, key and value are one tensor, so the exporter merges their three quantizers.
+    assert operators.count("DequantizeLinear") == len(quantizers(model)) - 2
     assert "BatchNormalization" not in operators
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

@@ -1,7 +1,7 @@
 """The module that puts an observer's scale to work in a float model."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -75,6 +75,7 @@ class FakeQuantize(Stateful):
         self._has_scale = False
         self._outdated = False  # The observer has seen values that the scale does not reflect.
         self._replay = Replay()
+        self._unset = self.observed_scale.is_meta
 
     @property
     def scale(self) -> Tensor:
@@ -88,8 +89,13 @@ class FakeQuantize(Stateful):
     def enable_fake_quant(self, enabled: bool = True) -> None:
         self.fake_quant_enabled = bool(enabled)
 
+    def train(self, mode: bool = True) -> Self:
+        self._clear_if_unset()
+        return super().train(mode)
+
     def forward(self, x: Tensor) -> Tensor:
         check_dense(x, self)
+        self._clear_if_unset()
         if not x.numel():
             return x
         exporting = export_format()
@@ -149,11 +155,17 @@ class FakeQuantize(Stateful):
         for tensor in (*self.buffers(recurse=False), *self.parameters(recurse=False)):
             tensor.detach().zero_()
         self._has_scale = self._outdated = False
+        self._unset = self.observed_scale.is_meta
         self._replay = Replay()
 
     def extra_repr(self) -> str:
         flags = ("observer_enabled", "fake_quant_enabled", "for_weight")
         return ", ".join(f"{name}={getattr(self, name)}" for name in flags)
+
+    def _clear_if_unset(self) -> None:
+        """Loaders such as Hugging Face's build on the meta device, and fill gaps with garbage."""
+        if self._unset and not self.observed_scale.is_meta:
+            self.reset()
 
     def _observe(self, x: Tensor) -> None:
         if self.for_weight:
@@ -251,6 +263,7 @@ class FakeQuantize(Stateful):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.observer_enabled, self.fake_quant_enabled, self._outdated = state[3:6].bool().tolist()
+        self._unset = False
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
