@@ -80,6 +80,7 @@ def test_a_model_cast_to_half_keeps_a_tiny_scale():
     ("backend", "fullgraph", "options"),
     [
         ("inductor", True, {}),
+        ("aot_eager_decomp_partition", True, {"target": "x86"}),  # It recomputes in backward.
         ("aot_eager", True, {"target": "x86", "learnable": True}),
         ("aot_eager", False, {"method": "mse"}),  # The search of a histogram runs eagerly.
     ],

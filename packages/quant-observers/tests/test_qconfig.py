@@ -79,6 +79,14 @@ def test_torchs_config_fits_and_its_observers_keep_their_grids(role):
     torch.testing.assert_close(ours(x * 3), theirs(x * 3))
 
 
+def test_torchs_functions_for_whole_models_reach_our_switches():
+    model = torch.nn.Sequential(quantizer := FakeQuantize())
+    model.apply(ao.disable_observer).apply(ao.disable_fake_quant)
+    assert (quantizer.observer_enabled, quantizer.fake_quant_enabled) == (False, False)
+    model.apply(ao.enable_observer).apply(ao.enable_fake_quant)
+    assert (quantizer.observer_enabled, quantizer.fake_quant_enabled) == (True, True)
+
+
 class Fixed:
     def __init__(self, scale, zero_point):
         self.qparams = torch.tensor(scale), torch.tensor(zero_point)

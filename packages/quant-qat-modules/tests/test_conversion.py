@@ -145,6 +145,11 @@ def test_a_parametrized_weight_is_quantized_as_it_is_computed():
     assert_close(layer.weight_quantizer.scale, layer.weight.detach().abs().amax(1) / 127)
 
 
+def test_a_layer_that_was_compiled_in_place_does_not_stay_float():
+    (plain := nn.Linear(4, 3)).compile(backend="eager")
+    assert not torch.allclose(qat.Linear.from_float(plain, COARSE)(X), plain(X))
+
+
 class Custom(nn.Linear):
     def forward(self, x):
         return -super().forward(x)

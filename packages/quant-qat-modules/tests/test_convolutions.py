@@ -217,6 +217,7 @@ def test_a_batch_norm_that_was_frozen_in_the_float_model_stays_frozen():
     pair = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2).eval())
     assert qat.ConvBn1d.from_float(pair, MAX).train().freeze_bn
     assert not qat.ConvBn1d.from_float(pair.eval(), MAX).train().freeze_bn
+    assert not pair[1].training
 
 
 def test_folding_leaves_the_layer_as_it_was():

@@ -57,8 +57,9 @@ def test_a_model_cast_to_bfloat16_runs():
 def test_compiled_training_matches_eager(recurrent, learnable):
     torch.compiler.reset()
     model, eager = (Everything(recurrent, learnable=learnable) for _ in range(2))
-    # As for the float layers, a recurrent one breaks the graph.
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=not recurrent)
+    # This backend recomputes in the backward pass as inductor does. As for the float layers, a
+    # recurrent one breaks the graph.
+    compiled = torch.compile(model, backend="aot_eager_decomp_partition", fullgraph=not recurrent)
     for x in map(images, range(2)):
         assert_close(behaviour(compiled, x), behaviour(eager, x), atol=1e-3, rtol=1e-3)
     assert_close(model.state_dict(), eager.state_dict())

@@ -1,6 +1,7 @@
 """The module that puts an observer's scale to work in a float model."""
 
 import copy
+import sys
 from typing import Any, Self
 
 import torch
@@ -13,7 +14,7 @@ from ._minmax import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxO
 from ._onnx import export_format, quantize_dequantize
 from ._protocols import Observer
 from ._range import RangeObserver, check_dense, readable
-from ._replay import Replay, recomputing
+from ._replay import Replay, recomputing, snapshot
 from ._spec import LEAST_SCALE, QuantSpec
 from ._stateful import Stateful
 
@@ -89,6 +90,12 @@ class FakeQuantize(Stateful):
     def enable_fake_quant(self, enabled: bool = True) -> None:
         self.fake_quant_enabled = bool(enabled)
 
+    def disable_observer(self) -> None:
+        self.enable_observer(False)
+
+    def disable_fake_quant(self) -> None:
+        self.enable_fake_quant(False)
+
     def train(self, mode: bool = True) -> Self:
         self._clear_if_unset()
         return super().train(mode)
@@ -136,7 +143,7 @@ class FakeQuantize(Stateful):
 
         It does not count as having observed anything, and does nothing if observing is off.
         """
-        if not self.for_weight or not self.observer_enabled:
+        if not (self.for_weight and self.observer_enabled and weight.numel()):
             return
         self._move_to(weight.device)
         observer = self.observer
@@ -190,7 +197,7 @@ class FakeQuantize(Stateful):
         else:
             self._observe(x)
             self._update_without_waiting()
-        qparams = self.observed_scale.clone(), self.zero_point.clone()
+        qparams = snapshot(self.observed_scale), snapshot(self.zero_point)
         if self.observer_enabled and not torch.compiler.is_compiling():
             self._replay.note(x, *qparams)
         return qparams
@@ -294,6 +301,12 @@ class FakeQuantize(Stateful):
             state_dict[scale_key] = scale * 2 ** (gain.round() if self.spec.power_of_two else gain)
             return bool(gain.any())
         return False
+
+
+# Without this, the familiar `model.apply(torch.ao.quantization.disable_observer)` would silently do
+# nothing. torch imports that module itself, for as long as it has it.
+if _base := getattr(sys.modules.get("torch.ao.quantization"), "FakeQuantizeBase", None):
+    _base.register(FakeQuantize)
 
 
 def _default_observer(spec: QuantSpec | None) -> Observer:

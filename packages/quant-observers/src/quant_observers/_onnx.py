@@ -9,9 +9,13 @@ from ._arithmetic import along_axis, fake_quantize
 from ._spec import QuantSpec
 
 
+def _tracing() -> bool:
+    return getattr(torch.jit, "is_tracing", bool)()  # torch is removing its tracer, name by name.
+
+
 def export_format() -> Literal["onnx", "torch"] | None:
     """How the model is being written out, if it is. That must leave it unchanged."""
-    if not torch.compiler.is_exporting() and not torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+    if not torch.compiler.is_exporting() and not _tracing():
         return None
     return "onnx" if torch.onnx.is_in_onnx_export() else "torch"
 
@@ -22,7 +26,7 @@ export_format._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def quantize_dequantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
-    y, traced = x.float(), torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    y, traced = x.float(), _tracing()
     # QuantizeLinear saturates at the limits of its type only. Clipping ahead of it keeps the pair
     # adjacent, which is the pattern that runtimes fuse.
     if spec.symmetric or spec.bits < 8:

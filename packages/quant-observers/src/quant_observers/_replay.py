@@ -1,4 +1,7 @@
-"""Activation checkpointing runs a forward pass again during backward, and needs the same result."""
+"""Checkpointing and the compiler both compute forward values again in the backward pass.
+
+By then an observer has moved on, and they must get the scale that the forward pass used.
+"""
 
 import torch
 from torch import Tensor
@@ -6,6 +9,15 @@ from torch.utils.module_tracker import ModuleTracker
 
 _CALLS = 64  # How many calls of one quantizer can await their backward pass.
 _AUTOGRAD = ModuleTracker()  # Never entered, so it hooks nothing: only `is_bw` is read.
+_OPS = torch.library.Library("quant_observers", "FRAGMENT")  # type: ignore[no-untyped-call]
+_OPS.define("snapshot(Tensor x) -> Tensor")  # type: ignore[no-untyped-call]
+_OPS.impl("snapshot", torch.clone, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+
+
+def snapshot(x: Tensor) -> Tensor:
+    """A copy that the compiler keeps. It would derive a plain one anew, from updated buffers."""
+    compiling = torch.compiler.is_dynamo_compiling()
+    return torch.ops.quant_observers.snapshot(x) if compiling else x.clone()
 
 
 def recomputing() -> bool:

@@ -4,13 +4,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from quant_observers import QConfig
 
 from . import _conv
 from ._conv import ConvLayer
 from ._layer import recast, required_qconfig
+from ._steady import Steady
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -21,7 +21,6 @@ _RENAMED = {
     **{f"1.{name}": f"bn.{name}" for name in ("weight", "bias", *_STATISTICS)},
 }
 _LEAST_FACTOR = 1e-18  # Dividing a gradient by less could overflow.
-_AUTOGRAD = ModuleTracker()  # Never entered: only `is_bw` is read.
 
 
 class FoldingLayer(ConvLayer):
@@ -34,7 +33,6 @@ class FoldingLayer(ConvLayer):
 
     bn: nn.modules.batchnorm._BatchNorm
     freeze_bn = False
-    _last_factor: Tensor | None = None
 
     def __init__(
         self,
@@ -56,7 +54,7 @@ class FoldingLayer(ConvLayer):
 
     @classmethod
     def from_float(cls, module: nn.Module, qconfig: QConfig | None = None) -> Self:
-        """From ``Sequential(conv, bn)``, with which it shares the parameters and the BatchNorm.
+        """From ``Sequential(conv, bn)``, with which it shares the parameters and statistics.
 
         A BatchNorm in eval mode beside a convolution in training mode counts as frozen.
         """
@@ -67,7 +65,7 @@ class FoldingLayer(ConvLayer):
             )
         conv, bn = module
         layer = super().from_float(conv, required_qconfig(qconfig, module, conv))
-        layer._set_bn(bn)
+        layer._set_bn(recast(bn, type(bn)))
         layer.freeze_bn = conv.training and not bn.training
         return layer
 
@@ -79,7 +77,7 @@ class FoldingLayer(ConvLayer):
         plain: Any = next(c for c in type(self).__mro__ if not issubclass(c, FoldingLayer))
         layer: ConvLayer = recast(self, plain)
         del layer.bn
-        for name in ("freeze_bn", "_last_factor"):
+        for name in ("freeze_bn", "_steady"):
             vars(layer).pop(name, None)
         with torch.no_grad():
             filters, bias = self._folded()
@@ -136,6 +134,7 @@ class FoldingLayer(ConvLayer):
                 f"out_channels={self.out_channels}. Give the pair that belongs together."
             )
         self.add_module("bn", bn)
+        self._steady = Steady()
 
     def _deployed_weights(self) -> dict[str, Tensor]:
         return {"weight": self._folded()[0]}
@@ -159,7 +158,8 @@ class FoldingLayer(ConvLayer):
     def _unfolded(self) -> Tensor:
         """Filters that were rounded in their folded form, for a BatchNorm on batch statistics."""
         filters = self._filters()
-        factor = _per_filter(self._steady_factor(), filters)
+        # A constant: gamma learns through the BatchNorm, and not through the rounding.
+        factor = _per_filter(self._steady.hold(self._factor().detach()), filters)
         folded = filters * factor
         rounded = self._quantized("weight", folded)
         if rounded is folded:  # Quantization is off.
@@ -169,16 +169,6 @@ class FoldingLayer(ConvLayer):
         vanished = factor.abs() < _LEAST_FACTOR
         restored = rounded * factor.reciprocal().masked_fill(vanished, 0)
         return restored.addcmul(filters, vanished.to(factor.dtype)).to(filters.dtype)
-
-    def _steady_factor(self) -> Tensor:
-        """The factor as a constant: gamma learns through the BatchNorm, not through rounding."""
-        if torch.compiler.is_compiling():
-            return self._factor().detach()
-        # Checkpointing runs the layer again in the backward pass, after the statistics have moved.
-        if self._last_factor is None or not _AUTOGRAD.is_bw:
-            with torch.no_grad():
-                self._last_factor = self._factor()
-        return self._last_factor
 
     def _migrate(self, state_dict: dict[str, Any], prefix: str) -> bool:
         keys = ((prefix + old, prefix + new) for old, new in _RENAMED.items())

@@ -166,6 +166,7 @@ def recast(module: nn.Module, kind: type[ModuleT]) -> ModuleT:
     twin = kind.__new__(kind)
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    vars(twin).pop("_compiled_call_impl", None)  # It would run the module that it was made for.
     return twin
 
 
