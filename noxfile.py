@@ -24,6 +24,13 @@ def uv_run(session: nox.Session, *command: str) -> None:
     session.run("uv", "run", "--compile-bytecode", *command, env={"VIRTUAL_ENV": None})
 
 
+def pytest(session: nox.Session, folder: str) -> None:
+    # A file stays in one worker, so that its fixtures run once. Each worker gets one core.
+    workers = ("--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
+    session.env["OMP_NUM_THREADS"] = "1"
+    uv_run(session, "pytest", folder, *workers, *session.posargs)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check the style of all code, and the workflows if actionlint is installed."""
@@ -44,13 +51,13 @@ def types(session: nox.Session) -> None:
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the tests of each package."""
-    uv_run(session, "pytest", "packages", *session.posargs)
+    pytest(session, "packages")
 
 
 @nox.session
 def integration(session: nox.Session) -> None:
     """Run the tests on whole models, through the public interface."""
-    uv_run(session, "pytest", "tests-integration", *session.posargs)
+    pytest(session, "tests-integration")
 
 
 @nox.session(default=False)

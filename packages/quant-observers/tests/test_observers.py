@@ -285,6 +285,17 @@ def test_collecting_never_reads_a_value_back_from_a_device(kind):
 
 
 @every_observer
+@given(values=finite_values)
+@settings(max_examples=30)
+def test_the_steps_taken_on_a_device_give_the_cpus_statistics(kind, values):
+    batches = torch.tensor([values]).split(2, dim=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)  # Which takes the same steps.
+        blind = fed(kind(), *batches)
+    assert state(blind) == state(fed(kind(), *batches))
+
+
+@every_observer
 def test_compiled_code_collects_the_same_and_reports_nan_later(kind):
     batches = [torch.tensor([[1.0, -2.0, 0.0]]), torch.tensor([[300.0, -math.inf, 1e-3]])]
     observer = fed(kind(), batches[0])

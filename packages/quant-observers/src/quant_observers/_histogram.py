@@ -163,6 +163,11 @@ def _window(counts: Tensor, start: Tensor) -> Tensor:
 
     No column after them holds a count.
     """
+    if readable(counts):  # Slices are faster, which tells on small tensors.
+        before, kept = counts[:, : int(start)], counts[:, int(start) :][:, :_BINS]
+        window = torch.nn.functional.pad(kept, (0, _BINS - kept.shape[1]))
+        window[:, 0] += before.sum(1)
+        return window
     columns = start + torch.arange(_BINS, device=counts.device)
     width = counts.shape[1]
     window = counts.gather(1, columns.clamp(max=width - 1).expand(2, -1)) * (columns < width)
