@@ -21,7 +21,7 @@ from quant_calib_runner import calibrate
 from quant_observers import QConfig, get_qconfig
 
 TORCH: Any = torch.ao.quantization  # It has no type annotations.
-TURNS = 9
+TURNS = 15
 
 
 def torch_ao(observing: bool, images: Tensor) -> nn.Module:

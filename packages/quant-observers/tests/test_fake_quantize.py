@@ -65,10 +65,14 @@ def test_the_gradient_passes_straight_through_except_where_clipped():
     assert quantizer.log2_gain.grad == pytest.approx(3 * (-127 + 0.3 - 0.2) * math.log(2), rel=1e-4)
 
 
-@given(spec=specs.filter(lambda s: s.axis is not None and s.qmin <= 0), seed=st.integers(0, 99))
-def test_gradients_are_those_of_torchs_learned_step_size_op(spec, seed):
+@given(
+    spec=specs.filter(lambda s: s.axis is not None and s.qmin <= 0),
+    seed=st.integers(0, 99),
+    size=st.sampled_from([0.2, 2]),
+)
+def test_gradients_are_those_of_torchs_learned_step_size_op(spec, seed, size):
     quantizer = frozen(noise(seed, 4, 20), spec=spec, learnable=True)
-    x, upstream = (noise(100, 4, 20) * 2).requires_grad_(), noise(101, 4, 20)
+    x, upstream = (noise(100, 4, 20) * size).requires_grad_(), noise(101, 4, 20)
     ours = torch.autograd.grad(quantizer(x), (x, quantizer.log2_gain), upstream)
     scale, zero_point = quantizer.calculate_qparams()
     y = torch._fake_quantize_learnable_per_channel_affine(

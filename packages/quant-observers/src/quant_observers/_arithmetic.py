@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ._errors import ObserverError
+from ._readable import readable
 from ._spec import QuantSpec, middle
 
 _ALMOST_HALF = 0.5 - 2.0**-25  # Adding 0.5 itself would round 0.49999997 up.
@@ -20,7 +21,8 @@ def quantize(
     needs no zero point. `x` must hold no NaN.
     """
     scale, zero_point = _broadcastable(x, scale, zero_point, spec)
-    q = _round_(x.detach().float() / scale, spec).add_(zero_point)
+    x = x.detach().float()
+    q = _round_(x / scale, x, spec).add_(zero_point)
     return q.clamp_(spec.qmin, spec.qmax).to(spec.dtype)
 
 
@@ -36,10 +38,11 @@ def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec)
     """``dequantize(quantize(x))`` in the dtype of `x`, with gradients for `x` and `scale`."""
     scale = along_axis(scale, x, spec)
     offset = None if spec.symmetric else along_axis(zero_point.float(), x, spec)
+    values = x.float()
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
-        y: Tensor = _StraightThrough.apply(x.float(), scale, offset, spec)
+        y: Tensor = _StraightThrough.apply(values, scale, offset, spec)
     else:
-        y = _saturate(_round_(x.float() / scale, spec), offset, spec).mul_(scale)
+        y = _saturate(_round_(values / scale, values, spec), offset, spec).mul_(scale)
     return y.to(x.dtype)
 
 
@@ -85,11 +88,11 @@ def _broadcastable(
     return shaped(scale), shaped(zero_point)
 
 
-def _round_(steps: Tensor, spec: QuantSpec) -> Tensor:
-    """Round float32 `steps`, which may be overwritten."""
+def _round_(steps: Tensor, x: Tensor, spec: QuantSpec) -> Tensor:
+    """Round float32 `steps` in place. They have the signs of `x`."""
     if spec.rounding == "half_even":
         return steps.round_()
-    return steps.abs().add_(_ALMOST_HALF).floor_().copysign_(steps)
+    return steps.abs_().add_(_ALMOST_HALF).floor_().copysign_(x)
 
 
 def _saturate(steps: Tensor, offset: Tensor | None, spec: QuantSpec) -> Tensor:
@@ -97,6 +100,14 @@ def _saturate(steps: Tensor, offset: Tensor | None, spec: QuantSpec) -> Tensor:
     if offset is None:
         return steps.clamp(spec.qmin - middle(spec), spec.qmax - middle(spec))
     return (steps + offset).clamp_(spec.qmin, spec.qmax).sub_(offset)
+
+
+def _nothing_clips(steps: Tensor, spec: QuantSpec) -> bool:
+    """A shortcut for weights, whose scales mostly span them: it saves half of the passes."""
+    if spec.axis is None or not spec.symmetric or not readable(steps):
+        return False
+    limit = spec.qmax - middle(spec)
+    return float(steps.amax()) <= limit and float(steps.amin()) >= -limit
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -113,22 +124,28 @@ class _StraightThrough(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, offset: Tensor | None, spec: QuantSpec
     ) -> Tensor:
-        rounded = _round_(x / scale, spec)
-        steps = _saturate(rounded, offset, spec)
-        # Judged after rounding, so that an ulp cannot cost the greatest weight its gradient.
-        inside = rounded.eq_(steps)
-        slope = None
+        steps, inside = _round_(x / scale, x, spec), None
+        if not _nothing_clips(steps, spec):
+            # Judged after rounding, so that an ulp cannot cost the greatest weight its gradient.
+            rounded, steps = steps, _saturate(steps, offset, spec)
+            inside = rounded.eq_(steps)
+        error = None  # Minus the slope of the output over the scale.
         if ctx.needs_input_grad[1]:
-            # The clamp keeps an infinite value from turning into NaN where `inside` is 0.
-            slope = steps - (x / scale).clamp_(-512, 512).mul_(inside)
-        ctx.save_for_backward(inside.bool().to(torch.uint8), slope)
+            error = x / scale
+            if inside is not None:  # The clamp keeps an infinite value from turning into NaN.
+                error.clamp_(-512, 512).mul_(inside)
+            error.sub_(steps)
+        ctx.save_for_backward(None if inside is None else inside.bool().to(torch.uint8), error)
         ctx.scale_shape = scale.shape
         # Compiled by torch 2.11, an output that was written in place gets a gradient of zero.
         return steps * scale if torch.compiler.is_compiling() else steps.mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
-        inside, slope = ctx.saved_tensors
-        for_x = grad * inside if ctx.needs_input_grad[0] else None
-        for_scale = None if slope is None else _dense(grad * slope).sum_to_size(ctx.scale_shape)
+        inside, error = ctx.saved_tensors
+        for_x = for_scale = None
+        if ctx.needs_input_grad[0]:
+            for_x = grad if inside is None else grad * inside
+        if error is not None:
+            for_scale = -_dense(grad * error).sum_to_size(ctx.scale_shape)
         return for_x, for_scale, None, None

@@ -13,7 +13,8 @@ from ._foreign import checked_qparams, spec_of
 from ._minmax import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver
 from ._onnx import export_format, quantize_dequantize
 from ._protocols import Observer
-from ._range import RangeObserver, check_dense, readable
+from ._range import RangeObserver, check_dense
+from ._readable import readable
 from ._replay import Replay, recomputing, snapshot
 from ._spec import LEAST_SCALE, QuantSpec
 from ._stateful import Stateful

@@ -13,7 +13,8 @@ from torch import Tensor
 from ._bins import Bins, Distribution, percentile_range
 from ._kl import least_divergence_range
 from ._mse import least_error_qparams
-from ._range import Batch, RangeObserver, in_memory_order, readable
+from ._range import Batch, RangeObserver, in_memory_order
+from ._readable import readable
 from ._spec import QuantSpec, qparams_from_range
 
 Method = Literal["mse", "percentile", "kl", "max"]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ._arithmetic import channel_count
 from ._errors import NonFiniteError, NotObservedError, ObserverError
+from ._readable import readable
 from ._spec import QuantSpec, qparams_from_range
 from ._stateful import Stateful
 
@@ -27,11 +28,6 @@ class Batch(NamedTuple):
     high: Tensor
     finite: Tensor | None
     mask_level: float | None
-
-
-def readable(x: Tensor) -> bool:
-    """Whether Python can look at values like `x` without stalling a device or breaking a graph."""
-    return x.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
 def _mask_level(dtype: torch.dtype) -> float:

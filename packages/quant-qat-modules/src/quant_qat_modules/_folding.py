@@ -168,7 +168,9 @@ class FoldingLayer(ConvLayer):
         # float filter gives gamma the gradient with which it can leave 0.
         vanished = factor.abs() < _LEAST_FACTOR
         restored = rounded * factor.reciprocal().masked_fill(vanished, 0)
-        return restored.addcmul(filters, vanished.to(factor.dtype)).to(filters.dtype)
+        if not vanished.is_cpu or torch.compiler.is_compiling() or vanished.any():
+            restored = restored.addcmul(filters, vanished.to(factor.dtype))
+        return restored.to(filters.dtype)
 
     def _migrate(self, state_dict: dict[str, Any], prefix: str) -> bool:
         keys = ((prefix + old, prefix + new) for old, new in _RENAMED.items())
