@@ -1,5 +1,9 @@
+import json
 import os
+import subprocess
+import sys
 
+import pytest
 from hypothesis import settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Tests also run ONNX Runtime themselves.
@@ -7,3 +11,17 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Tests also run ONNX Runti
 # Seeded, so that a failure repeats. No deadline, since test machines are noisy.
 settings.register_profile("workspace", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("workspace")
+
+
+@pytest.fixture(scope="session")
+def in_two_processes(tmp_path_factory):
+    """Runs ``script FOLDER *arguments`` under torchrun, and reads each FOLDER/<rank>.json."""
+
+    def run(script, *arguments):
+        folder = tmp_path_factory.mktemp("torchrun")
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        subprocess.run([*torchrun, *loopback, script, folder, *arguments], check=True, timeout=300)
+        return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+    return run

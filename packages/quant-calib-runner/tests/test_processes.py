@@ -1,9 +1,6 @@
 """Two real processes under torchrun, against one."""
 
-import json
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -21,13 +18,8 @@ def backend(request):
 
 
 @pytest.fixture(scope="module")
-def results(backend, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(backend)
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    script = [two_processes.__file__, folder, backend]
-    subprocess.run([*torchrun, *loopback, *script], check=True, timeout=300)
-    first, second = (json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1))
+def results(backend, in_two_processes):
+    first, second = in_two_processes(two_processes.__file__, backend)
     return {name: (first[name], second[name]) for name in first}
 
 

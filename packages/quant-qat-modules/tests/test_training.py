@@ -1,9 +1,6 @@
 """The layers under what training does to a model."""
 
 import copy
-import json
-import subprocess
-import sys
 
 import onnx
 import onnxruntime
@@ -89,11 +86,8 @@ def test_sync_batch_norm_can_take_the_place_of_the_folded_one():
     assert torch.equal(converted(images(0)), model(images(0)))
 
 
-def test_scales_stay_equal_in_two_processes(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*torchrun, *loopback, training_job.__file__, tmp_path], check=True, timeout=300)
-    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1))
+def test_scales_stay_equal_in_two_processes(in_two_processes):
+    first, second = in_two_processes(training_job.__file__)
     for mode, steps in first.items():
         # Uncalibrated, each process has only its own batch to go by in the first step.
         assert steps[1:] == second[mode][1:]

@@ -26,9 +26,10 @@ class Checkpoint:
         self._checksum = 0
         self._saved_at = time.monotonic()
 
-    def resume(self, batches: Iterator[tuple[int, Any]], fresh: Tally) -> Tally:
+    def resume(self, batches: Iterator[tuple[int, Any]]) -> Tally:
         """Load the saved statistics, if any, and pass over the batches that they came from."""
         if not self._path.exists():
+            fresh = Tally()
             self.save(fresh)  # A path that cannot be written should fail now, not in an hour.
             return fresh
         try:

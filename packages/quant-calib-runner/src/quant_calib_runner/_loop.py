@@ -39,7 +39,7 @@ class Loop:
         listeners: Sequence[Callable[[Progress], object]],
     ) -> Tally:
         with only_observing(self._model, self._sites), self._watch.attached():
-            tally = checkpoint.resume(batches, Tally()) if checkpoint else Tally()
+            tally = checkpoint.resume(batches) if checkpoint else Tally()
             self._watch.reached.update(tally.reached)
             whole = True  # Whether the statistics hold whole batches only.
             try:

@@ -110,10 +110,6 @@ def _nothing_clips(steps: Tensor, spec: QuantSpec) -> bool:
     return float(steps.amax()) <= limit and float(steps.amin()) >= -limit
 
 
-def _dense(x: Tensor) -> Tensor:
-    return x.to_dense() if x.is_sparse else x  # Embeddings can have sparse gradients.
-
-
 class _StraightThrough(torch.autograd.Function):
     """Rounding counts as the identity (Esser et al. 2020, "Learned Step Size Quantization", eq. 3).
 
@@ -146,6 +142,6 @@ class _StraightThrough(torch.autograd.Function):
         for_x = for_scale = None
         if ctx.needs_input_grad[0]:
             for_x = grad if inside is None else grad * inside
-        if error is not None:
-            for_scale = -_dense(grad * error).sum_to_size(ctx.scale_shape)
+        if error is not None:  # Embeddings can have sparse gradients.
+            for_scale = -(grad * error).to_dense().sum_to_size(ctx.scale_shape)
         return for_x, for_scale, None, None

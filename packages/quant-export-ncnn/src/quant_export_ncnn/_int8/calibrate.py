@@ -5,13 +5,20 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 
-from quant_observers import NonFiniteError, QConfig, Quantizer
+from quant_observers import NonFiniteError, Observer, QConfig, Quantizer
 
 from .._data.fitting import Sample
 from .._float_model import FloatModel
 from .._ncnn.graph import Layer
 from .._runtime.client import Net
 from .flow import origin
+
+
+def only_observing(made: Observer) -> Observer:
+    """A config may make quantizers, whose rounded output is of no use here."""
+    if isinstance(made, Quantizer):
+        made.enable_fake_quant(False)
+    return made
 
 
 def calibrate(
@@ -23,10 +30,7 @@ def calibrate(
 ) -> dict[str, float]:
     """The size of one input step for each layer, by name, unless its input was always zero."""
     sources = {layer.name: origin(model.graph, layer.inputs[0]) for layer in layers}
-    observers = {blob: qconfig.activation() for blob in sources.values()}
-    for observer in observers.values():
-        if isinstance(observer, Quantizer):
-            observer.enable_fake_quant(False)
+    observers = {blob: only_observing(qconfig.activation()) for blob in sources.values()}
     alive = set()
     jobs = ((sample, model.feed(sample), sample.name) for sample in samples)
     for sample, blobs in net.stream(jobs, model.graph.in_order([*observers, *model.output_blobs])):

@@ -2,5 +2,5 @@
 
 from quant_observers import get_qconfig
 
-INT8 = get_qconfig("ncnn").activation_spec
-INT8_PER_CHANNEL = get_qconfig("ncnn").weight_spec
+_NCNN = get_qconfig("ncnn")
+INT8, INT8_PER_CHANNEL = _NCNN.activation_spec, _NCNN.weight_spec

@@ -13,6 +13,7 @@ from quant_observers import QConfig, quantize
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
+from .calibrate import only_observing
 from .flow import never_negative
 from .grids import INT8_PER_CHANNEL
 from .headroom import INT32_LIMIT, winograd_safe_steps, worst_sums
@@ -78,7 +79,7 @@ def make_plan(
 
 def _quantize(layer: Layer, input_step: float, unsigned: bool, qconfig: QConfig) -> Int8Layer:
     filters = torch.from_numpy(w.filters(layer))
-    observer = qconfig.weight()
+    observer = only_observing(qconfig.weight())
     observer(filters)
     full = observer.calculate_qparams()[0].clamp(min=_LEAST_STEP / input_step)
     safe = winograd_safe_steps(filters, full, unsigned) if w.may_use_winograd(layer) else full
