@@ -16,6 +16,7 @@ from quant_calib_runner import (
     calibrate,
     collect_stats,
     compute_amax,
+    disable_calibration,
     load_stats,
     save_stats,
 )
@@ -42,6 +43,9 @@ def test_a_run_goes_on_from_saved_statistics(saved):
 def test_saved_statistics_serve_another_method_and_grid_without_data(saved):
     options = {"method": "kl", "activation_bits": 4, "weight_bits": 4}
     load_stats(model := Net(**options), saved)
+    compute_amax(model)
+    disable_calibration(model)
+    model(batches()[0])  # The weights' quantizers take their ranges from the weights.
     assert scales(compute_amax(model)) == scales(calibrate(Net(**options), batches()[:2]).ranges)
 
 

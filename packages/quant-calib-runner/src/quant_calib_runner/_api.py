@@ -13,7 +13,7 @@ from ._collect import Options, collect
 from ._errors import warn
 from ._loop import Forward
 from ._report import CalibrationReport, Progress, QuantizerRange
-from ._sites import find_sites, unwrap
+from ._sites import Sites, unwrap
 
 
 def calibrate(
@@ -37,7 +37,7 @@ def calibrate(
     This is `collect_stats`, `compute_amax` and `disable_calibration`, and the arguments are theirs.
     Unlike `collect_stats`, it forgets earlier statistics unless ``reset=False``.
     """
-    sites = find_sites(model)
+    sites = Sites(model)
     choice = Choice(sites, method, percentile, unreached)
     options = Options(
         num_batches=num_batches,
@@ -104,7 +104,7 @@ def collect_stats(
         distributed=distributed,
         shard=shard,
     )
-    return collect(unwrap(model), find_sites(model), data, options).progress
+    return collect(unwrap(model), Sites(model), data, options).progress
 
 
 def compute_amax(
@@ -124,7 +124,7 @@ def compute_amax(
         percentile: For ``method="percentile"``.
         unreached: Whether a quantizer that saw no data is an error, or is switched off.
     """
-    return Choice(find_sites(model), method, percentile, unreached).apply()
+    return Choice(Sites(model), method, percentile, unreached).apply()
 
 
 def disable_calibration(model: nn.Module) -> None:
@@ -132,6 +132,6 @@ def disable_calibration(model: nn.Module) -> None:
 
     A quantizer that is `for_weight` needs no calibration, and goes on following its weight.
     """
-    for site in find_sites(model):
+    for site in Sites(model):
         if site.quantizer is not None and not site.for_weight:
             site.quantizer.enable_observer(False)

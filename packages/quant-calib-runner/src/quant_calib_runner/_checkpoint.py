@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import islice
 from pathlib import Path
@@ -12,14 +12,14 @@ from . import _files
 from ._batches import fingerprint
 from ._errors import CalibrationError
 from ._peers import Peers
-from ._sites import Site
+from ._sites import Sites
 from ._tally import Tally
 
 _SECONDS_BETWEEN_SAVES = 60.0
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str], sites: Sequence[Site], peers: Peers) -> None:
+    def __init__(self, path: str | os.PathLike[str], sites: Sites, peers: Peers) -> None:
         self._path, self._sites = Path(path), sites
         if peers.count > 1:
             self._path = self._path.with_stem(f"{self._path.stem}-{peers.rank}-of-{peers.count}")

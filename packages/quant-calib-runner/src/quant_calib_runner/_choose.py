@@ -1,6 +1,6 @@
 """From collected statistics to the scales in use."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,7 +11,7 @@ from quant_observers import FakeQuantize, HistogramObserver, NotObservedError
 
 from ._errors import CalibrationError, listed, warn
 from ._report import QuantizerRange
-from ._sites import Site, undone_on_error
+from ._sites import Site, Sites, undone_on_error
 
 Method = Literal["mse", "percentile", "kl", "max"]
 Unreached = Literal["error", "float"]
@@ -22,7 +22,7 @@ DEFAULT_PERCENTILE = 99.99
 class Choice:
     """The arguments of `compute_amax`, checked before any data is read."""
 
-    sites: Sequence[Site]
+    sites: Sites
     method: Method | None
     percentile: float
     unreached: Unreached

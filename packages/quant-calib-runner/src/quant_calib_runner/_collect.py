@@ -15,7 +15,7 @@ from ._loop import Forward, Loop, devices_of
 from ._peers import Peers
 from ._report import Progress
 from ._sharding import require, take_shard
-from ._sites import Site, undone_on_error
+from ._sites import Site, Sites, undone_on_error
 from ._statistics import check_mergeable, differences, layout, merge_across
 from ._tally import Tally
 
@@ -39,9 +39,7 @@ class Options:
                 raise CalibrationError(f"{name}={value!r} must be a function, or None.")
 
 
-def collect(
-    model: nn.Module, sites: Sequence[Site], data: Iterable[Any], options: Options
-) -> Tally:
+def collect(model: nn.Module, sites: Sites, data: Iterable[Any], options: Options) -> Tally:
     peers = Peers(options.distributed, devices_of(model)[0])
     if peers.count > 1:
         _check_agreement(sites, options, peers)
@@ -73,6 +71,8 @@ def collect(
                 "nothing about the ranges. Check how the data is loaded."
             )
         if peers.count > 1:
+            sites.ask_for(tally.reached)
+            _check_agreement(sites, options, peers)
             merge_across(sites, peers)
     if checkpoint:
         checkpoint.remove()

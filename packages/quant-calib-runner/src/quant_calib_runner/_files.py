@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from ._errors import CalibrationError
-from ._sites import Site, find_sites, undone_on_error
+from ._sites import Site, Sites, undone_on_error
 from ._statistics import differences, gather, layout, scatter
 
 _FORMAT = "quant-calib-runner"
@@ -22,7 +22,7 @@ _VERSION = 1
 
 def save_stats(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write what the observers have collected. The file is replaced whole, or not at all."""
-    write(find_sites(model), Path(path))
+    write(Sites(model), Path(path))
 
 
 def load_stats(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -30,7 +30,7 @@ def load_stats(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
     Follow it with `collect_stats` to add more data, and with `compute_amax` to choose the scales.
     """
-    sites = find_sites(model)
+    sites = Sites(model)
     with undone_on_error(sites):
         read(sites, Path(path))
 
@@ -57,7 +57,7 @@ def write(sites: Sequence[Site], path: Path, **extra: object) -> None:
             partial.unlink()
 
 
-def read(sites: Sequence[Site], path: Path) -> dict[str, Any]:
+def read(sites: Sites, path: Path) -> dict[str, Any]:
     """Load the statistics into the sites, and return the header."""
     if not path.is_file():
         raise CalibrationError(f"There is no file {path}. Give the path that save_stats() wrote.")
@@ -73,6 +73,7 @@ def read(sites: Sequence[Site], path: Path) -> dict[str, Any]:
                 f"{path} has version {header['version']}, and this quant-calib-runner reads up to "
                 f"{_VERSION}. Upgrade it."
             )
+        sites.ask_for(header["observers"])
         if problems := differences(layout(sites), dict(header["observers"])):
             raise CalibrationError(
                 f"{path} is for another model: {problems}. Build the model as it was when the "

@@ -13,7 +13,7 @@ from ._calling import FIX, Caller, likely_inputs
 from ._checkpoint import Checkpoint
 from ._errors import CalibrationError, listed, warn
 from ._report import Progress
-from ._sites import Site, only_observing
+from ._sites import Sites, only_observing
 from ._tally import Tally
 from ._watch import Watch
 
@@ -27,7 +27,7 @@ def devices_of(model: nn.Module) -> list[torch.device]:
 
 
 class Loop:
-    def __init__(self, model: nn.Module, sites: Sequence[Site], forward: Forward | None) -> None:
+    def __init__(self, model: nn.Module, sites: Sites, forward: Forward | None) -> None:
         self._model, self._sites, self._forward = model, sites, forward
         self._caller, self._watch, self._devices = Caller(model), Watch(sites), devices_of(model)
         self._warned = False
@@ -40,6 +40,7 @@ class Loop:
     ) -> Tally:
         with only_observing(self._model, self._sites), self._watch.attached():
             tally = checkpoint.resume(batches) if checkpoint else Tally()
+            self._watch.hook_new_sites()
             self._watch.reached.update(tally.reached)
             whole = True  # Whether the statistics hold whole batches only.
             try:
@@ -85,6 +86,8 @@ class Loop:
             error.add_note(f"This happened in calibrating on {where}{how}")
             raise
         self._watch.check_output(output, where)
+        self._sites.refresh()
+        self._watch.reached.update(self._watch.hook_new_sites())  # Made by being reached.
         tally.reached = sorted(self._watch.reached)
         return samples
 

@@ -1,7 +1,7 @@
 """Finding a model's quantizers and observers, whoever wrote them."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -80,7 +80,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if compiled is None else unwrap(compiled)
 
 
-def find_sites(model: nn.Module) -> list[Site]:
+def _find_sites(model: nn.Module) -> list[Site]:
     """Each site once, under its first name."""
     sites: dict[int, Site] = {}
     for name, member in _members(unwrap(model), "", set()):
@@ -96,9 +96,37 @@ def find_sites(model: nn.Module) -> list[Site]:
     return list(sites.values())
 
 
+class Sites(Sequence[Site]):
+    """The sites of a model, which may gain more as its data takes new branches."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._sites = unwrap(model), _find_sites(model)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._sites[index]
+
+    def __len__(self) -> int:
+        return len(self._sites)
+
+    def refresh(self) -> None:
+        self._sites = _find_sites(self._model)
+
+    def ask_for(self, names: Iterable[str]) -> None:
+        """Have the model make the sites that it made in another run or process, if it can."""
+        for name in sorted(set(names) - {site.name for site in self}):
+            module: nn.Module | None = self._model
+            while module is not None and not hasattr(module, "make_quantizer"):
+                first, _, name = name.partition(".")
+                module = module._modules.get(first)
+            if module is not None:
+                module.make_quantizer(name)  # type: ignore[operator]
+        self.refresh()
+
+
 @contextmanager
-def undone_on_error(sites: Sequence[Site]) -> Iterator[None]:
+def undone_on_error(sites: Sites) -> Iterator[None]:
     """Put back the statistics and scales, so that a failure leaves the model as it was."""
+    known = {site.name for site in sites}
     modules = [site.member for site in sites if isinstance(site.member, nn.Module)]
     states = [copy.deepcopy(module.state_dict()) for module in modules]
     try:
@@ -106,15 +134,22 @@ def undone_on_error(sites: Sequence[Site]) -> Iterator[None]:
     except BaseException:
         for module, state in zip(modules, states, strict=True):
             module.load_state_dict(state)
+        sites.refresh()
+        for site in sites:
+            if site.name not in known:
+                site.reset()
         raise
 
 
 @contextmanager
-def only_observing(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
+def only_observing(model: nn.Module, sites: Sites) -> Iterator[None]:
     """Eval mode, no gradients and no quantization; each module's own state comes back after."""
     modes = [(module, module.training) for module in model.modules()]
     quantizers = [site.quantizer for site in sites if site.quantizer is not None]
-    switches = [(q, bool(q.observer_enabled), bool(q.fake_quant_enabled)) for q in quantizers]
+    switches = {id(q): (bool(q.observer_enabled), bool(q.fake_quant_enabled)) for q in quantizers}
+    any_observed = any(
+        s.quantizer.observer_enabled for s in sites if s.quantizer is not None and not s.for_weight
+    )
     try:
         model.eval()
         for quantizer in quantizers:
@@ -124,9 +159,14 @@ def only_observing(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for quantizer, observing, quantizing in switches:
-            quantizer.enable_observer(observing)
-            quantizer.enable_fake_quant(quantizing)
+        sites.refresh()
+        any_rounded = any(quantizing for _, quantizing in switches.values())
+        for site in sites:
+            if site.quantizer is not None:
+                usual = (any_observed or site.for_weight, any_rounded)  # For one that is new.
+                observing, quantizing = switches.get(id(site.quantizer), usual)
+                site.quantizer.enable_observer(observing)
+                site.quantizer.enable_fake_quant(quantizing)
         for module, training in modes:  # Parents come first.
             if module.training != training:
                 module.train(training)

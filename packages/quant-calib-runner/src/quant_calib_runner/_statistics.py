@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import safetensors.torch
 from torch import Tensor, nn
 
-from quant_observers import HistogramObserver, ObserverError
+from quant_observers import HistogramObserver, ObserverError, PerChannelMinMaxObserver
 
 from ._errors import CalibrationError, listed
 from ._peers import Peers
@@ -86,9 +86,11 @@ def _part(site: Site, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _kind(site: Site) -> str:
-    # One histogram serves every method and grid.
-    kind = (
-        HistogramObserver if isinstance(site.observer, HistogramObserver) else type(site.observer)
-    )
+    # One histogram serves every method and grid, and a weight's extremes are taken anew anyway.
+    kind = type(site.observer)
+    if isinstance(site.observer, HistogramObserver):
+        kind = HistogramObserver
+    elif site.for_weight and isinstance(site.observer, PerChannelMinMaxObserver):
+        kind = PerChannelMinMaxObserver
     axis = getattr(getattr(site.observer, "spec", None), "axis", None)
     return kind.__name__ + ("" if axis is None else f"(axis={axis})")

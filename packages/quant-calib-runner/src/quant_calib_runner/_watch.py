@@ -28,15 +28,22 @@ class Watch:
         self.reached = {site.name for site in sites if not isinstance(site.member, nn.Module)}
         self._peaks: list[tuple[Site, Tensor]] = []
         self._entered: Site | None = None
+        self._hooks, self._hooked = ExitStack(), set[str]()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for site in self._sites:
-                if isinstance(module := site.member, nn.Module):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(self._in, site)))
-                    hooks.enter_context(module.register_forward_hook(self._out))
+        with self._hooks:
+            self.hook_new_sites()
             yield
+
+    def hook_new_sites(self) -> list[str]:
+        new = [site for site in self._sites if site.name not in self._hooked]
+        for site in new:
+            self._hooked.add(site.name)
+            if isinstance(module := site.member, nn.Module):
+                self._hooks.enter_context(module.register_forward_pre_hook(partial(self._in, site)))
+                self._hooks.enter_context(module.register_forward_hook(self._out))
+        return [site.name for site in new]
 
     @contextmanager
     def batch(self, where: str, samples: int) -> Iterator[None]:
