@@ -49,7 +49,7 @@ class MultiheadAttention(QuantLayer, nn.MultiheadAttention):
             inputs = [x.transpose(0, 1) for x in inputs]
 
         mask = self._mask(inputs[0], inputs[1], attn_mask, key_padding_mask)
-        mixed, weights = self._attend(*self._project(inputs), mask=mask, need_weights=need_weights)
+        mixed, weights = self._attend(*self._heads(inputs), mask=mask, need_weights=need_weights)
         if weights is not None and average_attn_weights:
             weights = weights.mean(1)
 
@@ -61,6 +61,18 @@ class MultiheadAttention(QuantLayer, nn.MultiheadAttention):
         elif not self.batch_first:
             mixed = mixed.transpose(0, 1)
         return self.out_proj(mixed), weights
+
+    def project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """The three input projections, each ``[batch, tokens, embed_dim]``. For subclasses."""
+        weights = [self._quantized(name, weight) for name, weight in self._weights().items()]
+        if len(weights) == 1:
+            weights = list(weights[0].chunk(3))
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        inputs = zip(self._inputs(), (query, key, value), strict=True)
+        return [
+            functional.linear(self._quantized(name, x), weights[index], biases[index])
+            for index, (name, x) in enumerate(inputs)
+        ]
 
     def to_float(self) -> nn.Module:
         layer, projection = super().to_float(), self.get_submodule("out_proj")
@@ -80,18 +92,11 @@ class MultiheadAttention(QuantLayer, nn.MultiheadAttention):
         names = ("in_proj_weight",) if self._qkv_same_embed_dim else _SEPARATE
         return {name: getattr(self, name) for name in names}
 
-    def _project(self, inputs: list[Tensor]) -> list[Tensor]:
+    def _heads(self, inputs: list[Tensor]) -> list[Tensor]:
         """From ``[batch, tokens, features]`` to ``[batch, heads, tokens, head_dim]``."""
-        weights = [self._quantized(name, weight) for name, weight in self._weights().items()]
-        if len(weights) == 1:
-            weights = list(weights[0].chunk(3))
-        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         learned_tokens = (None, self.bias_k, self.bias_v)
         projected = []
-        for index, name in enumerate(self._inputs()):
-            x = functional.linear(
-                self._quantized(name, inputs[index]), weights[index], biases[index]
-            )
+        for index, x in enumerate(self.project(*inputs)):
             if (token := learned_tokens[index]) is not None:
                 x = torch.cat([x, token.to(x.dtype).expand(x.shape[0], 1, -1)], 1)
             if index and self.add_zero_attn:

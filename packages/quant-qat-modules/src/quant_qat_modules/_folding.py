@@ -181,10 +181,13 @@ class FoldingLayer(ConvLayer):
 
 
 def freeze_bn_stats(model: nn.Module) -> None:
-    """Freeze the statistics of every folding layer in `model`. It also suits `model.apply`."""
+    """Freeze the statistics of every BatchNorm in `model`, folded or not. It suits `apply`."""
     for module in model.modules():
         if isinstance(module, FoldingLayer):
             module.freeze_bn_stats()
+        for child in _separate_norms(module):
+            if _stay_frozen not in child._forward_pre_hooks.values():
+                child.register_forward_pre_hook(_stay_frozen)
 
 
 def update_bn_stats(model: nn.Module) -> None:
@@ -192,6 +195,22 @@ def update_bn_stats(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FoldingLayer):
             module.update_bn_stats()
+        for child in _separate_norms(module):
+            for key, hook in list(child._forward_pre_hooks.items()):
+                if hook is _stay_frozen:
+                    del child._forward_pre_hooks[key]
+                    child.train(module.training)
+
+
+def _separate_norms(parent: nn.Module) -> list[nn.Module]:
+    children = () if isinstance(parent, FoldingLayer) else parent.children()
+    return [child for child in children if isinstance(child, nn.modules.batchnorm._BatchNorm)]
+
+
+def _stay_frozen(norm: nn.Module, args: object) -> None:
+    """A hook, since `train()` would undo `eval()`."""
+    if norm.training:
+        norm.training = False
 
 
 def _per_filter(values: Tensor, filters: Tensor) -> Tensor:
