@@ -13,6 +13,7 @@ PACKAGES = {
     "quant-observers": [],
     "quant-qat-modules": ["quant-observers"],
     "quant-calib-runner": ["quant-observers"],
+    "quant-dbr": ["quant-observers", "quant-qat-modules"],
     "quant-export-ncnn": ["quant-observers"],
 }
 

@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "quant-observers": set(),
     "quant-qat-modules": {"quant-observers"},
     "quant-calib-runner": {"quant-observers"},
+    "quant-dbr": {"quant-observers", "quant-qat-modules"},
     "quant-export-ncnn": {"quant-observers"},
 }
 RUN_NOT_IMPORTED = {"quant-export-ncnn": {"pnnx"}}
@@ -84,7 +85,7 @@ def test_links_between_pages_lead_somewhere():
     assert [link for link in links if not link.exists()] == []
 
 
-@pytest.mark.parametrize("package", ["quant-observers", "quant-qat-modules", "quant-calib-runner"])
+@pytest.mark.parametrize("package", sorted(set(MAY_IMPORT) - {"quant-export-ncnn"}))
 def test_the_example_in_a_readme_runs(package):
     page = (ROOT / "packages" / package / "README.md").read_text()
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]

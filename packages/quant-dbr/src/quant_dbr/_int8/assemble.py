@@ -1,0 +1,51 @@
+"""Building a converted model out of a float one. `convert` and `load` both end here."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+
+from .._watch.handler import outside_of
+from .._watch.keys import Key, View
+from .fused import FoldedNorm, speed_up
+from .grid import Rounding
+from .handler import Converted
+from .layers import CONVERTED
+from .manifest import Manifest
+from .pending import Fusion
+from .stand_in import Source
+from .weight import Int8Weight
+
+
+def assemble(model: nn.Module, manifest: Manifest, weights: Sequence[Int8Weight]) -> None:
+    """In place."""
+    handler = Converted(model, manifest)
+    for entry in manifest.replaced:
+        parameter = model.get_parameter(entry.names[0])
+        parts = [(weights[number], View.parse(view)) for number, view in entry.parts]
+        shape = tuple(parameter.shape)
+        handler.sources.append(Source(entry.names, entry.replaced, parts, shape, parameter.dtype))
+    for unit in manifest.units:
+        if unit.is_layer:
+            module = model.get_submodule(unit.name)
+            module.__class__ = CONVERTED[type(module)]
+        elif key := Key.parse(unit.name):
+            module = handler.by_key[key] = nn.Module()
+            handler.add_module(unit.name, module)
+        for name, grid in unit.inputs.items():
+            module.add_module(f"{name}_quantizer", Rounding(grid))
+        for name, number in unit.weights.items():
+            module.add_module(f"{name}_int8", weights[number])
+        fusion = None if unit.fused is None else Fusion(len(unit.fused), unit.hands_on)
+        vars(module)["fusion"] = fusion
+    handler.place_stand_ins()
+    with torch.no_grad():
+        for path in manifest.norms:
+            FoldedNorm.take_over(model.get_submodule(path))
+    if any(unit.fused for unit in manifest.units):
+        for path, module in outside_of(model, manifest.closed):
+            if path not in manifest.closed:
+                speed_up(module)
+    layers = {unit.name for unit in manifest.units if unit.is_layer} | set(manifest.float_layers)
+    handler.install(layers, manifest.closed, eager=True)
+    model.eval().requires_grad_(False)

@@ -1,0 +1,1 @@
+"""The prepared model, which observes and simulates in float."""
