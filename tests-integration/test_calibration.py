@@ -1,20 +1,27 @@
 """The runner, the layers and the observers together, on models from other libraries."""
 
+import json
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torchvision
 import transformers
 from torch import nn
 
-from quant_calib_runner import CalibrationError, calibrate, collect_stats, compute_amax
-from quant_observers import SqnrMeter, get_qconfig
+from quant_calib_runner import (
+    CalibrationError,
+    calibrate,
+    collect_stats,
+    compute_amax,
+    load_stats,
+    save_stats,
+)
+from quant_dbr import prepare
+from quant_observers import get_qconfig
 from quant_qat_modules import ConvBn2d, Linear, switch_on_quantization
-
-
-def decibels(reference, actual):
-    meter = SqnrMeter()
-    meter.update(reference, actual)
-    return meter.db
+from real_data import decibels
 
 
 @pytest.fixture
@@ -101,3 +108,49 @@ def test_an_unreached_layer_is_left_wholly_float():
         compute_amax(model)
     compute_amax(model, unreached="float")
     assert torch.equal(model["spare"](x := torch.randn(5, 3)), model["spare"].to_float()(x))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.usual, self.rare = (nn.Parameter(torch.randn(4, 4)) for _ in range(2))
+
+    def forward(self, x):
+        return x @ (self.rare if x.mean() > 1 else self.usual)
+
+
+def branching():
+    torch.manual_seed(0)
+    return prepare(Branching(), {"": get_qconfig("ncnn")}, (torch.randn(9, 4),))
+
+
+def scales(ranges):
+    return {name: entry.scale.tolist() for name, entry in ranges.items()}
+
+
+def rare_last():
+    return list(torch.randn(2, 9, 4) + torch.tensor([0, 3])[:, None, None])
+
+
+def test_quantizers_that_appear_in_calibration_are_reported_and_saved(tmp_path):
+    model = branching()
+    expected = scales(calibrate(model, rare_last()).ranges)
+    assert len(expected) == 4
+    assert not any(
+        q.observer_enabled for n, q in model.named_modules() if n.endswith("input_quantizer")
+    )
+    save_stats(model, tmp_path / "stats")
+    load_stats(other := branching(), tmp_path / "stats")
+    assert scales(compute_amax(other)) == expected
+
+
+def test_a_quantizer_that_only_one_process_finds_reaches_both(in_two_processes):
+    assert in_two_processes(__file__) == [scales(calibrate(branching(), rare_last()).ranges)] * 2
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    report = calibrate(branching(), [rare_last()[rank]])
+    Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(scales(report.ranges)))
+    torch.distributed.destroy_process_group()

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from real_data import SHARED, needs_photos
+
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"
 PREPROCESSING = [
     *("--resize", "256", "--crop", "224"),
     *("--mean", "123.675,116.28,103.53", "--std", "58.395,57.12,57.375"),
 ]
-needs_photos = pytest.mark.skipif(not (SHARED / "photos").is_dir(), reason="no ../shared/photos")
 
 
 def python(*arguments):

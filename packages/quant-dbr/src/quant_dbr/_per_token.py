@@ -7,11 +7,16 @@ One scale for the whole tensor would leave the other tokens a handful of steps.
 import torch
 from torch import Tensor
 
-_LEAST_SCALE = 2.0**-126
+_LEAST_SCALE = torch.tensor(2.0**-126, dtype=torch.float32, device="cpu")
+
+
+def token_scales(x: Tensor, qmax: int) -> Tensor:
+    """For float32 values. The scales have 1 for their last dimension, and none is zero."""
+    return torch.add(_LEAST_SCALE, x.abs().amax(-1, True), alpha=1 / qmax)
 
 
 def token_steps(x: Tensor, qmax: int) -> tuple[Tensor, Tensor]:
-    """Whole float32 steps from zero, and their scales, which have 1 for their last dimension."""
+    """Whole float32 steps from zero, and their scales."""
     x = x.detach().float()
-    scales = x.abs().amax(-1, keepdim=True).div_(qmax).clamp_(min=_LEAST_SCALE)
+    scales = token_scales(x, qmax)
     return torch.div(x, scales).round_(), scales

@@ -234,10 +234,11 @@ class FakeQuantize(Stateful):
         self._resize(len(scale))
         self.observed_scale.copy_(scale)
         self.zero_point.copy_(zero_point)
-        self._has_scale, self._outdated = True, False
+        replaces, self._has_scale, self._outdated = self._has_scale, True, False
         # A weight stays observed: BatchNorm can move a folded one faster than a scale can learn.
         if self.log2_gain is not None and not self.for_weight:
-            self.log2_gain.detach().zero_()
+            if replaces:  # Before its first scale, other processes may have trained the gain.
+                self.log2_gain.detach().zero_()
             self.observer_enabled = False
 
     def _ensure_scale(self) -> None:

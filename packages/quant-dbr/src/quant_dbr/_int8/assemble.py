@@ -24,6 +24,8 @@ def assemble(model: nn.Module, manifest: Manifest, weights: Sequence[Int8Weight]
         parameter = model.get_parameter(entry.names[0])
         parts = [(weights[number], View.parse(view)) for number, view in entry.parts]
         shape = tuple(parameter.shape)
+        if any(view.of(parameter).shape != weight.values.shape for weight, view in parts):
+            raise LookupError(f"{entry.names[0]!r} has the wrong shape, {shape}.")
         handler.sources.append(Source(entry.names, entry.replaced, parts, shape, parameter.dtype))
     for unit in manifest.units:
         if unit.is_layer:

@@ -14,6 +14,7 @@ from .pending import Fusion, Job, Pending, Work, resolved
 from .weight import Int8Weight
 
 _LINEAR = Form()
+UNTRACKED = "the run has a way to write to a tensor without its version changing"
 
 
 def linear(
@@ -22,18 +23,19 @@ def linear(
     """Only with the `rows` of the weight from the first to before the second, if they are given."""
     with torch._C.DisableTorchFunction():
         x = resolved(x)
-        shape, values = x.shape, weight.values
+        shape = x.shape
+        values: Any = weight._buffers["values"]
         if 0 in shape or shape[-1:] != values.shape[1:] or x.device != values.device:
             values = values if rows is None else values[rows[0] : rows[1]]
             return functional.linear(x, values.to(x.dtype))  # Empty, or torch's own error.
-        q, scales = grid.integers(x.reshape(-1, shape[-1]))
+        q, scales = _integers(x, grid, shape[-1])
         kernel = weight.kernel(_LINEAR, rows)
         if scales is None:
             y = kernel(q, grid, weight.epilogue(bias, rows), None)
         else:
             y = kernel(q, grid, weight.epilogue(None, rows), None)
             y = y.mul_(scales) if bias is None else torch.addcmul(bias, y, scales, out=y)
-        y = y.view(*shape[:-1], -1)
+        y = y if len(shape) == 2 else y.view(*shape[:-1], -1)
         return y if x.dtype == torch.float32 else y.to(x.dtype)
 
 
@@ -53,7 +55,7 @@ def convolve(
         if type(x) is Work:
             q, dtype = x.on_grid(grid), torch.float32
         else:
-            q, dtype = grid.integers(x.detach() if x.requires_grad else x)[0], x.dtype
+            q, dtype = _integers(x, grid)[0], x.dtype
         if extra_padding:
             q = functional.pad(q, list(extra_padding), value=grid.zero_point)
         epilogue, shape = weight.epilogue(bias), q.shape
@@ -70,6 +72,21 @@ def convolve(
         if dtype != torch.float32:
             return job.run(q, epilogue).to(dtype)
         return Work(job, q, epilogue, fusion.steps)
+
+
+def _integers(x: Tensor, grid: Grid, features: int = 0) -> tuple[Tensor, Tensor | None]:
+    """In rows of so many `features`, if any. Kept, since several layers may read one input."""
+    run = CURRENT.run
+    # A tensor from inference mode does not tell whether it has been written to.
+    if run is None or x.is_inference() or UNTRACKED in run.notes:
+        return grid.integers(x.reshape(-1, features) if features else x)
+    state = (x._version, features, grid)
+    for tensor, known, integers in (recent := run.notes.get(Grid, ())):
+        if tensor is x and known == state:
+            return integers  # type: ignore[no-any-return]
+    integers = grid.integers(x.reshape(-1, features) if features else x)
+    run.notes[Grid] = ((x, state, integers), *recent[:1])
+    return integers
 
 
 def _job(q: Tensor, grid: Grid, weight: Int8Weight, form: Form, fusion: Fusion) -> Job:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quant_observers import FakeQuantize, QuantSpec, quantize
 
-from .._per_token import token_steps
+from .._per_token import token_scales, token_steps
 
 MIDDLE = 128
 _WHOLE = 1.5 * 2**23
@@ -43,17 +43,21 @@ class Grid:
 
     def integers(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """uint8, and the scales of the tokens if they have their own."""
-        if self.per_token or self.half_away or not x.is_cpu:
+        if self.half_away or not x.is_cpu:
             steps, scales = self._steps(x)
             # torch has no vectorised cast from float to a byte.
             return steps.add_(self.zero_point).to(torch.int32).to(torch.uint8), scales
+        x = x.detach() if x.requires_grad else x
+        x = x if x.dtype == torch.float32 else x.float()
+        scales = token_scales(x, self.qmax - MIDDLE) if self.per_token else None
+        steps = torch.div(x, _constant(self.scale) if scales is None else scales)
         # Added to a float whose last bit is worth 1, a value is rounded and lands in the low byte.
         odd = self.zero_point % 2  # It would send halves to the odd step, so it is added later.
-        steps = torch.div(x if x.dtype == torch.float32 else x.float(), _constant(self.scale))
         steps.add_(_constant(_WHOLE + self.zero_point - odd))
-        steps.clamp_(_WHOLE + self.qmin - odd, _WHOLE + self.qmax - odd)
+        if scales is None:
+            steps.clamp_(_WHOLE + self.qmin - odd, _WHOLE + self.qmax - odd)
         q = steps.view(torch.int32).to(torch.uint8)
-        return q.add_(_constant(1, torch.uint8)) if odd else q, None
+        return q.add_(_constant(1, torch.uint8)) if odd else q, scales
 
     def rounded(self, x: Tensor) -> Tensor:
         steps, scales = self._steps(x)

@@ -17,16 +17,20 @@ from .._watch.ops import OPS, Call
 from .._watch.origin import origin
 from .._watch.rounding import run_rounded
 from .._watch.scope import Run
-from .compute import conv_form, convolve, linear, look_up, look_up_bags
+from .compute import UNTRACKED, conv_form, convolve, linear, look_up, look_up_bags
 from .manifest import VERSION, Manifest, check_version
 from .pending import as_tensor, resolved
 from .stand_in import Source, StandIn
 
 _VIEWS = {Tensor.view, Tensor.view_as, torch.view_as_complex}
+_DATA: Any = Tensor.data
+_ALIASES = {_DATA.__get__, _DATA.__set__, Tensor.numpy, Tensor.__array__}
 _BAG_OPTIONS = ("offsets", "mode", "per_sample_weights", "include_last_offset", "padding_idx")
 
 
 class Converted(Handler):
+    only = frozenset({*OPS, *_VIEWS, *_ALIASES})
+
     def __init__(self, root: nn.Module, manifest: Manifest) -> None:
         dtypes = [getattr(torch, name) for name in manifest.output_dtypes]
         super().__init__(root, manifest.requested, dtypes)
@@ -38,7 +42,9 @@ class Converted(Handler):
 
     def handle(self, run: Run, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if (op := OPS.get(func)) is None:
-            if self._reorders and func in _VIEWS:
+            if func in _ALIASES:
+                run.notes[UNTRACKED] = True
+            elif self._reorders:
                 return _view(func, args, kwargs)
             return func(*args, **kwargs)
         place = run.places[-1]

@@ -18,7 +18,8 @@ from .pending import Work, as_tensor
 class Int8Linear(nn.Linear):
     def forward(self: Any, input: Tensor) -> Tensor:
         parts = self._modules  # Much faster than by attribute.
-        return linear(input, parts["input_quantizer"].grid, parts["weight_int8"], self.bias)
+        grid, bias = parts["input_quantizer"].grid, self._parameters["bias"]
+        return linear(input, grid, parts["weight_int8"], bias)
 
 
 class _Conv:

@@ -1,6 +1,6 @@
 """The one module that a model gains. It is shown each call, and holds the functional sites."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -27,9 +27,11 @@ class Handler(nn.Module):
         requested: Which of add, mul and cat are looked at.
         output_dtypes: What the model's outputs are cast to: none, one for all, or one each.
         floats: Why each of the calls seen so far that stay float does.
+        only: The functions that it wants to be shown, if not all.
     """
 
     root: nn.Module
+    only: Container[Any] | None = None
 
     def __init__(
         self, root: nn.Module, requested: Collection[str], output_dtypes: Sequence[torch.dtype]

@@ -57,10 +57,13 @@ class Run(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        handler = self.places[-1].handler
+        if handler.only is not None and func not in handler.only:
+            return func(*args, **kwargs) if kwargs else func(*args)
         # torch lifts a mode during its call. A backward pass in there may run the model again.
         self.listening = False
         try:
-            return self.places[-1].handler.handle(self, func, args, kwargs or {})
+            return handler.handle(self, func, args, kwargs or {})
         finally:
             self.listening = True
 

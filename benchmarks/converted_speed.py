@@ -1,0 +1,96 @@
+"""Converted models beside float and torch's own int8, timed in turns.
+
+usage: python benchmarks/converted_speed.py [--device cuda] [--target x86_vnni]
+"""
+
+import argparse
+import copy
+import io
+import statistics
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.ao.quantization.quantize_fx
+import torchvision
+import transformers
+from torch import Tensor, nn
+
+from quant_calib_runner import calibrate
+from quant_dbr import convert, prepare
+from quant_observers import get_qconfig
+
+TORCH: Any = torch.ao.quantization  # It has no type annotations.
+SECONDS = 8
+
+
+def with_fx(model: nn.Module, x: Tensor) -> Any:
+    mapping = TORCH.get_default_qconfig_mapping("x86")
+    prepared = TORCH.quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (x,))
+    prepared(x)
+    return TORCH.quantize_fx.convert_fx(prepared)
+
+
+def with_dynamic(model: nn.Module, x: Tensor) -> Any:
+    return TORCH.quantize_dynamic(model, {nn.Linear})
+
+
+def cases() -> Iterator[tuple[str, nn.Module, list[Tensor], Any]]:
+    """The weights are random, which the kernels do not notice."""
+    images = [torch.randn(batch, 3, 224, 224) for batch in (1, 8)]
+    yield "ResNet-18", torchvision.models.resnet18(), images, with_fx
+    yield "MobileNetV2", torchvision.models.mobilenet_v2(), images, with_fx
+    bert: Any = transformers.AutoModelForSequenceClassification
+    texts = [torch.randint(1, 30000, shape) for shape in ((1, 32), (1, 128), (8, 128))]
+    yield "DistilBERT", bert.from_config(transformers.DistilBertConfig()), texts, with_dynamic
+
+
+def milliseconds(models: list[nn.Module], x: Tensor) -> list[float]:
+    def once(model: nn.Module) -> float:
+        start = time.perf_counter()
+        model(x)
+        if not x.is_cpu:
+            torch.accelerator.synchronize()
+        return 1000 * (time.perf_counter() - start)
+
+    turns: list[list[float]] = []
+    end = time.perf_counter() + SECONDS
+    while len(turns) < 8 or time.perf_counter() < end:
+        # The first call of each turn refills the caches that the model before it emptied.
+        turns.append([[once(model) for _ in range(2)][-1] for model in models])
+    return [statistics.median(times) for times in zip(*turns[1:], strict=True)]
+
+
+def size(model: nn.Module) -> int:
+    torch.save(model.state_dict(), file := io.BytesIO())
+    return file.tell()
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--target", default="x86")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    print("| Model | Input | Float | torch's int8 | Ours | Speed over torch's | Size |")
+    print("|---" * 7 + "|")
+    for name, model, inputs, peer in cases():
+        model, inputs = model.eval().to(arguments.device), [x.to(arguments.device) for x in inputs]
+        prepared = prepare(model, {"": get_qconfig(arguments.target)}, (inputs[0],))
+        calibrate(prepared, inputs[:1], progress=False)
+        ours = convert(prepared)
+        # torch's int8 runs on the CPU alone. Elsewhere the float model stands in its place.
+        theirs = peer(model, inputs[0]) if inputs[0].is_cpu else model
+        for x in inputs:
+            times = milliseconds([model, theirs, ours], x)
+            cells = [name, " x ".join(map(str, x.shape)), *(f"{ms:.1f} ms" for ms in times)]
+            cells += [f"{times[1] / times[2]:.2f}", f"{size(ours) / size(model):.3f}"]
+            print("|", " | ".join(cells), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()
