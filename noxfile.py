@@ -62,6 +62,14 @@ def integration(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def gpu(session: nox.Session) -> None:
+    """Run the tests that need CUDA. Without a GPU this fails."""
+    check = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no GPU.')"
+    uv_run(session, "python", "-c", check)
+    uv_run(session, "pytest", "-k", "cuda or nccl", *session.posargs)
+
+
+@nox.session(default=False)
 def demo(session: nox.Session) -> None:
     """Quantize a pretrained ResNet-18, and compare it with the float model."""
     uv_run(session, "python", "examples/resnet18.py", *session.posargs)

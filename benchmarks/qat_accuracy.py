@@ -139,7 +139,9 @@ def main() -> None:
         floats = [score(m, task, test) for m in (model, longer)]
         cells = []
         for learnable in (False, True):
-            qconfig = get_qconfig("ncnn", activation_bits=4, weight_bits=4, learnable=learnable)
+            qconfig = get_qconfig(
+                "ncnn", activation_bits=4, weight_bits=4, learnable=learnable, every_layer=True
+            )
             candidate = quantized(model, qconfig)
             calibrate(candidate, torch.split(training[0], BATCH), num_batches=16, progress=False)
             calibrated = score(candidate, task, test)

@@ -83,7 +83,7 @@ def test_an_op_with_a_weight(case, target, device):
     torch.manual_seed(0)
     model, *inputs = (x if x is None else x.to(device) for x in CASES[case]())
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        prepared, int8 = both(model.eval(), *inputs, config=get_qconfig(target))
+        prepared, int8 = both(model.eval(), *inputs, config=get_qconfig(target, every_layer=True))
         assert 25 < decibels(model(*inputs), prepared(*inputs)) < 70
         assert decibels(prepared(*inputs), int8(*inputs)) > 90
     assert set(precisions(int8).values()) == {"int8"}

@@ -286,7 +286,7 @@ def test_every_layer_left_float_has_a_reason(path, out):
     assert {x["onnx_nodes"][0]: x["float_reason"] for x in report["layers"]} == {
         "first": None,
         "starved": "its input was zero on every calibration sample",
-        "up": "ncnn has no int8 Deconvolution",
+        "up": "ncnn has no int8 Deconvolution, and as a convolution this one would not pay",
     }
 
 

@@ -101,8 +101,6 @@ def test_float_layers_with_arrays_of_their_own_come_through(path, out):
         "BatchNorm",
         "InstanceNorm",
         "MemoryData",
-        "Convolution1D",
         "LayerNorm",
-        "Gemm",
         "LSTM",
     }

@@ -292,10 +292,10 @@ def test_a_model_past_2_gib_is_refused_unread(path, out, samples):
         quantize(path, samples, out)
 
 
-def test_a_quantized_model_is_refused(path, out, samples):
+def test_a_model_that_computes_with_integers_is_refused(path, out, samples):
     toy = Toy()
-    y = toy.op("DequantizeLinear", toy.op("QuantizeLinear", toy.x, 0.1, name="q"), 0.1)
-    with pytest.raises(QuantizeError, match="already quantized: its node 'q'"):
+    y = toy.op("DequantizeLinear", *toy.op("DynamicQuantizeLinear", toy.x, name="q", outputs=3))
+    with pytest.raises(QuantizeError, match="integers: its node 'q'"):
         quantize(toy.save(path, toy.conv(y, 3, 4)), samples, out)
 
 

@@ -5,8 +5,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from quant_observers import FakeQuantize, get_qconfig
 
-MAX = get_qconfig("ncnn", method="max")
-COARSE = get_qconfig("ncnn", method="max", activation_bits=4, weight_bits=3)
+MAX = get_qconfig("ncnn", method="max", every_layer=True)
+COARSE = get_qconfig("ncnn", method="max", activation_bits=4, weight_bits=3, every_layer=True)
 
 
 def quantizers(model):

@@ -42,8 +42,16 @@ def test_every_kind_of_layer_comes_out_quantized_with_the_same_weights():
         layers = [getattr(nn, n)(2, 2, 1) for n in convs] + [getattr(nn, n)(4, 2) for n in others]
         return nn.ModuleList([*layers, nn.AdaptiveAvgPool2d(1), ImportedEarlier(2, 2, 1)])
 
-    with switch_on_quantization():
+    with pytest.warns(UserWarning, match="stays float") as caught, switch_on_quantization():
         model = build()
+    off = [
+        type(x).__name__
+        for x in model
+        if not any(q.fake_quant_enabled for q in x.children() if hasattr(q, "spec"))
+    ]
+    warned = ["Conv3d", "ConvTranspose3d", "Embedding", "EmbeddingBag", "LSTM", "GRU"]
+    assert [str(warning.message).split()[0] for warning in caught] == warned
+    assert off == [*warned, "AdaptiveAvgPool2d"]
     plain = build()
     assert list(map(type, model)) == [getattr(qat, type(layer).__name__) for layer in plain]
     torch.testing.assert_close(list(model.parameters()), list(plain.parameters()))

@@ -19,7 +19,7 @@ class Everything(nn.Module):
     def __init__(self, recurrent=True, **options):
         super().__init__()
         torch.manual_seed(0)
-        qconfig = get_qconfig("ncnn", **{"method": "moving_average", **options})
+        qconfig = get_qconfig("ncnn", every_layer=True, **{"method": "moving_average", **options})
         with qat.switch_on_quantization(qconfig=qconfig):
             self.down, self.up = qat.ConvBn2d(2, 4, 3), qat.ConvTransposeBn2d(4, 4, 2, 2, groups=2)
             self.pool, self.position = nn.AdaptiveAvgPool2d(2), nn.Embedding(4, 4)

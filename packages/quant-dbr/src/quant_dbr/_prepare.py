@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -153,7 +154,7 @@ def _quantize(handler: Prepared, stock: list[str]) -> None:
         layer = root.get_submodule(path)
         kind = original_class(layer)
         order = orders.get(path) or handler.index(parent_of(path), kind, path)
-        targets.append(handler.target(path, order))
+        targets.append(replace(handler.target(path, order), op=layer))
         qconfig, handler.layers[path] = handler.rules.resolve(targets[-1])
         if kind in layers.NO_INT8_FORM:
             handler.layers[path] = "it has no int8 form"

@@ -36,15 +36,15 @@ def _photo_option(text: str, *names: str, metavar: str | None = None) -> Any:
 
 @app.command()
 def quantize(
-    model: Annotated[Path, Argument(help="The float ONNX model.")],
+    model: Annotated[Path, Argument(help="The ONNX model, float or in Q/DQ form.")],
+    out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
     data: Annotated[
-        Path,
+        Path | None,
         Option(
             help="Calibration samples: a photo folder, a list file, an .npy, an .npz, "
-            "or a folder of those."
+            "or a folder of those. A Q/DQ model needs none."
         ),
-    ],
-    out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
+    ] = None,
     resize: Annotated[int | None, _photo_option("Scale the short side to this length.")] = None,
     crop: Annotated[str | None, _photo_option("Cut this from the centre.", metavar="N|H,W")] = None,
     letterbox: Annotated[

@@ -16,7 +16,8 @@ from ._float_model import FloatModel
 from ._interface import Port, Shape, format_shape, format_shapes
 from ._ncnn.files import write_graph
 from ._ncnn.graph import readers
-from ._ncnn.rewrite import rewrite
+from ._ncnn.rewrite import rewrite, streamline
+from ._ncnn.substitute import substitute
 from ._onnx import pnnx
 from ._onnx.origins import match_origins
 from ._onnx.reference import Reference
@@ -62,7 +63,9 @@ class Conversion:
         self.worst_sqnr_db = math.inf
         self.output_shapes: dict[str, Shape] = {}
         examples = [reference.feed(sample) for sample in (samples[0], *resized[:1])]
-        converted = pnnx.convert(source, examples if source.signature.free_axes else [])
+        is_plain = all(spec.dtype == "float32" for spec in source.signature.inputs)
+        declared = is_plain and not source.signature.free_axes
+        converted = pnnx.convert(source, [] if declared else examples)
         self.model = _build(runtime, source, converted, param)
         self.net = self.model.load(runtime)
         for sample in (*samples, *resized):
@@ -157,6 +160,11 @@ def _build(runtime: Runtime, source: Source, converted: pnnx.Output, param: Path
             "without them, and compute them in the application."
         )
 
+    origins = match_origins(graph, source.origins)
+    asked = source.requests.nodes if source.requests else {}
+    needed = [name for name, found in origins.items() if any(x.output in asked for x in found)]
+    graph = streamline(substitute(graph, needed))
+
     def port(blob: str, name: str) -> Port:
         if blob not in graph.producer:
             raise QuantizeError(
@@ -169,5 +177,4 @@ def _build(runtime: Runtime, source: Source, converted: pnnx.Output, param: Path
 
     inputs = [port(blob, spec.name) for blob, spec in specs.items()]
     outputs = [port(f"out{i}", name) for i, name in enumerate(source.signature.outputs)]
-    origins = match_origins(graph, source.origins)
     return FloatModel(graph, write_graph(graph, param), inputs, outputs, origins)

@@ -2,8 +2,9 @@
 
 import itertools
 import tempfile
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import cast
@@ -12,6 +13,7 @@ from quant_observers import get_qconfig
 
 from . import _report, _reporting
 from ._conversion import Conversion, convert
+from ._data import made_up
 from ._data.dataset import Data, Dataset
 from ._data.fitting import Sample
 from ._data.ncnn_calls import ncnn_calls
@@ -19,6 +21,7 @@ from ._data.preprocess import PhotoOptions, Preprocess, plan_preprocess
 from ._data.survey import Survey
 from ._errors import QuantizeError, file_errors
 from ._events import Events
+from ._int8.adopt import Adoption, adopt
 from ._int8.calibrate import calibrate
 from ._int8.lower import lower
 from ._int8.plan import Plan, make_plan
@@ -27,8 +30,9 @@ from ._int8.selection import float_reasons
 from ._int8.table import make_table
 from ._interface import Input
 from ._ncnn.files import write_graph
+from ._onnx.reference import Reference
 from ._onnx.signature import ShapeOption
-from ._onnx.source import load_source
+from ._onnx.source import Source, load_source
 from ._output import publish, require_writable
 from ._runtime.client import Runtime
 from ._verify import score_outputs, time_models
@@ -41,13 +45,19 @@ _POOR_SQNR_DB = 10.0
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Attributes:
+    data: It may be None for a Q/DQ model.
+    exported: What to call a PyTorch model, which must ship just as it was simulated.
+    """
+
     model: Path
-    data: Data
+    data: Data | None
     eval_data: Data | None
     out: Path
     photos: PhotoOptions
     shape: ShapeOption | None
     keep_float: Sequence[str]
+    exported: str | None = None
 
 
 def run_job(job: Job, events: Events) -> _report.Report:
@@ -75,12 +85,13 @@ class _Recipe:
 def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.Report:
     events.stage("Reading the model and data")
     source = load_source(job.model, job.shape, folder)
+    source = replace(source, path=Path(job.exported or job.model))
     signature = source.signature
     recipe = _Recipe(job.photos, signature.inputs, events)
-    data = Dataset(job.data, signature.inputs, recipe, events.warn)
+    data = _dataset(job, source, recipe, events)
     first, samples = _peek(data, _FLOAT_CHECK_SAMPLES)
     judged, judged_samples = data, None
-    if job.eval_data is not None:
+    if job.eval_data is not None and job.data is not None:
         judged = Dataset(job.eval_data, signature.inputs, recipe, events.warn, "eval_data")
         _, judged_samples = _peek(judged, 1)
     if not recipe.planned and (unused := job.photos.given()):
@@ -93,18 +104,26 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
     conversion = convert(runtime, source, first, folder / "float.param", events)
     model = conversion.model
 
-    events.stage("Calibrating", data.total)
+    events.stage("Taking the model's scales" if source.requests else "Calibrating", data.total)
     survey = Survey(signature.inputs)
-    plan = _plan(conversion, job.keep_float, survey.watching(events.count(samples)))
-    survey.require_variety(data.title)
+    samples = survey.watching(events.count(samples))
+    if source.requests:
+        adoption = adopt(model, source.requests, float_reasons(model, job.keep_float))
+        deque(samples, maxlen=0)
+    else:
+        adoption = Adoption(_plan(conversion, job.keep_float, samples))
+        survey.require_variety(data.title)
+    plan = adoption.plan
 
     events.stage("Checking each layer")
     layer_samples = survey.kept[:_LAYER_SAMPLES]
     runtime.restart()
-    findings = probe(runtime, model, plan, layer_samples, folder)
+    findings = probe(runtime, model, plan, layer_samples, folder, adoption.roundings)
     for name, finding in findings.items():
         if finding.miscomputed:
             plan.keep_float(name, "ncnn's int8 kernel gave a wrong result for it on this CPU")
+    if source.requests:
+        adoption.account_for(model, source.requests, bool(job.exported), events.warn)
     int8_param = write_graph(lower(model.graph, plan.int8), folder / "model.param")
     table = make_table(model.graph, plan)
     (folder / "model.table").write_bytes(table.text.encode())
@@ -112,26 +131,34 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
     events.stage("Verifying in ncnn", judged.total if judged_samples else len(survey.kept))
     runtime.restart()
     verified = events.count(conversion.checking(judged_samples or survey.kept))
-    scores = score_outputs(runtime, model, conversion.net, int8_param, verified)
+    simulation = Reference(runtime, source, source.simulation) if source.simulation else None
+    scores = score_outputs(runtime, model, conversion.net, int8_param, verified, simulation)
 
     events.stage("Timing")
     runtime.restart()
     float_seconds, int8_seconds = time_models(runtime, model, int8_param, survey.kept[0])
 
     outputs = _reporting.output_entries(signature, conversion, scores)
-    _warn_of_poor_results(conversion, plan, outputs, events)
+    _warn_of_poor_results(conversion, plan, [] if data.title == made_up.TITLE else outputs, events)
+    for output in outputs:
+        if (figure := output["qdq_sqnr_db"]) is not None and figure < _POOR_SQNR_DB:
+            events.warn(
+                f"On {judged.title}, the output {output['onnx_name']!r} has an SQNR of only "
+                f"{figure:.1f} dB against the Q/DQ model. Check it on real samples (--eval-data)."
+            )
     return _report.Report(
         format=_report.FORMAT,
         version=_report.VERSION,
         packages={name: version(name) for name in ("quant-export-ncnn", "ncnn", "pnnx")},
-        model=str(job.model),
+        model=str(source.path),
         inputs=_reporting.input_entries(signature, conversion, survey),
         outputs=outputs,
         preprocessing=cast(_report.Preprocessing, asdict(recipe.planned))
         if recipe.planned
         else None,
         ncnn_calls=ncnn_calls(recipe.planned) if recipe.planned else None,
-        calibration={"data": data.title, "samples": survey.count},
+        calibration=None if source.requests else {"data": data.title, "samples": survey.count},
+        qdq={"unrounded": source.requests.elsewhere} if source.requests else None,
         float_check={
             "samples": conversion.checked,
             "worst_sqnr_db": _reporting.decibels(conversion.worst_sqnr_db),
@@ -139,17 +166,34 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
         verification={
             "data": judged.title,
             "samples": scores["out0"].samples,
-            "used_in_calibration": judged is data,
+            "used_in_calibration": judged is data and not source.requests,
             "layer_samples": len(layer_samples),
         },
         size={
             "float_bytes": (folder / "float.bin").stat().st_size,
             "int8_bytes": (folder / "model.bin").stat().st_size,
         },
-        layers=_reporting.layer_entries(model, plan, findings, table),
+        layers=_reporting.layer_entries(model, plan, findings, table, adoption.differences),
         warnings=list(events.warnings),
         timing={"float_ms": 1000 * float_seconds, "int8_ms": 1000 * int8_seconds},
     )
+
+
+def _dataset(job: Job, source: Source, recipe: _Recipe, events: Events) -> Dataset:
+    inputs, data, title = source.signature.inputs, job.data, "data"
+    if data is None and not source.requests:
+        raise QuantizeError(
+            f"{source.path} is a float model, so its scales must be calibrated. Give --data, with "
+            "a hundred samples like those that it will see."
+        )
+    if data is None and job.eval_data is not None:
+        data, title = job.eval_data, "eval_data"
+    if data is None:
+        if job.photos.given():
+            recipe()  # For the report, and for `run`.
+        ranges = source.requests.input_ranges if source.requests else {}
+        data, title = made_up.made_up(inputs, ranges), made_up.TITLE
+    return Dataset(data, inputs, recipe, events.warn, title)
 
 
 def _peek(data: Dataset, count: int) -> tuple[list[Sample], Iterator[Sample]]:

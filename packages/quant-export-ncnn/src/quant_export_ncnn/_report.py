@@ -29,6 +29,7 @@ class InputEntry(Port):
 class OutputEntry(Port):
     sqnr_db: float
     agreement_percent: float | None
+    qdq_sqnr_db: float | None
 
 
 class LayerEntry(TypedDict):
@@ -43,6 +44,8 @@ class LayerEntry(TypedDict):
     winograd_off: bool
     narrowed_filters: int
     table_difference: str | None
+    qdq_difference: str | None
+    qdq_sqnr_db: float | None
 
 
 class Preprocessing(TypedDict):
@@ -64,6 +67,10 @@ class Samples(TypedDict):
 class Verification(Samples):
     used_in_calibration: bool
     layer_samples: int
+
+
+class Qdq(TypedDict):
+    unrounded: list[str]
 
 
 class FloatCheck(TypedDict):
@@ -92,7 +99,8 @@ class Report(TypedDict):
     outputs: list[OutputEntry]
     preprocessing: Preprocessing | None
     ncnn_calls: dict[str, list[str]] | None
-    calibration: Samples
+    calibration: Samples | None
+    qdq: Qdq | None
     float_check: FloatCheck
     verification: Verification
     size: Size

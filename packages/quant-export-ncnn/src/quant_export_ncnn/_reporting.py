@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from quant_observers import SqnrMeter
+
 from ._conversion import Conversion
 from ._data.survey import Survey
 from ._float_model import FloatModel
@@ -17,6 +19,10 @@ _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
 def decibels(value: float) -> float:
     return round(min(max(value, -_MOST_DB), _MOST_DB), 2)
+
+
+def _measured(meter: SqnrMeter) -> float | None:
+    return decibels(meter.db) if meter.signal or meter.noise else None
 
 
 def input_entries(signature: Signature, conversion: Conversion, survey: Survey) -> list[InputEntry]:
@@ -52,13 +58,18 @@ def output_entries(
             ncnn_drops_axis=port.batch_axis,
             sqnr_db=decibels(scores[port.blob].meter.db),
             agreement_percent=scores[port.blob].agreement,
+            qdq_sqnr_db=_measured(scores[port.blob].simulated),
         )
         for name, port in zip(signature.outputs, conversion.model.outputs, strict=True)
     ]
 
 
 def layer_entries(
-    model: FloatModel, plan: Plan, findings: Mapping[str, Finding], table: Table
+    model: FloatModel,
+    plan: Plan,
+    findings: Mapping[str, Finding],
+    table: Table,
+    differences: Mapping[str, str],
 ) -> list[LayerEntry]:
     entries = []
     for layer in model.graph:
@@ -78,6 +89,8 @@ def layer_entries(
                 winograd_off=chosen is not None and chosen.winograd_off,
                 narrowed_filters=chosen.narrowed if chosen else 0,
                 table_difference=table.differences.get(layer.name),
+                qdq_difference=differences.get(layer.name),
+                qdq_sqnr_db=_measured(findings[layer.name].asked) if chosen else None,
             )
         )
     return entries

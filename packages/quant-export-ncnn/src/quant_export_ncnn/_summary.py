@@ -18,6 +18,7 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Speed": _speed(report),
         "Layers": _layers(report),
         "Worst layers": _worst_layers(report),
+        "Not as asked": _differences(report),
         "Left float": _float_layers(report),
     }
     return [
@@ -53,9 +54,11 @@ def _accuracy(report: Report) -> Iterator[str]:
         line = f"{entry['ncnn_name']} = {entry['onnx_name']}, SQNR {entry['sqnr_db']:.1f} dB"
         if entry["agreement_percent"] is not None:
             line += f", top-1 agreement {entry['agreement_percent']:.1f}%"
+        if entry["qdq_sqnr_db"] is not None:
+            line += f"; {entry['qdq_sqnr_db']:.1f} dB against the Q/DQ model"
         yield line
     used, calibration = report["verification"], report["calibration"]
-    if used["used_in_calibration"]:
+    if calibration and used["used_in_calibration"]:
         yield (
             f"int8 against float, on {used['samples']} of the {calibration['samples']} calibration "
             "samples (--eval-data takes others)"
@@ -105,9 +108,18 @@ def _worst_layers(report: Report) -> Iterator[str]:
         yield f"{sqnr:.1f} dB  {_name(layer)}"
     if worst:
         yield (
-            f"each alone, on {report['verification']['layer_samples']} calibration samples; "
+            f"each alone, on {report['verification']['layer_samples']} samples; "
             f"to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
         )
+
+
+def _differences(report: Report) -> Iterator[str]:
+    for layer in report["layers"]:
+        if difference := layer["qdq_difference"]:
+            figure = "" if layer["qdq_sqnr_db"] is None else f"{layer['qdq_sqnr_db']:.1f} dB  "
+            yield f"{figure}{_name(layer)}: {difference}"
+    if report["qdq"] and (count := len(report["qdq"]["unrounded"])):
+        yield f"{count} rounded tensors also go to layers that take floats; report.json names them"
 
 
 def _float_layers(report: Report) -> Iterator[str]:

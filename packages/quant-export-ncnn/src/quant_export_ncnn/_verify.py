@@ -13,12 +13,14 @@ from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._float_model import FloatModel
 from ._ncnn.graph import Array
+from ._onnx.reference import Reference
 from ._runtime.client import Net, Runtime
 
 
 @dataclass
 class OutputScore:
     meter: SqnrMeter = field(default_factory=SqnrMeter)
+    simulated: SqnrMeter = field(default_factory=SqnrMeter)  # Against the Q/DQ model.
     samples: int = 0
     _same_choice: int = 0
     _always_scores: bool = True
@@ -36,7 +38,12 @@ class OutputScore:
 
 
 def score_outputs(
-    runtime: Runtime, model: FloatModel, float_net: Net, int8_param: Path, samples: Iterable[Sample]
+    runtime: Runtime,
+    model: FloatModel,
+    float_net: Net,
+    int8_param: Path,
+    samples: Iterable[Sample],
+    simulation: Reference | None,
 ) -> dict[str, OutputScore]:
     """By output blob. The int8 model runs with ncnn's default options, as it will for users."""
     int8_net = runtime.load_ncnn(int8_param, "the int8 model")
@@ -56,6 +63,11 @@ def score_outputs(
                     "logarithm or root."
                 )
             score.update(expected[blob], actual[blob])
+        for port, wanted in zip(
+            model.outputs, simulation.run(sample) if simulation else (), strict=False
+        ):
+            shipped = port.from_ncnn(actual[port.blob], wanted.shape)
+            scores[port.blob].simulated.update(torch.from_numpy(wanted), torch.from_numpy(shipped))
     return scores
 
 

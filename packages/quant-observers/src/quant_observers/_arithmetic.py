@@ -22,7 +22,7 @@ def quantize(
     """
     scale, zero_point = _broadcastable(x, scale, zero_point, spec)
     x = x.detach().float()
-    q = _round_(x / scale, x, spec).add_(zero_point)
+    q = _nearest(x, scale, spec).add_(zero_point)
     return q.clamp_(spec.qmin, spec.qmax).to(spec.dtype)
 
 
@@ -42,7 +42,7 @@ def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec)
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
         y: Tensor = _StraightThrough.apply(values, scale, offset, spec)
     else:
-        y = _saturate(_round_(values / scale, values, spec), offset, spec).mul_(scale)
+        y = _saturate(_nearest(values, scale, spec), offset, spec).mul_(scale)
     return y.to(x.dtype)
 
 
@@ -88,11 +88,12 @@ def _broadcastable(
     return shaped(scale), shaped(zero_point)
 
 
-def _round_(steps: Tensor, x: Tensor, spec: QuantSpec) -> Tensor:
-    """Round float32 `steps` in place. They have the signs of `x`."""
+def _nearest(x: Tensor, scale: Tensor, spec: QuantSpec) -> Tensor:
+    """Whole float32 steps from zero, as a new tensor."""
     if spec.rounding == "half_even":
-        return steps.round_()
-    return steps.abs_().add_(_ALMOST_HALF).floor_().copysign_(x)
+        return (x / scale).round_()
+    # ncnn multiplies by the reciprocal. Near a half, dividing could give the other step.
+    return (x * scale.reciprocal()).abs_().add_(_ALMOST_HALF).floor_().copysign_(x)
 
 
 def _saturate(steps: Tensor, offset: Tensor | None, spec: QuantSpec) -> Tensor:
@@ -120,7 +121,7 @@ class _StraightThrough(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, offset: Tensor | None, spec: QuantSpec
     ) -> Tensor:
-        steps, inside = _round_(x / scale, x, spec), None
+        steps, inside = _nearest(x, scale, spec), None
         if not _nothing_clips(steps, spec):
             # Judged after rounding, so that an ulp cannot cost the greatest weight its gradient.
             rounded, steps = steps, _saturate(steps, offset, spec)

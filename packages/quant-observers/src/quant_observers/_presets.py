@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
+from torch import nn
+
 from ._fake_quantize import FakeQuantize
 from ._histogram import HistogramObserver, Method
 from ._minmax import MinMaxObserver, MovingAverageMinMaxObserver, PerChannelMinMaxObserver
@@ -17,6 +19,8 @@ _TARGETS = {
     "x86": _X86,
     "x86_vnni": _X86,
 }
+_NCNN_LAYERS = (nn.Conv1d, nn.Conv2d, nn.Linear, nn.MultiheadAttention)
+_NCNN_FUNCTIONS = {"linear", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"}
 _METHODS = (*get_args(Method), "moving_average")
 
 
@@ -29,6 +33,7 @@ class Preset:
     learnable: bool
     per_token: bool
     pair_sums: bool
+    every_layer: bool
 
     def activation(self) -> FakeQuantize:
         spec = self.activation_spec
@@ -46,6 +51,15 @@ class Preset:
         observer = kind(self.weight_spec, ignore_masks=False)
         return FakeQuantize(observer, learnable=self.learnable, for_weight=True)
 
+    def float_reason(self, op: nn.Module | str) -> str | None:
+        """Why the target leaves this layer, or the function of this name, float; or None."""
+        if self.every_layer or op in _NCNN_FUNCTIONS or isinstance(op, _NCNN_LAYERS):
+            return None
+        if not isinstance(op, nn.ConvTranspose1d | nn.ConvTranspose2d):
+            return "ncnn has no int8 form of it with fixed scales"
+        is_plain = len(set(op.stride)) == 1 and set(op.dilation) == {1}
+        return None if is_plain else "ncnn has no int8 form of it with dilation or unequal strides"
+
 
 def get_qconfig(
     target: str,
@@ -56,11 +70,13 @@ def get_qconfig(
     weight_bits: int = 8,
     learnable: bool = False,
     per_token: bool | None = None,
+    every_layer: bool = False,
 ) -> Preset:
     """Return the `QConfig` for a runtime. Weights are expected with their output channels first.
 
     Args:
-        target: ``"ncnn"`` has symmetric int8 activations and rounds halves away from zero.
+        target: ``"ncnn"`` has symmetric int8 activations and rounds halves away from zero,
+            and leaves float the layers that ncnn does.
             ``"x86"`` has affine uint8 activations, and leaves the weights the headroom that CPUs
             without VNNI need; ``"x86_vnni"`` does not. All have symmetric weights, per channel.
         method: How the range of an activation is chosen. ``"mse"``, ``"percentile"`` and ``"kl"``
@@ -72,6 +88,7 @@ def get_qconfig(
         learnable: Whether training adjusts the scales by gradient (LSQ).
         per_token: Whether quant-dbr rounds the inputs of matrix products with a scale per token,
             found as the model runs. By default it does for x86, and not for ncnn.
+        every_layer: Also round the layers that the target would leave float.
     """
     if target not in _TARGETS:
         raise ValueError(f"There is no preset for {target!r}. Choose from {sorted(_TARGETS)}.")
@@ -87,6 +104,7 @@ def get_qconfig(
         percentile=percentile,
         learnable=learnable,
         per_token=target != "ncnn" if per_token is None else per_token,
+        every_layer=every_layer or target != "ncnn",
         pair_sums=target == "x86" and weight_bits == 8,
     )
     preset.activation()  # So that a bad option is refused here, and not in some layer.

@@ -1,6 +1,7 @@
 """What all quantized layers share. Each is this class in front of its torch.nn class."""
 
 import copy
+import warnings
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -92,9 +93,21 @@ class QuantLayer(nn.Module):
         for name in self._quantizer_names():
             if isinstance(quantizer := getattr(self, name), nn.Module):
                 quantizer.train(self.training)
+        if reason := getattr(qconfig, "float_reason", lambda _: None)(self):
+            self._stay_float(reason, has_weights=bool(weights))
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
         if self._in_fast_path:
             self.register_forward_pre_hook(_bar_fast_path)
+
+    def _stay_float(self, reason: str, has_weights: bool) -> None:
+        for name in self._quantizer_names():
+            getattr(self, name).enable_fake_quant(False)
+        if has_weights:
+            warnings.warn(
+                f"{type(self).__name__} stays float, with its quantizers switched off: {reason}. "
+                "Pass another runtime's config, or get_qconfig('ncnn', every_layer=True).",
+                stacklevel=4,
+            )
 
     @classmethod
     def _check_float(cls, module: nn.Module) -> None:

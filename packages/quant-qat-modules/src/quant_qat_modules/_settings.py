@@ -23,4 +23,6 @@ def is_enabled() -> bool:
 
 def default_qconfig() -> QConfig:
     block = BLOCK.get()
-    return (block and block.qconfig) or PROCESS.qconfig or get_qconfig("ncnn")
+    # Outside a switch, someone has asked for this very layer to be quantized.
+    unset = get_qconfig("ncnn", every_layer=not is_enabled())
+    return (block and block.qconfig) or PROCESS.qconfig or unset

@@ -1,6 +1,7 @@
 """What a prepared model does with each call."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -98,7 +99,9 @@ class Prepared(Handler):
     def target_of(self, key: Key) -> Target:
         owner = parent_of(key.weight)
         path = owner if key.weight and is_within(owner, key.path) else key.path
-        return self.target(path, self.index(key.path, key.op, key))
+        is_linear = key.weight and BY_NAME[key.op].kind == "matmul"
+        target = self.target(path, self.index(key.path, key.op, key))
+        return replace(target, op="linear" if is_linear else key.op)
 
     def sites(self) -> Iterator[tuple[Key, nn.Module]]:
         for name, site in self.named_children():

@@ -15,6 +15,8 @@ from .._per_token import token_steps
 class PerTokenQuantize(FakeQuantize):
     """Needs no statistics, and keeps the extremes only to tell that it was reached."""
 
+    per_token = True
+
     def __init__(self, bits: int) -> None:
         super().__init__(MinMaxObserver(QuantSpec(bits=bits)))
 

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from quant_observers import QConfig
 
 from .._errors import QuantizationError, nearest, warn
@@ -30,12 +32,14 @@ class Target:
         kinds: What it is, the most telling first.
         around: The classes of the modules that contain it, from the inside out.
         order: The module that calls it, its kind, and how many others of that kind came first.
+        op: The layer or function, for a config that knows which of them its runtime rounds.
     """
 
     names: Sequence[str]
     kinds: Sequence[Kind]
     around: Sequence[type]
     order: tuple[str, Kind, int]
+    op: nn.Module | str | None = None
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,9 @@ class Rules:
             return None, "it is not in allow_list"
         if kind in self.requested - self._asked_everywhere() and len(rule.fields) != 3:
             return None, "no rule asks for it"
+        why_float = getattr(rule.qconfig, "float_reason", None)
+        if why_float and target.op is not None and (reason := why_float(target.op)):
+            return None, reason
         return rule.qconfig, f"it gets no config from {rule}" * (rule.qconfig is None)
 
     def check_names(self, names: Collection[str]) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from quant_observers import QConfig, quantize
 
@@ -52,6 +53,12 @@ class Plan:
     int8: dict[str, Int8Layer] = field(default_factory=dict)
     float_reasons: dict[str, str] = field(default_factory=dict)
 
+    def add(self, name: str, chosen: Int8Layer, unsigned: bool) -> None:
+        if worst_sums(torch.from_numpy(chosen.weights), unsigned).max() > INT32_LIMIT:
+            self.keep_float(name, "it sums so many products that int32 could overflow")
+        else:
+            self.int8[name] = chosen
+
     def keep_float(self, name: str, reason: str) -> None:
         self.int8.pop(name, None)
         self.float_reasons[name] = reason
@@ -70,20 +77,24 @@ def make_plan(
             continue
         is_unsigned = layer.inputs[0] in unsigned
         chosen = _quantize(layer, input_steps[layer.name], is_unsigned, qconfig)
-        if worst_sums(torch.from_numpy(chosen.weights), is_unsigned).max() > INT32_LIMIT:
-            plan.keep_float(layer.name, "it sums so many products that int32 could overflow")
-        else:
-            plan.int8[layer.name] = chosen
+        plan.add(layer.name, chosen, is_unsigned)
     return plan
 
 
 def _quantize(layer: Layer, input_step: float, unsigned: bool, qconfig: QConfig) -> Int8Layer:
-    filters = torch.from_numpy(w.filters(layer))
     observer = only_observing(qconfig.weight())
-    observer(filters)
-    full = observer.calculate_qparams()[0].clamp(min=_LEAST_STEP / input_step)
+    observer(torch.from_numpy(w.filters(layer)))
+    return round_filters(layer, input_step, observer.calculate_qparams()[0], unsigned)
+
+
+def round_filters(
+    layer: Layer, input_step: float, steps: Tensor, unsigned: bool, *, exact: bool = False
+) -> Int8Layer:
+    """With these weight `steps`. Unless `exact`, they may be widened for Winograd's sake."""
+    filters = torch.from_numpy(w.filters(layer))
+    full = steps.clamp(min=_LEAST_STEP / input_step)
     safe = winograd_safe_steps(filters, full, unsigned) if w.may_use_winograd(layer) else full
-    winograd_off = bool((safe > full * _MOST_WIDENING).any())
+    winograd_off = bool((safe > full * (1 if exact else _MOST_WIDENING)).any())
     steps = full if winograd_off else safe
     return Int8Layer(
         weights=quantize(filters, steps, INT8_PER_CHANNEL).numpy(),

@@ -1,6 +1,6 @@
 """Run each int8 layer alone in real ncnn, on the input that it gets in the float model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from .._data.fitting import Sample
 from .._float_model import FloatModel
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, Layer
+from .._onnx.rounding import Rounding
 from .._runtime.client import Runtime
 from .grids import INT8
 from .lower import lower
@@ -29,11 +30,13 @@ class Finding:
         own: Its int8 output against its float one.
         modelled: What int8 arithmetic should give, against its float output.
         kernel: Its int8 output against what int8 arithmetic should give.
+        asked: Its int8 output against what a Q/DQ model computes from the same input.
     """
 
     own: SqnrMeter = field(default_factory=SqnrMeter)
     modelled: SqnrMeter = field(default_factory=SqnrMeter)
     kernel: SqnrMeter = field(default_factory=SqnrMeter)
+    asked: SqnrMeter = field(default_factory=SqnrMeter)
 
     @property
     def miscomputed(self) -> bool:
@@ -42,7 +45,12 @@ class Finding:
 
 
 def probe(
-    runtime: Runtime, model: FloatModel, plan: Plan, samples: Sequence[Sample], folder: Path
+    runtime: Runtime,
+    model: FloatModel,
+    plan: Plan,
+    samples: Sequence[Sample],
+    folder: Path,
+    roundings: Mapping[str, Rounding],
 ) -> dict[str, Finding]:
     layers = [layer for layer in model.graph if layer.name in plan.int8]
     findings = {layer.name: Finding() for layer in layers}
@@ -59,6 +67,9 @@ def probe(
         "the simulated layers",
         exact=True,
     )
+    if roundings:
+        param = write_graph(_side_by_side(layers), folder / "asked.param")
+        asked_net = runtime.load_ncnn(param, "the Q/DQ layers", exact=True)
     wanted = model.graph.in_order(blob for x in layers for blob in (*x.inputs, *x.outputs))
     for sample in samples:
         blobs = float_net.run(model.feed(sample), wanted, sample.name)
@@ -77,7 +88,20 @@ def probe(
             finding.own.update(exact, actual)
             finding.modelled.update(exact, expected)
             finding.kernel.update(expected, actual)
+            given = blobs[layer.inputs[0]]
+            if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
+                asked = asked_net.run({f"{layer.name}_in": x}, layer.outputs, where)
+                finding.asked.update(torch.from_numpy(asked[layer.outputs[0]]), actual)
     return findings
+
+
+def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) -> Array | None:
+    """None where the steps belong to an axis other than the layer's channels."""
+    rounding, axis = roundings[layer.name], -1 if layer.type == "InnerProduct" else 1
+    if len(rounding.step) not in (1, values.shape[axis]):
+        return None
+    steps = np.rint(np.moveaxis(values, axis, -1) / rounding.step).clip(rounding.low, rounding.high)
+    return np.ascontiguousarray(np.moveaxis(steps * rounding.step, -1, axis))
 
 
 def _side_by_side(layers: Sequence[Layer]) -> Graph:

@@ -42,6 +42,8 @@ def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str
 def _obstacle(layer: Layer) -> str | None:
     if layer.type in _DYNAMIC_INT8:
         return f"quant-ncnn does not quantize {layer.type} layers"
+    if layer.type.startswith("Deconvolution") and "3D" not in layer.type:
+        return "ncnn has no int8 Deconvolution, and as a convolution this one would not pay"
     if layer.type not in STATIC_INT8:
         return f"ncnn has no int8 {layer.type}"
     if "weight" not in layer.arrays:

@@ -11,8 +11,13 @@ _PAD_VALUE = 18
 
 
 def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
-    graph = _drop_input_casts(graph, integer_inputs)
-    for step in (_gather_as_embed, _fuse_activations, _separate_pad_values, _reshape_as_flatten):
+    """What it takes for ncnn to run the graph."""
+    return _gather_as_embed(_drop_input_casts(graph, integer_inputs))
+
+
+def streamline(graph: Graph) -> Graph:
+    """What lets int8 pass from layer to layer."""
+    for step in (_fuse_activations, _separate_pad_values, _reshape_as_flatten):
         graph = step(graph)
     return graph
 
@@ -85,9 +90,7 @@ def _separate_pad_values(graph: Graph) -> Graph:
     layers = []
     for layer in graph:
         if layer.type in w.STATIC_INT8 and layer.number(_PAD_VALUE) and layer.integer(4) >= 0:
-            left = layer.integer(4)
-            top = layer.integer(14, left)
-            sides = {0: top, 1: layer.integer(16, top), 2: left, 3: layer.integer(15, left)}
+            sides = dict(zip((2, 3, 0, 1), w.pads(layer), strict=True))
             padded = f"{layer.name}_padded"
             params = {**sides, 5: layer.number(_PAD_VALUE)}
             layers.append(Layer("Padding", f"{layer.name}_pad", layer.inputs, (padded,), params))

@@ -25,6 +25,21 @@ def kernel(layer: Layer) -> tuple[int, int]:
     return _width_and_height(layer, 1)
 
 
+def dilations(layer: Layer) -> tuple[int, int]:
+    return _width_and_height(layer, 2)
+
+
+def strides(layer: Layer) -> tuple[int, int]:
+    return _width_and_height(layer, 3)
+
+
+def pads(layer: Layer) -> tuple[int, int, int, int]:
+    """Left, right, top and bottom. A negative one stands for a rule, such as SAME_UPPER."""
+    left = layer.integer(4)
+    top = layer.integer(14, left)
+    return left, layer.integer(15, left), top, layer.integer(16, top)
+
+
 def inputs_per_group(layer: Layer) -> int:
     width, height = kernel(layer)
     return layer.integer(6) // (layer.integer(0) * width * height)
@@ -45,7 +60,7 @@ def may_use_winograd(layer: Layer) -> bool:
         layer.type != "InnerProduct"
         and not is_depthwise(layer)
         and kernel(layer) == (3, 3)
-        and _width_and_height(layer, 2) == _width_and_height(layer, 3) == (1, 1)
+        and dilations(layer) == strides(layer) == (1, 1)
     )
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from .._ncnn.graph import Array
+from .constants import constant_node
 from .signature import Signature
 
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
@@ -101,7 +102,7 @@ def linearize_gemms(graph: ir.Graph) -> None:
 
 
 def _set_constant_input(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:
-    constant = ir.node("Constant", [], {"value": ir.tensor(np.ascontiguousarray(array))})
+    constant = constant_node(array)
     graph.insert_before(node, constant)
     node.replace_input_with(index, constant.outputs[0])
 

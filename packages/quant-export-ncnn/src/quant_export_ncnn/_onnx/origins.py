@@ -47,11 +47,23 @@ def find_origins(graph: ir.Graph) -> list[Origin]:
                     "Export the model from a sound checkpoint."
                 )
             if weight.ndim >= 2 and weight.size:
-                corners = _corner(weight), _corner(weight.swapaxes(0, 1))
+                corners = tuple(
+                    map(_corner, (weight, weight.swapaxes(0, 1), as_filters(node, weight)))
+                )
                 origins.append(
                     Origin(name, weight_name, output, weight.size, _fingerprint(weight), corners)
                 )
     return origins
+
+
+def as_filters(node: ir.Node, weight: Array) -> Array:
+    """The node's weights with a row for each output channel, as ncnn keeps them."""
+    if node.op_type == "ConvTranspose":
+        grouped = weight.reshape(node.attributes.get_int("group", 1), -1, *weight.shape[1:])
+        return grouped.swapaxes(1, 2).reshape(len(grouped) * weight.shape[1], -1)
+    if node.op_type == "Conv" or node.attributes.get_int("transB"):
+        return weight.reshape(len(weight), -1)
+    return weight.reshape(-1, weight.shape[-1]).T
 
 
 def _constant_inputs(node: ir.Node) -> Iterator[tuple[str, Array]]:

@@ -1,5 +1,7 @@
 """The user's model in ONNX Runtime: the truth that the float conversion is held to."""
 
+from pathlib import Path
+
 import numpy as np
 
 from .._data.fitting import Sample
@@ -11,10 +13,11 @@ from .source import Source
 
 
 class Reference:
-    def __init__(self, runtime: Runtime, source: Source) -> None:
+    def __init__(self, runtime: Runtime, source: Source, copy: Path | None = None) -> None:
+        """It runs `copy`, or else the float one."""
         self._source = source
         try:
-            self._session = runtime.load_onnx(source.copy, str(source.path))
+            self._session = runtime.load_onnx(copy or source.copy, str(source.path))
         except RefusedError as error:
             raise QuantizeError(
                 f"{source.restore_names(str(error))} Export a valid model of standard ONNX ops."

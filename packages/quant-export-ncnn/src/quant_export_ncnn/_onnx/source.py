@@ -11,8 +11,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from .. import _limits
 from .._errors import QuantizeError, one_line
+from .constants import DEQUANTIZE, QUANTIZE
 from .normalize import all_values, linearize_gemms, normalize, pin_batch, simplify_dynamic_reshapes
 from .origins import Origin, find_origins
+from .qdq import Requests, strip
 from .resizes import InterpParams, find_resizes
 from .signature import ShapeOption, Signature, read_signature
 
@@ -25,7 +27,12 @@ _QUANTIZED_OP = re.compile(
 
 @dataclass(frozen=True)
 class Source:
-    """The user's model. In `copy` it is one float32 file with plain names."""
+    """The user's model. In `copy` it is one float32 file with plain names.
+
+    Attributes:
+        requests: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
+        simulation: A copy that still has them.
+    """
 
     path: Path
     copy: Path
@@ -33,6 +40,8 @@ class Source:
     origins: list[Origin]
     resizes: list[InterpParams | None]
     real_names: Mapping[str, str]
+    requests: Requests | None = None
+    simulation: Path | None = None
 
     def restore_names(self, message: str) -> str:
         """Put the user's names back into what a program said about the copy."""
@@ -42,10 +51,14 @@ class Source:
 
 def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
     model = _load(path)
-    _refuse_quantized(model, path)
+    has_scales = _has_scales(model, path)
     _load_external_data(model, path)
+    requests = simulation = None
     try:
         normalize(model)
+        if has_scales:
+            (simulation := folder / "simulation.onnx").write_bytes(_serialize(model, path))
+            requests = _strip(model, path)
         origins = find_origins(model.graph)
         signature = read_signature(model.graph, shape)
         pin_batch(model.graph, signature)
@@ -62,7 +75,7 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
     copy = folder / "model.onnx"
     copy.write_bytes(serialized)
-    return Source(path, copy, signature, origins, resizes, real_names)
+    return Source(path, copy, signature, origins, resizes, real_names, requests, simulation)
 
 
 def _load(path: Path) -> ir.Model:
@@ -97,14 +110,28 @@ def _refuse_large(path: Path, size: int) -> None:
         )
 
 
-def _refuse_quantized(model: ir.Model, path: Path) -> None:
-    for graph in (model.graph, *(function.graph for function in model.functions.values())):
-        for node in graph.all_nodes():
-            if _QUANTIZED_OP.search(str(node.op_type)):
-                raise QuantizeError(
-                    f"{path} is already quantized: its node {node.name!r} is a {node.op_type}. "
-                    "Give the float model that it was made from."
-                )
+def _has_scales(model: ir.Model, path: Path) -> bool:
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    found = [
+        x for graph in graphs for x in graph.all_nodes() if _QUANTIZED_OP.search(str(x.op_type))
+    ]
+    for node in found:
+        if node.op_type not in (QUANTIZE, DEQUANTIZE) or node.graph not in graphs:
+            raise QuantizeError(
+                f"{path} computes with integers: its node {node.name!r} is a {node.op_type}. Give "
+                "the float model, or one in Q/DQ form with fixed scales (QuantFormat.QDQ)."
+            )
+    return bool(found)
+
+
+def _strip(model: ir.Model, path: Path) -> Requests:
+    try:
+        return strip(model)
+    except (ValueError, RuntimeError) as error:
+        raise QuantizeError(
+            f"Cannot take the scales from {path}: {one_line(error)}. Export it with float inputs "
+            "and outputs and fixed integer grids, or give the float model with --data."
+        ) from error
 
 
 def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
