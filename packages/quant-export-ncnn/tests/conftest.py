@@ -1,7 +1,7 @@
 import pytest
 
 import toys
-from quant_export_ncnn import quantize
+from toys import quantize
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from quant_export_ncnn import QuantizeError, quantize
+from quant_export_ncnn import QuantizeError
+from toys import quantize
 from quant_export_ncnn._data.dataset import Dataset
 from quant_export_ncnn._data.survey import Survey
 from quant_export_ncnn._interface import Input

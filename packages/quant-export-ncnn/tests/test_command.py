@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import quant_export_ncnn
-from quant_export_ncnn import QuantizeError, quantize, run
+from quant_export_ncnn import QuantizeError, run
+from toys import quantize
 from quant_export_ncnn._cli import main
 from toys import classifier as make_classifier
 from toys import contents, in_ncnn, in_onnx, noise, photo_folder, picture, sqnr
@@ -33,6 +34,7 @@ def test_the_public_names():
         "QuantizeError",
         "QuantizeWarning",
         "Report",
+        "compare",
         "export",
         "quantize",
         "run",

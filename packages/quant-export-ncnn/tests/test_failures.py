@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from quant_export_ncnn import QuantizeError, quantize
+from quant_export_ncnn import QuantizeError
+from toys import quantize
 from quant_export_ncnn._output import publish
 from quant_export_ncnn._runtime.client import Runtime
 from toys import Toy, noise

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize
+from quant_export_ncnn import QuantizeError, QuantizeWarning
+from toys import quantize
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph
 from toys import Toy, in_ncnn, in_onnx, noise, param_lines, shipped_sqnr, sqnr, table_rows

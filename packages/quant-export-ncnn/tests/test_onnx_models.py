@@ -6,7 +6,8 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 import toys
-from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize, run
+from quant_export_ncnn import QuantizeError, QuantizeWarning, run
+from toys import quantize
 from toys import Toy, contents, in_ncnn, in_onnx, noise, shipped_sqnr, sqnr
 
 NAMES = [

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 import toys
-from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize, run
+from quant_export_ncnn import QuantizeError, QuantizeWarning, run
+from toys import quantize
 from quant_export_ncnn._data.files import find_files
 from quant_export_ncnn._data.ncnn_calls import ncnn_calls
 from quant_export_ncnn._data.photos import read_photo

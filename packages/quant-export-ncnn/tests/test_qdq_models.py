@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from onnxruntime import quantization
 
 import toys
-from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize
+from quant_export_ncnn import QuantizeError, QuantizeWarning
+from toys import quantize
 from quant_export_ncnn._cli import main
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer

@@ -1,11 +1,18 @@
 """Small ONNX models to quantize, and ways to look at the result without the product's help."""
 
+import functools
+
 import ncnn
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from PIL import Image
+
+import quant_export_ncnn
+
+# Most tests are about something other than the search.
+quantize = functools.partial(quant_export_ncnn.quantize, effort="fast")
 
 
 class Toy:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from ._errors import QuantizeWarning, file_errors
 from ._events import Events
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
     from torch.nn import Module
-
-    from ._pipeline import Job
 
 StrPath = str | os.PathLike[str]
 
@@ -38,6 +36,13 @@ def quantize(
     shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     keep_float: str | Sequence[str] = (),
     eval_data: StrPath | Iterable[Any] | None = None,
+    effort: Literal["fast", "default", "best"] = "default",
+    target: Literal["cpu", "vulkan"] = "cpu",
+    prefer: Literal["size", "speed"] = "size",
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    metric: Callable[[list[dict[str, Any]], list[dict[str, Any]]], float] | None = None,
+    min_metric: float | None = None,
     progress: bool = False,
 ) -> Report:
     """Turn an ONNX model into a verified int8 ncnn model, as `quant-ncnn quantize` does.
@@ -48,8 +53,8 @@ def quantize(
             those; or an iterable, read once, of arrays, tensors, photos, paths, dicts by input
             name, or tuples with the inputs first. Each item may be a batch. A Q/DQ model
             keeps its scales, and is only checked on them; with None, on random inputs.
-        out: The folder for model.param, model.bin, model.table, float.param, float.bin and
-            report.json. After an error it is as it was.
+        out: The folder for model.param, model.bin, model.table, float.param, float.bin,
+            report.json and report.html. After an error it is as it was.
         resize: Scale photos so that the short side has this length.
         crop: Cut this size, or (height, width), from the centre of photos.
         letterbox: Shrink photos to fit the model's size, and pad them with grey.
@@ -58,7 +63,15 @@ def quantize(
         bgr: Whether the model takes blue first.
         shape: The sizes of a dynamic input, or of several by name.
         keep_float: ONNX or ncnn names of layers to leave float. * and ? are wildcards.
-        eval_data: Samples to measure on, in any form of `data`. By default, up to 64 of `data`.
+        eval_data: Samples to measure on, in any form of `data`. By default, some of `data`.
+        effort: How long to search for better scales and integers than one pass gives.
+        target: With "vulkan", no layer pads with a value, which would send it to the CPU.
+        prefer: With "speed", the layers that int8 makes slower on this CPU stay float.
+        min_sqnr: Leave the fewest and cheapest layers float that give every output this SQNR.
+        min_agreement: The same for the percentage of samples with the float model's top-1.
+        metric: Given the float and the int8 outputs, each a dict by name for every sample, it
+            returns a figure for which higher is better.
+        min_metric: The least figure that will do.
         progress: Whether to show progress on standard error.
 
     Returns:
@@ -67,8 +80,10 @@ def quantize(
     Raises:
         QuantizeError: With the cause and what to do about it.
     """
+    from ._choice import Wishes
     from ._data.preprocess import PhotoOptions
-    from ._pipeline import Job
+    from ._pipeline import Job, run_job
+    from ._search.budget import Budget
 
     job = Job(
         model=Path(model),
@@ -80,8 +95,47 @@ def quantize(
         ),
         shape=shape,
         keep_float=[keep_float] if isinstance(keep_float, str) else list(keep_float),
+        wishes=Wishes(
+            effort=effort,
+            target=target,
+            prefer=prefer,
+            budget=Budget(
+                min_sqnr=min_sqnr, min_agreement=min_agreement, metric=metric, min_metric=min_metric
+            ),
+        ),
     )
-    return _run(job, progress)
+    return _run(lambda events: run_job(job, events), progress)
+
+
+def compare(
+    float_param: StrPath,
+    int8_param: StrPath,
+    data: StrPath | Iterable[Any],
+    out: StrPath,
+    *,
+    resize: int | None = None,
+    crop: int | Sequence[int] | None = None,
+    letterbox: bool = False,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    bgr: bool = False,
+    shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    progress: bool = False,
+) -> Report:
+    """Write report.json and report.html for any float ncnn model and an int8 one made from it.
+
+    Each .param has its .bin beside it. The other arguments are those of `quantize`.
+    """
+    from ._compare import compare_models
+    from ._data.preprocess import PhotoOptions
+
+    params = Path(float_param), Path(int8_param)
+    photos = PhotoOptions(
+        resize=resize, crop=crop, letterbox=letterbox, mean=mean, std=std, bgr=bgr
+    )
+    return _run(
+        lambda events: compare_models(params, data, Path(out), photos, shape, events), progress
+    )
 
 
 def export(
@@ -107,7 +161,7 @@ def export(
         QuantizeError: Also where ncnn could not compute what the model simulates.
     """
     from ._data.preprocess import PhotoOptions
-    from ._pipeline import Job
+    from ._pipeline import Job, run_job
     from ._torch_model import write_onnx
 
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder:
@@ -122,16 +176,15 @@ def export(
             keep_float=[],
             exported=type(model).__name__,
         )
-        return _run(job, progress)
+        return _run(lambda events: run_job(job, events), progress)
 
 
-def _run(job: Job, progress: bool) -> Report:
-    from ._pipeline import run_job
+def _run(work: Callable[[Events], Report], progress: bool) -> Report:
     from ._terminal import ProgressDisplay
 
     events = ProgressDisplay() if progress else Events()
     try:
-        return run_job(job, events)
+        return work(events)
     finally:
         events.close()
         # Also after an error, which a warning may explain.

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 import typer
 from rich.text import Text
@@ -16,6 +16,7 @@ from typer import Argument, Option
 
 from . import _api
 from ._errors import QuantizeError, QuantizeWarning, one_line
+from ._report import Report
 from ._summary import summarize
 from ._terminal import plain_console, printable
 
@@ -34,65 +35,121 @@ def _photo_option(text: str, *names: str, metavar: str | None = None) -> Any:
     return Option(*names, help=text, metavar=metavar, rich_help_panel=_PHOTOS)
 
 
+Resize = Annotated[int | None, _photo_option("Scale the short side to this length.")]
+Crop = Annotated[str | None, _photo_option("Cut this from the centre.", metavar="N|H,W")]
+Letterbox = Annotated[
+    bool, _photo_option("Shrink to fit the model's size, and pad with grey.", "--letterbox")
+]
+Mean = Annotated[str | None, _photo_option("Subtract this, on the 0..255 scale.", metavar="A,B,C")]
+Std = Annotated[
+    str | None, _photo_option("Then divide by this, on the 0..255 scale.", metavar="A,B,C")
+]
+Bgr = Annotated[bool, _photo_option("The model takes blue first; so do --mean and --std.", "--bgr")]
+Shapes = Annotated[
+    list[str] | None,
+    Option(help="The sizes of a dynamic input; repeat for several.", metavar="[NAME=]1,3,H,W"),
+]
+_DATA_FORMS = "a photo folder, a list file, an .npy, an .npz, or a folder of those."
+
+
+def _aim_option(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Accuracy and speed")
+
+
 @app.command()
 def quantize(
     model: Annotated[Path, Argument(help="The ONNX model, float or in Q/DQ form.")],
     out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
     data: Annotated[
-        Path | None,
-        Option(
-            help="Calibration samples: a photo folder, a list file, an .npy, an .npz, "
-            "or a folder of those. A Q/DQ model needs none."
-        ),
+        Path | None, Option(help=f"Calibration samples: {_DATA_FORMS} A Q/DQ model needs none.")
     ] = None,
-    resize: Annotated[int | None, _photo_option("Scale the short side to this length.")] = None,
-    crop: Annotated[str | None, _photo_option("Cut this from the centre.", metavar="N|H,W")] = None,
-    letterbox: Annotated[
-        bool, _photo_option("Shrink to fit the model's size, and pad with grey.", "--letterbox")
-    ] = False,
-    mean: Annotated[
-        str | None, _photo_option("Subtract this, on the 0..255 scale.", metavar="A,B,C")
-    ] = None,
-    std: Annotated[
-        str | None, _photo_option("Then divide by this, on the 0..255 scale.", metavar="A,B,C")
-    ] = None,
-    bgr: Annotated[
-        bool, _photo_option("The model takes blue first; so do --mean and --std.", "--bgr")
-    ] = False,
-    shape: Annotated[
-        list[str] | None,
-        Option(help="The sizes of a dynamic input; repeat for several.", metavar="[NAME=]1,3,H,W"),
-    ] = None,
-    keep_float: Annotated[
-        list[str] | None,
-        Option(
-            help="Leave layers float, by ONNX or ncnn name, with * and ?; may be repeated.",
-            metavar="PATTERN",
-        ),
-    ] = None,
+    resize: Resize = None,
+    crop: Crop = None,
+    letterbox: Letterbox = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    shape: Shapes = None,
     eval_data: Annotated[
         Path | None, Option(help="Measure on these samples rather than on some of --data.")
     ] = None,
+    effort: Annotated[
+        Literal["fast", "default", "best"], _aim_option("How long to search for accuracy.")
+    ] = "default",
+    min_sqnr: Annotated[
+        float | None, _aim_option("Leave the fewest layers float that reach this SQNR.", "DB")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, _aim_option("The same for top-1 agreement with float.", "PERCENT")
+    ] = None,
+    keep_float: Annotated[
+        list[str] | None,
+        _aim_option(
+            "Leave layers float, by ONNX or ncnn name, with * and ?; repeatable.", "PATTERN"
+        ),
+    ] = None,
+    prefer: Annotated[
+        Literal["size", "speed"], _aim_option("speed leaves float what int8 slows on this CPU.")
+    ] = "size",
+    target: Annotated[
+        Literal["cpu", "vulkan"], _aim_option("vulkan avoids what would leave the GPU.")
+    ] = "cpu",
 ) -> None:
     """Calibrate, write and verify an int8 ncnn model."""
     report = _api.quantize(
         model,
         data,
         out,
-        resize=resize,
-        crop=None if crop is None else _numbers("--crop", crop, int),
-        letterbox=letterbox,
-        mean=None if mean is None else _numbers("--mean", mean, float),
-        std=None if std is None else _numbers("--std", std, float),
-        bgr=bgr,
-        shape=_shapes(shape or []),
+        **_input_options(resize, crop, letterbox, mean, std, bgr, shape),
         keep_float=keep_float or [],
         eval_data=eval_data,
+        effort=effort,
+        target=target,
+        prefer=prefer,
+        min_sqnr=min_sqnr,
+        min_agreement=min_agreement,
         progress=True,
     )
+    _show(report, f"{out / 'model.param'}, with model.bin and report.html beside it")
+
+
+@app.command()
+def compare(
+    float_param: Annotated[Path, Argument(help="The float ncnn .param, with its .bin beside it.")],
+    int8_param: Annotated[Path, Argument(help="The int8 one that any tool made from it.")],
+    data: Annotated[Path, Option(help=f"Samples: {_DATA_FORMS}")],
+    out: Annotated[Path, Option(help="The folder to write the report to.")],
+    resize: Resize = None,
+    crop: Crop = None,
+    letterbox: Letterbox = False,
+    mean: Mean = None,
+    std: Std = None,
+    bgr: Bgr = False,
+    shape: Shapes = None,
+) -> None:
+    """Show where an int8 ncnn model loses accuracy and time."""
+    options = _input_options(resize, crop, letterbox, mean, std, bgr, shape)
+    report = _api.compare(float_param, int8_param, data, out, **options, progress=True)
+    _show(report, str(out / "report.html"))
+
+
+def _input_options(
+    resize: Resize, crop: Crop, letterbox: bool, mean: Mean, std: Std, bgr: bool, shape: Shapes
+) -> dict[str, Any]:
+    return {
+        "resize": resize,
+        "crop": None if crop is None else _numbers("--crop", crop, int),
+        "letterbox": letterbox,
+        "mean": None if mean is None else _numbers("--mean", mean, float),
+        "std": None if std is None else _numbers("--std", std, float),
+        "bgr": bgr,
+        "shape": _shapes(shape or []),
+    }
+
+
+def _show(report: Report, written: str) -> None:
     console = plain_console()
-    written = ("Written", f"{out / 'model.param'}, with model.bin and report.json beside it")
-    for heading, line in (*summarize(report), written):
+    for heading, line in (*summarize(report), ("Written", written)):
         console.print(Text.assemble((f"{heading:<14}", "bold"), printable(line)))
 
 

@@ -13,7 +13,7 @@ from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._events import Events
 from ._float_model import FloatModel
-from ._interface import Port, Shape, format_shape, format_shapes
+from ._interface import Port, Shape, common_shape, format_shape, format_shapes
 from ._ncnn.files import write_graph
 from ._ncnn.graph import readers
 from ._ncnn.rewrite import rewrite, streamline
@@ -57,15 +57,13 @@ class Conversion:
         self._reference = reference
         self._sizes: set[object] = set()
         other = resized[0] if resized else samples[0]
-        self.input_shapes = list(map(_common, samples[0].shapes, other.shapes))
+        self.input_shapes = list(map(common_shape, samples[0].shapes, other.shapes))
         self.checked = 0
         self.unproven = set(source.signature.outputs)
         self.worst_sqnr_db = math.inf
         self.output_shapes: dict[str, Shape] = {}
         examples = [reference.feed(sample) for sample in (samples[0], *resized[:1])]
-        is_plain = all(spec.dtype == "float32" for spec in source.signature.inputs)
-        declared = is_plain and not source.signature.free_axes
-        converted = pnnx.convert(source, [] if declared else examples)
+        converted = pnnx.convert(source, examples if source.signature.free_axes else [])
         self.model = _build(runtime, source, converted, param)
         self.net = self.model.load(runtime)
         for sample in (*samples, *resized):
@@ -100,7 +98,7 @@ class Conversion:
             elif not np.allclose(actual, expected, rtol=0, atol=_NEGLIGIBLE):
                 raise self._mismatch(name, sample, f"has an SQNR of only {meter.db:.1f} dB")
             known = self.output_shapes.get(port.blob, expected.shape)
-            self.output_shapes[port.blob] = _common(known, expected.shape)
+            self.output_shapes[port.blob] = common_shape(known, expected.shape)
         self._sizes.add(sample.shapes)
         self.checked += 1
 
@@ -110,10 +108,6 @@ class Conversion:
             f"{output!r} {finding} against ONNX Runtime. Simplify the model (onnxslim), or export "
             "it without its post-processing."
         )
-
-
-def _common(first: Shape, second: Shape) -> Shape:
-    return tuple(a if a == b else None for a, b in zip(first, second, strict=False))
 
 
 def convert(

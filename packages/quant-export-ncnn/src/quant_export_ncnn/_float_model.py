@@ -1,6 +1,6 @@
 """The float ncnn model, with what ties it to the ONNX model that it came from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -10,7 +10,7 @@ import numpy as np
 from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._interface import Port, make_feed
-from ._ncnn.graph import Graph, Layer
+from ._ncnn.graph import Array, Graph, Layer
 from ._onnx.origins import Origin
 from ._runtime.client import Feed, Net, Runtime
 
@@ -32,6 +32,21 @@ class FloatModel:
 
     def feed(self, sample: Sample) -> Feed:
         return make_feed(self.inputs, sample.arrays)
+
+    def trace(self, net: Net, sample: Sample, blobs: Iterable[str]) -> dict[str, Array]:
+        """The values of any blobs, by name."""
+        feed = self.feed(sample)
+        wanted = self.graph.in_order(blob for blob in blobs if blob not in feed)
+        return {**feed, **net.run(feed, wanted, sample.name)}
+
+    def cut(self, layer: Layer, after: bool = False) -> list[str]:
+        """The blobs from which the model can run on, starting at this layer or `after` it."""
+        start = after + next(i for i, x in enumerate(self.graph) if x.name == layer.name)
+        needed = {blob for x in self.graph.layers[start:] for blob in x.inputs}
+        needed.update(port.blob for port in self.outputs)
+        made = (x for x in self.graph.layers[:start] if x.type != "MemoryData")
+        inputs = (x for x in self.graph.layers[start:] if x.type == "Input")
+        return [blob for x in (*made, *inputs) for blob in x.outputs if blob in needed]
 
     def describe(self, layer: Layer) -> str:
         """The layer by the names that the user can find."""

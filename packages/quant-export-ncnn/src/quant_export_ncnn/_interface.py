@@ -10,6 +10,10 @@ from ._ncnn.graph import Array
 Shape = tuple[int | None, ...]  # None is an axis of any size.
 
 
+def common_shape(first: Shape, second: Shape) -> Shape:
+    return tuple(a if a == b else None for a, b in zip(first, second, strict=False))
+
+
 def format_shape(shape: Sequence[int | None]) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape) + "]"
 

@@ -9,7 +9,7 @@ from ._errors import QuantizeError, one_line
 
 FORMAT = "quant-ncnn-report"
 VERSION = 1
-FILE_NAME = "report.json"
+FILE_NAME, PAGE_NAME = "report.json", "report.html"
 
 
 class Port(TypedDict):
@@ -32,6 +32,12 @@ class OutputEntry(Port):
     qdq_sqnr_db: float | None
 
 
+class Histogram(TypedDict):
+    low: float
+    high: float
+    counts: list[int]
+
+
 class LayerEntry(TypedDict):
     ncnn_name: str
     type: str
@@ -39,8 +45,14 @@ class LayerEntry(TypedDict):
     onnx_weights: list[str]
     precision: Literal["int8", "float"]
     float_reason: str | None
+    weights: int
+    products: int
     own_sqnr_db: float | None
+    effect_sqnr_db: float | None
+    accumulated_sqnr_db: float | None
+    histogram: Histogram | None
     input_scale: float | None
+    input_range: list[float] | None
     winograd_off: bool
     narrowed_filters: int
     table_difference: str | None
@@ -69,6 +81,24 @@ class Verification(Samples):
     layer_samples: int
 
 
+class SearchStep(TypedDict):
+    step: str
+    sqnr_db: float
+    kept: bool
+
+
+class Calibration(Samples):
+    effort: str
+    steps: list[SearchStep]
+
+
+class BudgetEntry(TypedDict):
+    option: str
+    least: float
+    reached: float
+    samples: int
+
+
 class Qdq(TypedDict):
     unrounded: list[str]
 
@@ -83,9 +113,16 @@ class Size(TypedDict):
     int8_bytes: int
 
 
+class LayerTiming(TypedDict):
+    ncnn_name: str
+    float_ms: float | None
+    int8_ms: float | None
+
+
 class Timing(TypedDict):
     float_ms: float
     int8_ms: float
+    layers: list[LayerTiming]
 
 
 class Report(TypedDict):
@@ -99,9 +136,10 @@ class Report(TypedDict):
     outputs: list[OutputEntry]
     preprocessing: Preprocessing | None
     ncnn_calls: dict[str, list[str]] | None
-    calibration: Samples | None
+    calibration: Calibration | None
     qdq: Qdq | None
-    float_check: FloatCheck
+    budget: list[BudgetEntry]
+    float_check: FloatCheck | None
     verification: Verification
     size: Size
     layers: list[LayerEntry]

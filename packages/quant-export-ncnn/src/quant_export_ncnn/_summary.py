@@ -4,7 +4,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ._report import LayerEntry, Preprocessing, Report
+from ._advice import int8_share, layer_name, slower_layers, worst_layers
+from ._report import Preprocessing, Report
 
 _WORST_LAYERS = 3
 
@@ -35,10 +36,10 @@ def _inputs(report: Report) -> Iterator[str]:
         names = f"{entry['ncnn_name']} = {entry['onnx_name']}"
         yield f"{names}, {shape}, values {low:.4g} to {high:.4g}"
     if recipe := report["preprocessing"]:
-        yield _preprocessing(recipe)
+        yield describe_preprocessing(recipe)
 
 
-def _preprocessing(recipe: Preprocessing) -> str:
+def describe_preprocessing(recipe: Preprocessing) -> str:
     steps: list[str] = [recipe["channels"]]
     if recipe["resize"]:
         steps.append(f"short side {recipe['resize']}")
@@ -65,20 +66,23 @@ def _accuracy(report: Report) -> Iterator[str]:
         )
     else:
         yield f"int8 against float, on the {used['samples']} samples of {used['data']}"
-    check = report["float_check"]
-    yield (
-        f"float ncnn against ONNX Runtime: {check['worst_sqnr_db']:.0f} dB at worst, "
-        f"on {check['samples']} samples"
-    )
+    for goal in report["budget"]:
+        yield f"{goal['option']} {goal['least']:g} is met: {goal['reached']:.4g}"
+    if check := report["float_check"]:
+        yield (
+            f"float ncnn against ONNX Runtime: {check['worst_sqnr_db']:.0f} dB at worst, "
+            f"on {check['samples']} samples"
+        )
+
+
+def readable_size(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
 def _size(report: Report) -> Iterator[str]:
-    def readable(size: int) -> str:
-        return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
-
     before, after = report["size"]["float_bytes"], report["size"]["int8_bytes"]
     share = after / before if before else 1
-    yield f"{readable(before)} -> {readable(after)} ({share:.2f} of float)"
+    yield f"{readable_size(before)} -> {readable_size(after)} ({share:.2f} of float)"
 
 
 def _speed(report: Report) -> Iterator[str]:
@@ -86,11 +90,14 @@ def _speed(report: Report) -> Iterator[str]:
     yield f"{before:.3g} ms -> {after:.3g} ms ({before / after:.2f}x) on this CPU, one thread"
     if after >= before:
         yield "int8 is no faster here; measure on the target device"
+        for added, layer in slower_layers(report)[:_WORST_LAYERS]:
+            yield f"  +{added:.2g} ms  {layer_name(layer)}"
 
 
 def _layers(report: Report) -> Iterator[str]:
     layers = report["layers"]
-    yield f"{sum(x['precision'] == 'int8' for x in layers)} of {len(layers)} in int8"
+    count = sum(layer["precision"] == "int8" for layer in layers)
+    yield f"{count} of {len(layers)} in int8, with {int8_share(report):.0%} of the weights"
     measures = {
         "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
         "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),
@@ -102,22 +109,21 @@ def _layers(report: Report) -> Iterator[str]:
 
 
 def _worst_layers(report: Report) -> Iterator[str]:
-    scored = [(x["own_sqnr_db"], x) for x in report["layers"] if x["own_sqnr_db"] is not None]
-    worst = sorted(scored, key=lambda pair: pair[0])[:_WORST_LAYERS]
+    worst = worst_layers(report)[:_WORST_LAYERS]
     for sqnr, layer in worst:
-        yield f"{sqnr:.1f} dB  {_name(layer)}"
+        yield f"{sqnr:.1f} dB  {layer_name(layer)}"
     if worst:
-        yield (
-            f"each alone, on {report['verification']['layer_samples']} samples; "
-            f"to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
-        )
+        samples = report["verification"]["layer_samples"]
+        line = f"the output when each alone is int8, on {samples} samples"
+        option = f"; to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
+        yield line + option * bool(report["float_check"])
 
 
 def _differences(report: Report) -> Iterator[str]:
     for layer in report["layers"]:
         if difference := layer["qdq_difference"]:
             figure = "" if layer["qdq_sqnr_db"] is None else f"{layer['qdq_sqnr_db']:.1f} dB  "
-            yield f"{figure}{_name(layer)}: {difference}"
+            yield f"{figure}{layer_name(layer)}: {difference}"
     if report["qdq"] and (count := len(report["qdq"]["unrounded"])):
         yield f"{count} rounded tensors also go to layers that take floats; report.json names them"
 
@@ -126,12 +132,7 @@ def _float_layers(report: Report) -> Iterator[str]:
     by_reason = defaultdict(list)
     for layer in report["layers"]:
         if layer["float_reason"]:
-            by_reason[layer["float_reason"]].append(_name(layer))
+            by_reason[layer["float_reason"]].append(layer_name(layer))
     for reason, names in by_reason.items():
         yield f"because {reason}:"
         yield from (f"  {name}" for name in names)
-
-
-def _name(layer: LayerEntry) -> str:
-    known = [*layer["onnx_nodes"][:1], *layer["onnx_weights"][:1]]
-    return f"{layer['ncnn_name']} ({', '.join(known) or layer['type']})"

@@ -12,6 +12,7 @@ from quant_observers import SqnrMeter
 from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._float_model import FloatModel
+from ._interface import Shape, common_shape
 from ._ncnn.graph import Array
 from ._onnx.reference import Reference
 from ._runtime.client import Net, Runtime
@@ -22,11 +23,13 @@ class OutputScore:
     meter: SqnrMeter = field(default_factory=SqnrMeter)
     simulated: SqnrMeter = field(default_factory=SqnrMeter)  # Against the Q/DQ model.
     samples: int = 0
+    shape: Shape = ()
     _same_choice: int = 0
     _always_scores: bool = True
 
     def update(self, expected: Array, actual: Array) -> None:
         self.meter.update(torch.from_numpy(expected), torch.from_numpy(actual))
+        self.shape = common_shape(self.shape or expected.shape, expected.shape)
         self.samples += 1
         self._same_choice += int(expected.argmax() == actual.argmax())
         self._always_scores &= expected.squeeze().ndim == 1

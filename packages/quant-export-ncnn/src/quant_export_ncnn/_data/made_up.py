@@ -8,7 +8,6 @@ from .._errors import QuantizeError
 from .._interface import Input, format_shape
 from .._ncnn.graph import Array
 
-TITLE = "random inputs"
 _COUNT = 4
 
 

@@ -219,3 +219,24 @@ def _doubt(options: PhotoOptions, mean: list[float], std: list[float]) -> str | 
             f"You probably want --std {joined(likely_std)}."
         )
     return None
+
+
+class Recipe:
+    """The preprocessing, planned when the first photo needs it."""
+
+    def __init__(
+        self, options: PhotoOptions, inputs: Sequence[Input], warn: Callable[[str], None]
+    ) -> None:
+        self._arguments = options, inputs, warn
+        self.planned: Preprocess | None = None
+
+    def __call__(self) -> Preprocess:
+        self.planned = self.planned or plan_preprocess(*self._arguments)
+        return self.planned
+
+    def require_used(self, title: str) -> None:
+        if not self.planned and (unused := self._arguments[0].given()):
+            raise QuantizeError(
+                f"{title} holds arrays, which go to the model as they are, and "
+                f"{', '.join(unused)} would apply only to photos. Drop that, or give photos."
+            )

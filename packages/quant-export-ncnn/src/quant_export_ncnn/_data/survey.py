@@ -9,9 +9,6 @@ from .._interface import Input
 from .._ncnn.graph import Array
 from .fitting import Sample
 
-_KEPT_SAMPLES = 64
-_KEPT_BYTES = 128 * 2**20
-
 
 class Survey:
     """Watches samples go by, since the data may be readable only once.
@@ -21,7 +18,8 @@ class Survey:
         ranges: The least and greatest value of each input.
     """
 
-    def __init__(self, inputs: Sequence[Input]) -> None:
+    def __init__(self, inputs: Sequence[Input], most: int = 64, most_bytes: int = 2**27) -> None:
+        self._most, self._most_bytes = most, most_bytes
         self.count = 0
         self.ranges = [(math.inf, -math.inf)] * len(inputs)
         self._kept: dict[int, Sample] = {}
@@ -63,8 +61,8 @@ class Survey:
             checksum = zlib.crc32(array.data, checksum)
         self._kept.setdefault(checksum, sample)
         while len(self._kept) > 1 and (
-            len(self._kept) > _KEPT_SAMPLES
-            or sum(a.nbytes for kept in self._kept.values() for a in kept.arrays) > _KEPT_BYTES
+            len(self._kept) > self._most
+            or sum(a.nbytes for kept in self._kept.values() for a in kept.arrays) > self._most_bytes
         ):
             del self._kept[max(self._kept)]
 

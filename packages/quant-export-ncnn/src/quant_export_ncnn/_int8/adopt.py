@@ -13,6 +13,7 @@ from .._ncnn.graph import Array, Layer
 from .._onnx.qdq import Request, Requests
 from .._onnx.rounding import QMAX, Rounding
 from .flow import never_negative
+from .input_grid import InputGrid
 from .plan import Plan, round_filters
 
 
@@ -64,16 +65,16 @@ def adopt(model: FloatModel, requests: Requests, reasons: Mapping[str, str]) -> 
             result.roundings[layer.name] = request.input
         if layer.name in reasons:
             pass
+        elif found and layer.type not in w.STATIC_INT8:
+            result.plan.keep_float(layer.name, f"ncnn's int8 {layer.type} takes no given scales")
         elif request.input is None or request.peaks is None:
             what = "it" if not found else "its weights" if request.input else "its input"
             result.plan.keep_float(layer.name, f"the model leaves {what} float")
         else:
             steps, weight_note = _weight_steps(layer, request.peaks)
             is_unsigned = layer.inputs[0] in unsigned
-            chosen = round_filters(
-                layer, request.input.nearest_step, steps, is_unsigned, exact=True
-            )
-            result.plan.add(layer.name, chosen, is_unsigned)
+            grid = InputGrid(float(np.float32(1 / request.input.nearest_step)))
+            result.plan.add(layer, round_filters(layer, grid, is_unsigned, steps), is_unsigned)
             if notes := [x for x in (_input_note(request.input), weight_note) if x]:
                 result.differences[layer.name] = "; ".join(notes)
     result.lost = [request.node for request in left.values() if request.input]

@@ -1,42 +1,81 @@
 """Apply a plan to the float graph, in the forms that ncnn's int8 kernels compute correctly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from .._ncnn import weighted as w
-from .._ncnn.graph import Graph, Layer
+from .._ncnn.graph import Graph, Layer, Param
+from .._ncnn.rewrite import padding_apart
 from .flow import destinations
-from .plan import Int8Layer
+from .gains import apply_gains, gain_layers
+from .plan import Plan
 
 _TERM = 8  # The param that makes a layer int8. Above 100, its output is int8 too.
 _FEATURES_OFF, _WINOGRAD = 31, 64
 _EQUAL_SHARE = -233
 
 
-def lower(graph: Graph, int8: Mapping[str, Int8Layer]) -> Graph:
-    lowered = Graph(
-        part
-        for layer in graph
-        for part in (_lower_layer(layer, int8[layer.name]) if layer.name in int8 else [layer])
-    )
-    return Graph(_with_int8_output(lowered, layer) for layer in lowered)
+def lower(graph: Graph, plan: Plan) -> Graph:
+    grids = {name: x.grid for name, x in plan.int8.items() if x.grid.gain is not None}
+    graph = apply_gains(Graph(x for layer in graph for x in _padded_int8(layer, plan)), grids)
+    graph = Graph(part for layer in graph for part in _ungrouped(layer))
+    return Graph(_with_int8_output(graph, layer) for layer in graph)
 
 
-def _lower_layer(layer: Layer, chosen: Int8Layer) -> Iterator[Layer]:
+def replacements(graph: Graph, plan: Plan) -> dict[str, list[Layer]]:
+    """For each int8 layer, layers that take and give the same blobs as it does in float."""
+    found, names = {}, set(plan.names)
+    for layer in (x for x in graph if x.name in names):
+        chosen, [*before, int8] = plan.int8.get(layer.name), _padded_int8(layer, plan)
+        if chosen and chosen.grid.gain is not None:
+            before += gain_layers(chosen.grid, layer.name, int8.inputs[0])
+            int8 = replace(int8, inputs=before[-1].outputs)
+        found[layer.name] = [*before, *_ungrouped(int8)]
+    return found
+
+
+def unfused(graph: Graph, plan: Plan) -> Graph:
+    """It computes what `lower` gives, and each blob means what it does in float."""
+    return graph.with_replaced(replacements(graph, plan))
+
+
+def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:
+    chosen, int8 = plan.int8.get(layer.name), _in_int8(layer, plan)
+    pads_first = chosen and chosen.grid.zeros is not None and w.is_padded(layer)
+    return padding_apart(int8) if pads_first else [int8]
+
+
+def _in_int8(layer: Layer, plan: Plan) -> Layer:
+    if (chosen := plan.int8.get(layer.name)) is None:
+        return plan.dynamic.get(layer.name, layer)
+    params: dict[int, Param] = {_TERM: 2}
     arrays = {
         **layer.arrays,
         "weight": chosen.weights.ravel(),
         "weight_scales": chosen.weight_scales,
         "input_scale": np.array([chosen.input_scale], np.float32),
     }
-    layer = replace(layer, arrays=arrays).with_params({_TERM: 2})
+    if chosen.bias is not None:
+        arrays["bias"] = chosen.bias
+    if chosen.grid.is_shifted:
+        sums = (chosen.weights.astype(np.float64) * chosen.grid.tap_zeros(layer)).sum(1)
+        shift = sums / chosen.weight_scales / chosen.input_scale
+        arrays["bias"] = (arrays.get("bias", 0) - shift).astype(np.float32)
+    if chosen.grid.zero and w.is_padded(layer):
+        params[w.PAD_VALUE] = float(chosen.grid.zero)
+    if "bias" in arrays:
+        params[w.has_bias(layer)] = 1
     if chosen.winograd_off:
-        layer = layer.with_params({_FEATURES_OFF: layer.integer(_FEATURES_OFF) | _WINOGRAD})
+        params[_FEATURES_OFF] = layer.integer(_FEATURES_OFF) | _WINOGRAD
+    return replace(layer, arrays=arrays).with_params(params)
+
+
+def _ungrouped(layer: Layer) -> Iterator[Layer]:
     # ncnn's grouped kernel has one weight scale per group, and with a multiple of 8 outputs per
     # group it returns garbage. So only true depthwise layers stay grouped.
-    if layer.type != "ConvolutionDepthWise":
+    if layer.type != "ConvolutionDepthWise" or "input_scale" not in layer.arrays:
         yield layer
     elif w.is_depthwise(layer):
         yield layer.with_params({_TERM: 1})

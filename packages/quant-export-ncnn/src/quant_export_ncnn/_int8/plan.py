@@ -4,20 +4,21 @@ Scales here are ncnn's, ``q = round(x * scale)``: the reciprocals of the observe
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from quant_observers import QConfig, quantize
+from quant_observers import get_qconfig, quantize
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
 from .calibrate import only_observing
 from .flow import never_negative
 from .grids import INT8_PER_CHANNEL
-from .headroom import INT32_LIMIT, winograd_safe_steps, worst_sums
+from .headroom import INT32_LIMIT, WINOGRAD_LIMIT, winograd_safe_steps, worst_sums
+from .input_grid import InputGrid
 
 # Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
 # Winograd, which is about twice as fast on CPUs without dot-product instructions.
@@ -30,43 +31,68 @@ class Int8Layer:
     """How a layer computes in int8.
 
     Attributes:
-        weights: int8 ``[outputs, taps]``.
+        weights: int8 ``[outputs, taps]``, for an input that has the grid's gain.
         weight_scales: float32 ``[outputs]``.
+        bias: One to use in place of the layer's own.
         narrowed: How many filters stop short of 127 so that Winograd cannot overflow.
-        winograd_scales: If ncnn must be kept from using Winograd, the weight scales that would
-            allow it.
+        winograd_off: Whether it still could, so that ncnn must be kept from using it.
     """
 
     weights: Array
     weight_scales: Array
-    input_scale: float
+    grid: InputGrid
+    bias: Array | None = None
     narrowed: int = 0
-    winograd_scales: Array | None = None
+    winograd_off: bool = False
 
     @property
-    def winograd_off(self) -> bool:
-        return self.winograd_scales is not None
+    def input_scale(self) -> float:
+        return self.grid.scale
+
+    def filters(self, layer: Layer) -> Array:
+        """What the integers stand for in the float `layer`."""
+        return self.weights / self.weight_scales[:, None] * self.grid.tap_gains(layer)  # type: ignore[no-any-return]
 
 
 @dataclass
 class Plan:
+    """Attributes:
+    dynamic: The layers that find their input's scale as they run, in their int8 form.
+    """
+
     int8: dict[str, Int8Layer] = field(default_factory=dict)
     float_reasons: dict[str, str] = field(default_factory=dict)
+    dynamic: dict[str, Layer] = field(default_factory=dict)
 
-    def add(self, name: str, chosen: Int8Layer, unsigned: bool) -> None:
-        if worst_sums(torch.from_numpy(chosen.weights), unsigned).max() > INT32_LIMIT:
-            self.keep_float(name, "it sums so many products that int32 could overflow")
+    @property
+    def names(self) -> list[str]:
+        """Of all int8 layers."""
+        return [*self.int8, *self.dynamic]
+
+    def add(self, layer: Layer, chosen: Int8Layer, unsigned: bool) -> None:
+        """With the proof that no sum overflows. If `unsigned`, the float input is not negative."""
+        most = worst_sums(
+            torch.from_numpy(chosen.weights), unsigned and not chosen.grid.is_shifted
+        ).max()
+        if most > INT32_LIMIT:
+            self.keep_float(layer.name, "it sums so many products that int32 could overflow")
         else:
-            self.int8[name] = chosen
+            off = w.may_use_winograd(layer) and bool(most > WINOGRAD_LIMIT)
+            self.int8[layer.name] = replace(chosen, winograd_off=off)
 
     def keep_float(self, name: str, reason: str) -> None:
         self.int8.pop(name, None)
+        self.dynamic.pop(name, None)
         self.float_reasons[name] = reason
 
+    def without(self, names: list[str], reason: str) -> "Plan":
+        plan = Plan(dict(self.int8), dict(self.float_reasons), dict(self.dynamic))
+        for name in names:
+            plan.keep_float(name, reason)
+        return plan
 
-def make_plan(
-    graph: Graph, reasons: Mapping[str, str], input_steps: Mapping[str, float], qconfig: QConfig
-) -> Plan:
+
+def make_plan(graph: Graph, reasons: Mapping[str, str], input_steps: Mapping[str, float]) -> Plan:
     plan = Plan(float_reasons=dict(reasons))
     unsigned = never_negative(graph)
     for layer in graph:
@@ -76,30 +102,30 @@ def make_plan(
             plan.keep_float(layer.name, "its input was zero on every calibration sample")
             continue
         is_unsigned = layer.inputs[0] in unsigned
-        chosen = _quantize(layer, input_steps[layer.name], is_unsigned, qconfig)
-        plan.add(layer.name, chosen, is_unsigned)
+        grid = InputGrid(float(np.float32(1 / input_steps[layer.name])))
+        plan.add(layer, round_filters(layer, grid, is_unsigned), is_unsigned)
     return plan
 
 
-def _quantize(layer: Layer, input_step: float, unsigned: bool, qconfig: QConfig) -> Int8Layer:
-    observer = only_observing(qconfig.weight())
-    observer(torch.from_numpy(w.filters(layer)))
-    return round_filters(layer, input_step, observer.calculate_qparams()[0], unsigned)
-
-
 def round_filters(
-    layer: Layer, input_step: float, steps: Tensor, unsigned: bool, *, exact: bool = False
+    layer: Layer, grid: InputGrid, unsigned: bool, steps: Tensor | None = None
 ) -> Int8Layer:
-    """With these weight `steps`. Unless `exact`, they may be widened for Winograd's sake."""
-    filters = torch.from_numpy(w.filters(layer))
-    full = steps.clamp(min=_LEAST_STEP / input_step)
-    safe = winograd_safe_steps(filters, full, unsigned) if w.may_use_winograd(layer) else full
-    winograd_off = bool((safe > full * (1 if exact else _MOST_WIDENING)).any())
-    steps = full if winograd_off else safe
+    """Each weight to the nearest of the given `steps`, or of steps that span its filter."""
+    filters = torch.from_numpy(w.filters(layer) / grid.tap_gains(layer))
+    given = steps is not None
+    if steps is not None:
+        full = steps
+    else:
+        observer = only_observing(get_qconfig("ncnn").weight())
+        observer(filters)
+        full = observer.calculate_qparams()[0]
+    steps = full = full.clamp(min=_LEAST_STEP * grid.scale)
+    if not given and w.may_use_winograd(layer):
+        safe = winograd_safe_steps(filters, full, unsigned and not grid.is_shifted)
+        steps = full if (safe > full * _MOST_WIDENING).any() else safe
     return Int8Layer(
         weights=quantize(filters, steps, INT8_PER_CHANNEL).numpy(),
         weight_scales=(1 / steps).numpy(),
-        input_scale=float(np.float32(1 / input_step)),
+        grid=grid,
         narrowed=int((steps > full).sum()),
-        winograd_scales=(1 / safe).numpy() if winograd_off else None,
     )

@@ -1,4 +1,4 @@
-"""Run each int8 layer alone in real ncnn, on the input that it gets in the float model."""
+"""Check ncnn's kernel for each int8 layer against a simulation of it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from quant_observers import SqnrMeter, quantize
+from quant_observers import SqnrMeter
 
 from .._data.fitting import Sample
 from .._float_model import FloatModel
+from .._ncnn import weighted as w
 from .._ncnn.files import write_graph
-from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.graph import Array, Layer, side_by_side
 from .._onnx.rounding import Rounding
 from .._runtime.client import Runtime
-from .grids import INT8
-from .lower import lower
+from .lower import replacements
 from .plan import Int8Layer, Plan
 
 _ROUNDING_DB = 40  # Float rounding stays far above this, approximate reciprocals included.
@@ -27,13 +27,11 @@ class Finding:
     """One layer's results.
 
     Attributes:
-        own: Its int8 output against its float one.
         modelled: What int8 arithmetic should give, against its float output.
         kernel: Its int8 output against what int8 arithmetic should give.
         asked: Its int8 output against what a Q/DQ model computes from the same input.
     """
 
-    own: SqnrMeter = field(default_factory=SqnrMeter)
     modelled: SqnrMeter = field(default_factory=SqnrMeter)
     kernel: SqnrMeter = field(default_factory=SqnrMeter)
     asked: SqnrMeter = field(default_factory=SqnrMeter)
@@ -58,40 +56,39 @@ def probe(
         return findings
     float_net = model.load(runtime)
     int8_net = runtime.load_ncnn(
-        write_graph(lower(_side_by_side(layers), plan.int8), folder / "alone.param"),
+        write_graph(side_by_side(layers, replacements(model.graph, plan)), folder / "alone.param"),
         "the int8 layers",
     )
     rounded = [_with_rounded_weights(layer, plan.int8[layer.name]) for layer in layers]
     simulation = runtime.load_ncnn(
-        write_graph(_side_by_side(rounded), folder / "simulated.param"),
+        write_graph(side_by_side(rounded, {}), folder / "simulated.param"),
         "the simulated layers",
         exact=True,
     )
     if roundings:
-        param = write_graph(_side_by_side(layers), folder / "asked.param")
+        param = write_graph(side_by_side(layers, {}), folder / "asked.param")
         asked_net = runtime.load_ncnn(param, "the Q/DQ layers", exact=True)
-    wanted = model.graph.in_order(blob for x in layers for blob in (*x.inputs, *x.outputs))
+    wanted = [blob for x in layers for blob in (*x.inputs, *x.outputs)]
     for sample in samples:
-        blobs = float_net.run(model.feed(sample), wanted, sample.name)
+        blobs = model.trace(float_net, sample, wanted)
         for layer in layers:
             # Rounded beforehand, so that both versions see the same integers.
-            feed = {f"{layer.name}_in": _rounded(blobs[layer.inputs[0]], plan.int8[layer.name])}
+            own, given = layer.renamed(f"{layer.name}:"), blobs[layer.inputs[0]]
+            feed = {own.inputs[0]: plan.int8[layer.name].grid.rounded(given)}
             where = f"{sample.name}, layer {model.describe(layer)}"
             exact = torch.from_numpy(blobs[layer.outputs[0]])
             actual, expected = (
-                torch.from_numpy(net.run(feed, layer.outputs, where)[layer.outputs[0]])
+                torch.from_numpy(net.run(feed, own.outputs, where)[own.outputs[0]])
                 for net in (int8_net, simulation)
             )
             if actual.shape != exact.shape:
                 actual = torch.full_like(exact, torch.nan)
             finding = findings[layer.name]
-            finding.own.update(exact, actual)
             finding.modelled.update(exact, expected)
             finding.kernel.update(expected, actual)
-            given = blobs[layer.inputs[0]]
             if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
-                asked = asked_net.run({f"{layer.name}_in": x}, layer.outputs, where)
-                finding.asked.update(torch.from_numpy(asked[layer.outputs[0]]), actual)
+                asked = asked_net.run({own.inputs[0]: x}, own.outputs, where)
+                finding.asked.update(torch.from_numpy(asked[own.outputs[0]]), actual)
     return findings
 
 
@@ -104,17 +101,10 @@ def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) ->
     return np.ascontiguousarray(np.moveaxis(steps * rounding.step, -1, axis))
 
 
-def _side_by_side(layers: Sequence[Layer]) -> Graph:
-    inputs = [Layer("Input", f"{x.name}_in", (), (f"{x.name}_in",)) for x in layers]
-    alone = [replace(x, inputs=source.outputs) for x, source in zip(layers, inputs, strict=True)]
-    return Graph([*inputs, *alone])
-
-
 def _with_rounded_weights(layer: Layer, chosen: Int8Layer) -> Layer:
-    weights = chosen.weights.astype(np.float32) / chosen.weight_scales[:, None]
-    return replace(layer, arrays={**layer.arrays, "weight": weights.ravel()})
-
-
-def _rounded(values: Array, chosen: Int8Layer) -> Array:
-    step = 1 / chosen.input_scale
-    return (quantize(torch.from_numpy(values), step, INT8) * step).numpy()
+    layer = replace(layer, arrays={**layer.arrays, "weight": chosen.filters(layer).ravel()})
+    if chosen.bias is None:
+        return layer
+    return replace(layer, arrays={**layer.arrays, "bias": chosen.bias}).with_params(
+        {w.has_bias(layer): 1}
+    )

@@ -8,8 +8,7 @@ from .._errors import QuantizeError
 from .._float_model import FloatModel
 from .._ncnn.graph import Layer
 from .._ncnn.weighted import STATIC_INT8
-
-_DYNAMIC_INT8 = {"Gemm", "MultiHeadAttention", "SDPA", "Embed", "LSTM", "GRU", "RNN"}
+from .dynamic import DYNAMIC_INT8
 
 
 def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str]:
@@ -40,8 +39,8 @@ def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str
 
 
 def _obstacle(layer: Layer) -> str | None:
-    if layer.type in _DYNAMIC_INT8:
-        return f"quant-ncnn does not quantize {layer.type} layers"
+    if layer.type in DYNAMIC_INT8:
+        return None
     if layer.type.startswith("Deconvolution") and "3D" not in layer.type:
         return "ncnn has no int8 Deconvolution, and as a convolution this one would not pay"
     if layer.type not in STATIC_INT8:

@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Graph
 from .._ncnn.param import format_number
+from .flow import never_negative
+from .headroom import winograd_safe_steps
 from .plan import Plan
 
 
@@ -16,14 +19,20 @@ class Table(NamedTuple):
     differences: dict[str, str]  # By layer: how the table departs from the written model.
 
 
-def make_table(graph: Graph, plan: Plan) -> Table:
-    weight_rows, input_rows, differences = [], [], {}
+def make_table(graph: Graph, plan: Plan, plain: Plan) -> Table:
+    """For the int8 layers of `plan`, with their scales in `plain`, from before any search."""
+    weight_rows, input_rows, unsigned = [], [], never_negative(graph)
+    differences = dict.fromkeys(plan.dynamic, "no rows, since its scales need no data")
     for layer in graph:
-        if not (chosen := plan.int8.get(layer.name)):
+        if not (shipped := plan.int8.get(layer.name)):
             continue
+        chosen = plain.int8[layer.name]
         scales, notes = chosen.weight_scales, []
-        if chosen.winograd_scales is not None:
-            scales = chosen.winograd_scales
+        if shipped is not chosen:
+            notes.append("the scales of --effort fast, since a table holds no weights or biases")
+        if chosen.winograd_off:
+            filters, steps = torch.from_numpy(w.filters(layer)), torch.from_numpy(1 / scales)
+            scales = (1 / winograd_safe_steps(filters, steps, layer.inputs[0] in unsigned)).numpy()
             notes.append("smaller weight scales, since a table cannot turn Winograd off")
         if layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer):
             if len(scales) // w.groups(layer) % 8 == 0:

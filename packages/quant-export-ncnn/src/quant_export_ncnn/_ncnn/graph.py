@@ -48,6 +48,11 @@ class Layer:
     def with_params(self, changes: Mapping[int, Param]) -> Layer:
         return replace(self, params={**self.params, **changes})
 
+    def renamed(self, prefix: str) -> Layer:
+        """With its blobs, so that it can stand in one graph with the original."""
+        inputs, outputs = (tuple(prefix + x for x in side) for side in (self.inputs, self.outputs))
+        return replace(self, name=prefix + self.name, inputs=inputs, outputs=outputs)
+
 
 class Graph:
     """Layers, producers first. Each blob has one consumer at most; `Split` fans out."""
@@ -60,10 +65,35 @@ class Graph:
     def __iter__(self) -> Iterator[Layer]:
         return iter(self.layers)
 
+    def with_replaced(self, parts: Mapping[str, Iterable[Layer]]) -> Graph:
+        return Graph(part for layer in self for part in parts.get(layer.name, [layer]))
+
     def in_order(self, blobs: Iterable[str]) -> list[str]:
         """Sort as ncnn computes. It frees a blob once used, so they must be fetched that way."""
         wanted = set(blobs)
         return [blob for blob in self.producer if blob in wanted]
+
+
+def side_by_side(layers: Iterable[Layer], parts: Mapping[str, Iterable[Layer]]) -> Graph:
+    """Each layer, or its `parts`, with inputs of its own. Its blobs start with ``<name>:``."""
+    return Graph(
+        part.renamed(f"{layer.name}:")
+        for layer in layers
+        for part in (
+            *(Layer("Input", f"input_{blob}", (), (blob,)) for blob in layer.inputs),
+            *parts.get(layer.name, [layer]),
+        )
+    )
+
+
+def up_to(graph: Graph, blob: str) -> Graph:
+    """The inputs, and the layers that it takes to compute the blob."""
+    needed, kept = {blob}, []
+    for layer in reversed(graph.layers):
+        if layer.type == "Input" or needed.intersection(layer.outputs):
+            needed.update(layer.inputs)
+            kept.append(layer)
+    return Graph(reversed(kept))
 
 
 def readers(graph: Graph, blob: str) -> Iterator[Layer]:

@@ -37,6 +37,7 @@ def slots(layer: Layer) -> Iterator[Slot]:
             yield from _weight_and_bias(layer, length=p(2), has_bias=p(1))
         case "Embed":
             yield from _weight_and_bias(layer, length=p(3), has_bias=p(2))
+            yield from _scales(p(18), weight=1)
         case "Gemm":
             yield from _gemm(layer)
         case "MultiHeadAttention":
@@ -75,6 +76,7 @@ def _gemm(layer: Layer) -> Iterator[Slot]:
         yield Slot("weight_b", n * k, tagged=True)
     if p(6) and p(10) != -1:
         yield Slot("bias", (1, m, m, m * n, n)[p(10)], tagged=True)
+    yield from _scales(p(18), weight_a=m * p(4), weight_b=p(5))
 
 
 def _attention(layer: Layer) -> Iterator[Slot]:
@@ -85,6 +87,7 @@ def _attention(layer: Layer) -> Iterator[Slot]:
         yield Slot(f"bias_{part}", width)
     yield Slot("weight_out", p(2), tagged=True)
     yield Slot("bias_out", p(2) // width)
+    yield from _scales(p(18), weight_q=width, weight_k=width, weight_v=width, weight_out=1)
 
 
 def _recurrent(layer: Layer) -> Iterator[Slot]:
@@ -97,6 +100,12 @@ def _recurrent(layer: Layer) -> Iterator[Slot]:
     yield Slot("weight_hidden", gates * rows * outputs, tagged=True)
     if hidden != outputs:
         yield Slot("weight_projection", rows * outputs, tagged=True)
+    yield from _scales(layer.integer(8), weight_input=gates * rows, weight_hidden=gates * rows)
+
+
+def _scales(term: int, **lengths: int) -> Iterator[Slot]:
+    if term:
+        yield from (Slot(f"scales_{role}", length) for role, length in lengths.items() if length)
 
 
 def _vectors(layer: Layer) -> dict[str, int]:

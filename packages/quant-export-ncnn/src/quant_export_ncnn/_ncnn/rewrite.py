@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import numpy as np
+
 from . import weighted as w
 from .graph import Graph, Layer, Param, readers
 from .param import FLOAT_MAX
-
-_PAD_VALUE = 18
 
 
 def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
@@ -17,7 +17,7 @@ def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
 
 def streamline(graph: Graph) -> Graph:
     """What lets int8 pass from layer to layer."""
-    for step in (_fuse_activations, _separate_pad_values, _reshape_as_flatten):
+    for step in (_fuse_constants, _fuse_activations, _separate_pad_values, _reshape_as_flatten):
         graph = step(graph)
     return graph
 
@@ -45,6 +45,30 @@ def _gather_as_embed(graph: Graph) -> Graph:
                 "Embed", layer.name, layer.inputs[1:], layer.outputs, params, {"weight": rows}
             )
             del layers[table.name]
+    return Graph(layers.values())
+
+
+def _fuse_constants(graph: Graph) -> Graph:
+    """Fold a product or sum with one number into the layer before, so that an activation can be."""
+    layers = {layer.name: layer for layer in graph}
+    for layer in graph:
+        if (
+            layer.type not in w.STATIC_INT8
+            or layer.integer(w.ACTIVATION)
+            or "weight" not in layer.arrays
+        ):
+            continue
+        while (after := graph.consumer.get(layer.outputs[0])) and after.type == "BinaryOp":
+            if not after.integer(1) or after.integer(0) not in (0, 2):
+                break
+            number, arrays = np.float32(after.number(2)), dict(layer.arrays)
+            bias = arrays.get("bias", np.zeros(layer.integer(0), np.float32))
+            if after.integer(0):
+                arrays["weight"] = arrays["weight"] * number
+            arrays["bias"] = bias * number if after.integer(0) else bias + number
+            layer = replace(layer, outputs=after.outputs, arrays=arrays)
+            layer = layers[layer.name] = layer.with_params({w.has_bias(layer): 1})
+            del layers[after.name]
     return Graph(layers.values())
 
 
@@ -87,17 +111,19 @@ def _as_activation(layer: Layer) -> tuple[float, ...]:
 
 def _separate_pad_values(graph: Graph) -> Graph:
     """An int8 convolution pads with its value unscaled, so any but zero is padded in float."""
-    layers = []
-    for layer in graph:
-        if layer.type in w.STATIC_INT8 and layer.number(_PAD_VALUE) and layer.integer(4) >= 0:
-            sides = dict(zip((2, 3, 0, 1), w.pads(layer), strict=True))
-            padded = f"{layer.name}_padded"
-            params = {**sides, 5: layer.number(_PAD_VALUE)}
-            layers.append(Layer("Padding", f"{layer.name}_pad", layer.inputs, (padded,), params))
-            layer = layer.with_params({4: 0, 14: 0, 15: 0, 16: 0, _PAD_VALUE: 0.0})
-            layer = replace(layer, inputs=(padded,))
-        layers.append(layer)
-    return Graph(layers)
+    padded = (x for x in graph if x.type in w.STATIC_INT8 and x.number(w.PAD_VALUE))
+    return graph.with_replaced({x.name: padding_apart(x) for x in padded if x.integer(4) >= 0})
+
+
+def padding_apart(layer: Layer) -> list[Layer]:
+    """A `Padding`, and the convolution without any."""
+    sides = dict(zip((2, 3, 0, 1), w.pads(layer), strict=True))
+    padded, params = (f"{layer.name}_padded",), {**sides, 5: layer.number(w.PAD_VALUE)}
+    bare = layer.with_params({4: 0, 14: 0, 15: 0, 16: 0, w.PAD_VALUE: 0.0})
+    return [
+        Layer("Padding", f"{layer.name}_pad", layer.inputs, padded, params),
+        replace(bare, inputs=padded),
+    ]
 
 
 def _reshape_as_flatten(graph: Graph) -> Graph:

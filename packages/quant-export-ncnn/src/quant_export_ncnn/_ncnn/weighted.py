@@ -8,8 +8,15 @@ _OTHERS = {"InnerProduct", "Gemm", "MatMul", "Einsum", "MultiHeadAttention", "SD
 # Every layer that a user could expect in int8. The report accounts for each of them.
 WEIGHTED = CONVOLUTIONS | _OTHERS | {"LSTM", "GRU", "RNN"}
 
-ACTIVATION, ACTIVATION_ARGUMENTS = 9, 10
+ACTIVATION, ACTIVATION_ARGUMENTS, PAD_VALUE = 9, 10, 18
+SAME_UPPER = -233
 RELU, LEAKY_RELU, CLIP, SIGMOID, MISH, HARDSWISH = range(1, 7)
+
+
+def is_int8(layer: Layer) -> bool:
+    if layer.type in STATIC_INT8 or layer.type in ("LSTM", "GRU", "RNN"):
+        return bool(layer.integer(8))
+    return layer.type in ("Gemm", "MultiHeadAttention", "SDPA", "Embed") and bool(layer.integer(18))
 
 
 def filters(layer: Layer) -> Array:
@@ -43,6 +50,21 @@ def pads(layer: Layer) -> tuple[int, int, int, int]:
 def inputs_per_group(layer: Layer) -> int:
     width, height = kernel(layer)
     return layer.integer(6) // (layer.integer(0) * width * height)
+
+
+def input_channels(layer: Layer) -> int:
+    if layer.type == "InnerProduct":
+        return layer.integer(2) // layer.integer(0)
+    return inputs_per_group(layer) * groups(layer)
+
+
+def is_padded(layer: Layer) -> bool:
+    return layer.type != "InnerProduct" and any(pads(layer))
+
+
+def has_bias(layer: Layer) -> int:
+    """The param that says so."""
+    return 1 if layer.type == "InnerProduct" else 5
 
 
 def is_depthwise(layer: Layer) -> bool:

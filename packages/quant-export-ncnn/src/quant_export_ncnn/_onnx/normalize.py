@@ -12,6 +12,7 @@ from .constants import constant_node
 from .signature import Signature
 
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
+_PNNX_INDEX = 7
 
 
 def all_values(model: ir.Model) -> Iterator[ir.Value]:
@@ -99,6 +100,19 @@ def linearize_gemms(graph: ir.Graph) -> None:
             _set_constant_input(graph, node, index, array)
         node.attributes.clear()
         node.attributes.add(ir.AttrInt64("transB", 1))
+
+
+def lengthen_small_tables(graph: ir.Graph) -> None:
+    """pnnx runs the model with 7 for every integer input, and crashes if a table lacks that row."""
+    for node in list(graph):
+        if node.op_type != "Gather" or node.attributes.get_int("axis"):
+            continue
+        table, indices = (ir.convenience.get_const_tensor(x) for x in node.inputs if x)
+        if table is not None and indices is None and len(table.shape) == 2:
+            rows = table.numpy()
+            if len(rows) <= _PNNX_INDEX:
+                longer = np.pad(rows, [(0, _PNNX_INDEX + 1 - len(rows)), (0, 0)])
+                _set_constant_input(graph, node, 0, longer)
 
 
 def _set_constant_input(graph: ir.Graph, node: ir.Node, index: int, array: Array) -> None:

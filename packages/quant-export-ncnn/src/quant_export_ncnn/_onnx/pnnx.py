@@ -10,8 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from .._errors import QuantizeError, describe_exit, one_line
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array, Graph
@@ -43,8 +41,8 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
     folder = source.copy.parent
     param, script = folder / "pnnx.param", folder / "pnnx_ncnn.py"
     arguments = [
-        _example(arrays, suffix, folder)
-        for suffix, arrays in zip(("", "2"), examples, strict=False)
+        f"{key}={','.join(map(_describe, arrays))}"
+        for key, arrays in zip(("inputshape", "inputshape2"), examples, strict=False)
     ]
     arguments += [f"ncnnparam={param.name}", f"ncnnbin={param.stem}.bin", f"ncnnpy={script.name}"]
     arguments += ["fp16=0", f"pnnxbin={os.devnull}", f"pnnxonnx={os.devnull}"]
@@ -94,16 +92,6 @@ def _unique_names(graph: Graph) -> Graph:
         seen.add(name)
         layers.append(replace(layer, name=name))
     return Graph(layers)
-
-
-def _example(arrays: Sequence[Array], suffix: str, folder: Path) -> str:
-    if all(array.dtype.kind == "f" for array in arrays):
-        return f"inputshape{suffix}={','.join(map(_describe, arrays))}"
-    # pnnx would make up integers, and crash on one that is no index of its table.
-    names = [f"input{suffix}_{index}.npy" for index in range(len(arrays))]
-    for name, array in zip(names, arrays, strict=True):
-        np.save(folder / name, array)
-    return f"input{suffix}={','.join(names)}"
 
 
 def _describe(array: Array) -> str:

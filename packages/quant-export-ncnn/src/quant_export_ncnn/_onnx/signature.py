@@ -33,7 +33,7 @@ class Signature:
 
 def read_signature(graph: ir.Graph, shape: ShapeOption | None) -> Signature:
     """Inputs of unknown rank get the rank of their `shape`, which changes `graph`."""
-    given = _shapes_by_index([value.name or "" for value in graph.inputs], shape)
+    given = shapes_by_index([value.name or "" for value in graph.inputs], shape)
     declared = [_declared(value, given.get(i)) for i, value in enumerate(graph.inputs)]
     batch = _fixed_batch(declared, graph.outputs)
     batch_names = {dims[0] for dims in declared if _leads_with_batch(dims) and dims[0] != 1} - {
@@ -66,7 +66,7 @@ def read_signature(graph: ir.Graph, shape: ShapeOption | None) -> Signature:
     return Signature(tuple(inputs), outputs, groups, batch, pinned=bool(given))
 
 
-def _shapes_by_index(names: list[str], shape: ShapeOption | None) -> dict[int, tuple[int, ...]]:
+def shapes_by_index(names: list[str], shape: ShapeOption | None) -> dict[int, tuple[int, ...]]:
     if shape is None:
         return {}
     if not isinstance(shape, Mapping):

@@ -12,7 +12,14 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from .. import _limits
 from .._errors import QuantizeError, one_line
 from .constants import DEQUANTIZE, QUANTIZE
-from .normalize import all_values, linearize_gemms, normalize, pin_batch, simplify_dynamic_reshapes
+from .normalize import (
+    all_values,
+    lengthen_small_tables,
+    linearize_gemms,
+    normalize,
+    pin_batch,
+    simplify_dynamic_reshapes,
+)
 from .origins import Origin, find_origins
 from .qdq import Requests, strip
 from .resizes import InterpParams, find_resizes
@@ -59,6 +66,7 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
         if has_scales:
             (simulation := folder / "simulation.onnx").write_bytes(_serialize(model, path))
             requests = _strip(model, path)
+        lengthen_small_tables(model.graph)
         origins = find_origins(model.graph)
         signature = read_signature(model.graph, shape)
         pin_batch(model.graph, signature)

@@ -96,12 +96,22 @@ class Runtime:
             self.finish()
             self._loaded.add(model.key)
 
-    def time(self, nets: Sequence[Net], feed: Feed, outputs: Sequence[str]) -> list[float]:
+    def unload(self, model: _Model) -> None:
+        if model.key in self._loaded:
+            self.start("ncnn", f"freeing {model.title}", "unload", key=model.key)
+            self.finish()
+            self._loaded.remove(model.key)
+
+    def time(
+        self, nets: Sequence[Net], feed: Feed, outputs: Sequence[str], rounds: int = 20
+    ) -> list[float]:
         """Each net's median seconds per run on one thread."""
         for net in nets:
             self.ensure_loaded(net)
         fields = {"keys": [net.key for net in nets], "inputs": list(feed), "outputs": outputs}
-        self.start("ncnn", "timing the models", "time_ncnn", list(feed.values()), **fields)
+        self.start(
+            "ncnn", "timing the models", "time_ncnn", list(feed.values()), rounds=rounds, **fields
+        )
         return list(self.finish().fields["seconds"])
 
     def start(
@@ -142,6 +152,9 @@ class _Model:
     key: int
     title: str
     load_fields: Mapping[str, Any]
+
+    def unload(self) -> None:
+        self.runtime.unload(self)
 
 
 class Net(_Model):

@@ -13,7 +13,7 @@ import numpy as np
 from .._ncnn.graph import Array
 from .wire import Message, receive, send
 
-_TIMING_ROUNDS = range(3, 21)
+_LEAST_ROUNDS = 3
 _TIMING_SECONDS = 2.0
 
 
@@ -41,6 +41,10 @@ class Server:
         self._models[key] = net
         return Message({})
 
+    def unload(self, _: Sequence[Array], key: int) -> Message:
+        del self._models[key]
+        return Message({})
+
     def run_ncnn(
         self, arrays: Sequence[Array], key: int, inputs: list[str], outputs: list[str]
     ) -> Message:
@@ -59,7 +63,12 @@ class Server:
         return Message({}, results)
 
     def time_ncnn(
-        self, arrays: Sequence[Array], keys: list[int], inputs: list[str], outputs: list[str]
+        self,
+        arrays: Sequence[Array],
+        keys: list[int],
+        inputs: list[str],
+        outputs: list[str],
+        rounds: int,
     ) -> Message:
         """The models take turns, so that a busy moment slows them alike."""
 
@@ -69,12 +78,12 @@ class Server:
             return time.perf_counter() - start
 
         deadline = time.perf_counter() + _TIMING_SECONDS
-        rounds: list[list[float]] = []
-        while len(rounds) < _TIMING_ROUNDS.start or (
-            len(rounds) < _TIMING_ROUNDS.stop and time.perf_counter() < deadline
+        taken: list[list[float]] = []
+        while len(taken) < _LEAST_ROUNDS or (
+            len(taken) <= rounds and time.perf_counter() < deadline
         ):
-            rounds.append([seconds(key) for key in keys])
-        warm = zip(*rounds[1:], strict=True)
+            taken.append([seconds(key) for key in keys])
+        warm = zip(*taken[1:], strict=True)
         return Message({"seconds": [statistics.median(times) for times in warm]})
 
     def load_onnx(self, _: Sequence[Array], key: int, path: str) -> Message:

@@ -1,0 +1,152 @@
+"""The report for a float and an int8 ncnn model that any tool made."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from . import _report, _reporting
+from ._choice import LAYER_SAMPLES
+from ._data.dataset import Data, Dataset
+from ._data.preprocess import PhotoOptions, Recipe
+from ._data.survey import Survey
+from ._errors import QuantizeError, file_errors
+from ._events import Events
+from ._float_model import FloatModel
+from ._html.page import write_page
+from ._int8.input_grid import InputGrid
+from ._int8.plan import Int8Layer, Plan
+from ._ncnn import weighted as w
+from ._ncnn.graph import Graph, Layer
+from ._ncnn_source import load_graph, load_ncnn_model
+from ._onnx.signature import ShapeOption
+from ._output import publish, require_writable
+from ._profile import Profiler
+from ._runtime.client import Runtime
+from ._verify import score_outputs, time_models
+
+_FILES = (_report.FILE_NAME, _report.PAGE_NAME)
+
+
+def compare_models(
+    params: tuple[Path, Path],
+    data: Data,
+    out: Path,
+    photos: PhotoOptions,
+    shape: ShapeOption | None,
+    events: Events,
+) -> _report.Report:
+    with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
+        require_writable(out, _FILES, "--out")
+        if all((out / file).exists() for file in ("model.table", _report.FILE_NAME)):
+            raise QuantizeError(f"{out} has the report of a written model. Choose another --out.")
+        folder = Path(name)
+        with Runtime() as runtime:
+            report = _measure(runtime, params, data, photos, shape, folder, events)
+        _report.write_report(report, folder)
+        write_page(report, folder)
+        publish([folder / file for file in _FILES], out)
+    return report
+
+
+def _measure(
+    runtime: Runtime,
+    params: tuple[Path, Path],
+    data: Data,
+    photos: PhotoOptions,
+    shape: ShapeOption | None,
+    folder: Path,
+    events: Events,
+) -> _report.Report:
+    events.stage("Reading the models")
+    model, inputs = load_ncnn_model(params[0], shape)
+    theirs = load_graph(params[1])
+    if missing := [
+        x.blob for x in (*model.inputs, *model.outputs) if x.blob not in theirs.producer
+    ]:
+        raise QuantizeError(
+            f"{params[1]} lacks the blobs {missing} of {params[0]}. Give the float model that it "
+            "was made from."
+        )
+    plan, replacements = _match(model, theirs, events)
+    recipe = Recipe(photos, inputs, events.warn)
+    samples, survey = Dataset(data, inputs, recipe, events.warn), Survey(inputs)
+
+    events.stage("Comparing in ncnn", samples.total)
+    watched = survey.watching(events.count(samples))
+    scores = score_outputs(runtime, model, model.load(runtime), params[1], watched, None)
+    recipe.require_used(samples.title)
+    events.stage("Checking each layer")
+    runtime.restart()
+    profiler = Profiler(runtime, model, survey.kept[:LAYER_SAMPLES], folder)
+    profiler.alone(replacements)
+    if len(replacements) == len(model.origins) - len(plan.float_reasons):
+        profiler.together(replacements)
+    names = [port.blob for port in model.outputs]
+    shapes = {blob: score.shape for blob, score in scores.items()}
+    report = _reporting.new_report(
+        title=f"{params[1]} against {params[0]}",
+        ports=(
+            _reporting.input_entries(inputs, [x.shape for x in inputs], model, survey),
+            _reporting.output_entries(names, shapes, model, scores),
+        ),
+        recipe=recipe.planned,
+        verification={
+            "data": samples.title,
+            "samples": survey.count,
+            "used_in_calibration": False,
+            "layer_samples": len(survey.kept[:LAYER_SAMPLES]),
+        },
+        params=params,
+        seconds=time_models(runtime, model, params[1], survey.kept[0]),
+        layers=_reporting.layer_entries(model, plan, profiler.layers),
+        profiles=profiler.layers,
+    )
+    report["warnings"] = list(events.warnings)
+    return report
+
+
+def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict[str, list[Layer]]]:
+    """Their int8 layers by name, each made to take and give floats."""
+    plan, replacements, rebuilt = Plan(), {}, []
+    by_name = {layer.name: layer for layer in theirs}
+    for layer in (x for x in model.graph if x.name in model.origins):
+        other = by_name.get(layer.name)
+        if other is not None and not w.is_int8(other):
+            plan.keep_float(layer.name, "the int8 model has it in float")
+            continue
+        if other is None or other.type != layer.type:
+            rebuilt.append(layer.name)
+            continue
+        other = replace(other, inputs=layer.inputs, outputs=layer.outputs)
+        if layer.type in w.STATIC_INT8:
+            other = other.with_params({8: other.integer(8) % 100})
+            scales = other.arrays["weight_scales"]
+            scales = scales.repeat(other.integer(0) // len(scales))
+            grid = InputGrid(float(other.arrays["input_scale"][0]))
+            if not _is_rounded(layer, other, scales) or not grid.scale > 0:
+                rebuilt.append(layer.name)
+                continue
+            plan.int8[layer.name] = Int8Layer(w.filters(other), scales, grid)
+        replacements[layer.name] = [other]
+    if len(plan.float_reasons) == len(model.origins):
+        events.warn("The second model has no int8 layer. Give the float model first.")
+    if rebuilt:
+        events.warn(
+            f"{len(rebuilt)} layers, such as {rebuilt[0]!r}, are missing from the int8 model or "
+            "are not the float ones rounded, so they have no figures of their own. Give the very "
+            "float model that it was made from; for a model of ours, see the report beside it."
+        )
+    return plan, replacements
+
+
+def _is_rounded(layer: Layer, other: Layer, scales: np.ndarray) -> bool:
+    exact, stored = layer.arrays.get("weight"), other.arrays["weight"]
+    if exact is None or exact.size != stored.size or layer.integer(0) != other.integer(0):
+        return False
+    biases = [x.arrays.get("bias", np.zeros(1)) for x in (layer, other)]
+    steps = (w.filters(layer) * scales[:, None]).clip(-127, 127)
+    is_near = stored.dtype != np.int8 or np.abs(steps - w.filters(other)).max() < 0.75
+    same_activation = layer.integer(w.ACTIVATION) == other.integer(w.ACTIVATION)
+    return bool(is_near and same_activation and np.allclose(biases[0], biases[1], 1e-3, 1e-6))

@@ -1,0 +1,75 @@
+"""Ranges chosen by what clipping and rounding each input does to the model's outputs.
+
+The range of least error in the input itself clips rare large values, which may be the signal.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .._ncnn.graph import Array
+from .._runtime.client import Net
+from .bench import Bench
+from .sites import Shaping, Site
+
+_LEAST_SPAN = 1.8  # Between the widest range that is tried and the narrowest.
+
+
+def search_ranges(
+    bench: Bench, start: Mapping[Site, float], shaping: Shaping, candidates: int, runs: int
+) -> dict[Site, float]:
+    """Try so many `candidates` from the extremes down to `start`, in about so many `runs`."""
+    sites, model = [site for site in start if any(site.peaks)], bench.model
+    count = min(len(bench.fitting), max(4, runs // (candidates * max(len(sites), 1))))
+    weights = {site: _draw(site.peaks, count) for site in sites}
+    reaches = {}
+    for site in sites:
+        peak = max(site.peaks)
+        reaches[site] = np.geomspace(peak, min(start[site], peak / _LEAST_SPAN), candidates)
+    grids = {site: [site.grid(float(x), shaping) for x in reaches[site]] for site in sites}
+
+    def measure(net: Net, index: int) -> dict[Site, Array]:
+        sample, here = bench.fitting[index], [site for site in sites if index in weights[site]]
+        reads = {site: [layer.inputs[0] for layer in site.layers] for site in here}
+        cuts = {site: model.cut(site.layers[0]) for site in here}
+        needed = [blob for site in here for blob in (*cuts[site], *reads[site])]
+        blobs = model.trace(net, sample, [*needed, *model.output_blobs])
+        errors = {}
+        for site in here:
+            x, feed = blobs[reads[site][0]], {blob: blobs[blob] for blob in cuts[site]}
+
+            def error(
+                changed: Array, x: Array = x, feed: dict[str, Array] = feed, site: Site = site
+            ) -> float:
+                if np.array_equal(changed, x):
+                    return 0
+                outputs = net.run(
+                    feed | dict.fromkeys(reads[site], changed), model.output_blobs, sample.name
+                )
+                return bench.noise(blobs, outputs)
+
+            # Rounding is measured once and scaled, which is steadier than a draw for each range.
+            widest, *others = grids[site]
+            steps = np.array([np.mean(grid.factors(x) ** -2.0) for grid in grids[site]])
+            clipping = [0, *(error(grid.clipped(x)) for grid in others)]
+            errors[site] = weights[site][index] * (
+                error(widest.rounded(x)) * steps / steps[0] + clipping
+            )
+        return errors
+
+    totals = {site: np.zeros(candidates) for site in sites}
+    drawn = sorted({index for site in sites for index in weights[site]})
+    for errors in bench.events.count(bench.floats.map(measure, drawn)):
+        for site, error in errors.items():
+            totals[site] += error
+    return {**start, **{site: float(reaches[site][totals[site].argmin()]) for site in sites}}
+
+
+def _draw(peaks: Sequence[float], count: int) -> dict[int, float]:
+    """Samples, and how many each stands for: those with the greatest values, and a few others."""
+    order = np.argsort(peaks, kind="stable")[::-1].tolist()
+    top, rest = order[: count // 2], order[count // 2 :]
+    others = [
+        rest[int((i + 0.5) * len(rest) / (count - len(top)))] for i in range(count - len(top))
+    ]
+    return dict.fromkeys(top, 1.0) | dict.fromkeys(others, len(rest) / len(others))
