@@ -12,11 +12,10 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
 from quant_export_ncnn import QuantizeError
-from toys import quantize
 from quant_export_ncnn._data.dataset import Dataset
 from quant_export_ncnn._data.survey import Survey
 from quant_export_ncnn._interface import Input
-from toys import contents, noise
+from toys import contents, noise, quantize
 
 IMAGE = Input(name="x", shape=(1, 3, 4, 5), dtype="float32", batch_axis=0)
 IDS = Input(name="ids", shape=(1, None), dtype="int64", batch_axis=0)

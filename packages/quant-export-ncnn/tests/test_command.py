@@ -11,12 +11,19 @@ from PIL import Image
 
 import quant_export_ncnn
 from quant_export_ncnn import QuantizeError, run
-from toys import quantize
 from quant_export_ncnn._cli import main
 from toys import classifier as make_classifier
-from toys import contents, in_ncnn, in_onnx, noise, photo_folder, picture, sqnr
+from toys import contents, in_ncnn, in_onnx, noise, photo_folder, picture, quantize, sqnr
 
-FILES = ["float.bin", "float.param", "model.bin", "model.param", "model.table", "report.json"]
+FILES = [
+    "float.bin",
+    "float.param",
+    "model.bin",
+    "model.param",
+    "model.table",
+    "report.html",
+    "report.json",
+]
 
 
 @pytest.fixture

@@ -12,10 +12,9 @@ import numpy as np
 import pytest
 
 from quant_export_ncnn import QuantizeError
-from toys import quantize
 from quant_export_ncnn._output import publish
 from quant_export_ncnn._runtime.client import Runtime
-from toys import Toy, noise
+from toys import Toy, noise, quantize
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 

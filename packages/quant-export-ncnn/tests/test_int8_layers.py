@@ -7,10 +7,9 @@ import numpy as np
 import pytest
 
 from quant_export_ncnn import QuantizeError, QuantizeWarning
-from toys import quantize
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph
-from toys import Toy, in_ncnn, in_onnx, noise, param_lines, shipped_sqnr, sqnr, table_rows
+from toys import Toy, in_ncnn, in_onnx, noise, param_lines, quantize, shipped_sqnr, sqnr, table_rows
 
 # One layer of 8-bit inputs and weights leaves about 38 dB; a wrong kernel leaves about 0.
 GOOD_DB = 30

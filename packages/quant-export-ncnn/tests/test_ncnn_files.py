@@ -6,11 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from toys import quantize
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._ncnn.param import format_param, parse_param
-from toys import Toy, in_ncnn, noise
+from toys import Toy, in_ncnn, noise, quantize
 
 floats = st.floats(width=32, allow_nan=False, allow_infinity=False)
 numbers = st.integers(-(2**31), 2**31 - 1) | floats

@@ -7,8 +7,7 @@ from onnx import TensorProto, numpy_helper
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run
-from toys import quantize
-from toys import Toy, contents, in_ncnn, in_onnx, noise, shipped_sqnr, sqnr
+from toys import Toy, contents, in_ncnn, in_onnx, noise, quantize, shipped_sqnr, sqnr
 
 NAMES = [
     ("with space", "/a/b/Conv", "слой_卷积"),
@@ -241,7 +240,7 @@ def test_integer_inputs_and_recurrent_state_come_from_an_npz(path, out, tmp_path
         ("in1", "mask", "float32"),
         ("in2", "state", "float32"),
     ]
-    assert [x["precision"] for x in report["layers"]] == ["float", "float", "int8"]
+    assert [x["precision"] for x in report["layers"]] == ["int8"] * 3
     expected = in_onnx(path, data["token ids"][:1], data["mask"][:1], data["state"][0])
     for wanted, actual in zip(expected, run(out, tmp_path / "data.npz")[0].values(), strict=True):
         assert wanted.shape == actual.shape

@@ -11,12 +11,11 @@ from onnxruntime import quantization
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning
-from toys import quantize
 from quant_export_ncnn._cli import main
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._ncnn.substitute import substitute
-from toys import Toy, noise
+from toys import Toy, noise, quantize
 
 
 def rounded(toy, x, step, zero=None, **attributes):

@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from . import weighted as w
-from .graph import Graph, Layer, Param, readers
+from .graph import Graph, Layer, Param, readers, tidy
 from .param import FLOAT_MAX
 
 
 def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
     """What it takes for ncnn to run the graph."""
-    return _gather_as_embed(_drop_input_casts(graph, integer_inputs))
+    return _gather_as_embed(_crop_positions(_drop_input_casts(graph, integer_inputs)))
 
 
 def streamline(graph: Graph) -> Graph:
@@ -28,6 +28,22 @@ def _drop_input_casts(graph: Graph, integer_inputs: Collection[str]) -> Graph:
         x.name for blob in integer_inputs for x in readers(graph, blob) if x.type == "Tensor.to"
     }
     return Graph(replace(x, type="Noop", params={}) if x.name in casts else x for x in graph)
+
+
+def _crop_positions(graph: Graph) -> Graph:
+    """pnnx leaves ``positions[:, :length]``, as in BERT, in layers that ncnn lacks."""
+    crops = {}
+    for layer in graph:
+        if layer.type != "Slice" or len(layer.inputs) != 2:
+            continue
+        table, size = (graph.producer[blob] for blob in layer.inputs)
+        while size.type in ("Tensor.reshape", "ExpandDims"):
+            size = graph.producer[size.inputs[0]]
+        if table.type == "MemoryData" and size.type == "pnnx.Expression" and len(size.inputs) == 1:
+            # pnnx drops which size it is. The check against ONNX Runtime refuses any but the last.
+            inputs, params = (layer.inputs[0], *size.inputs), {19: "0", 20: "1w", 21: "-1"}
+            crops[layer.name] = [Layer("Crop", layer.name, inputs, layer.outputs, params)]
+    return tidy(graph.with_replaced(crops)) if crops else graph
 
 
 def _gather_as_embed(graph: Graph) -> Graph:

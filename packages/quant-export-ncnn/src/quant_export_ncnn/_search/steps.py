@@ -146,9 +146,10 @@ class Search:
         for blobs in self._trace([site.blob for site in self._sites]):
             for site in self._sites:
                 for layer in site.layers:
-                    exact, seen = means[layer.name]
-                    exact.update(blobs[site.blob])
-                    seen.update(int8[layer.name].grid.rounded(blobs[site.blob]))
+                    (exact, seen), grid = means[layer.name], int8[layer.name].grid
+                    # What is clipped off a few values must not be spread over all the others.
+                    exact.update(grid.clipped(blobs[site.blob]))
+                    seen.update(grid.rounded(blobs[site.blob]))
         self._try(
             "bias correction",
             {x.name: debiased(x, int8[x.name], means[x.name]) for x in self._layers},
@@ -170,8 +171,9 @@ class Search:
 
                 for blobs in nets.map(run, bench.fitting):
                     rounded = chosen.grid.rounded(blobs[_TWIN + blob])
-                    moments.update(rounded, blobs[blob])
-                    means[0].update(blobs[blob])
+                    clipped = chosen.grid.clipped(blobs[blob])
+                    moments.update(rounded, clipped)
+                    means[0].update(clipped)
                     means[1].update(rounded)
             chosen = debiased(layer, compensated(layer, chosen, moments), means)
             plan.add(layer, chosen, blob in self._unsigned)

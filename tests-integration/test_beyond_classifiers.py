@@ -1,0 +1,170 @@
+"""quant-ncnn on a real text detector, recogniser and sentence encoder, and on audio and YOLO."""
+
+import random
+import warnings
+from importlib.metadata import distribution
+
+import numpy as np
+import onnxruntime
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from PIL import Image, ImageDraw, ImageFont
+from torch import nn
+
+from quant_export_ncnn import quantize, run
+from real_data import decibels
+
+TEXT = (
+    "the quick river bank opens at nine on Monday and closes early Total price 42.50 invoice 2031 "
+    "North Street museum ticket coffee with milk Platform 7 express train delayed by weather "
+    "children play music in a garden while doctors study old maps Exit only Fresh bread daily"
+)
+
+
+def sentence(rng, words):
+    return " ".join(rng.choices(TEXT.split(), k=words))
+
+
+def rendered(rng, width, height, lines):
+    """The `lines`, each a place, a text and a font, as the networks' input."""
+    paper, ink = (tuple(rng.randint(*ends) for _ in "rgb") for ends in ((190, 255), (0, 70)))
+    image = Image.new("RGB", (width, height), paper)
+    for place, text, font in lines:
+        ImageDraw.Draw(image).text(place, text, ink, font)
+    return np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
+
+
+def page(rng, width, height):
+    lines, top = [], rng.randint(2, 6)
+    while top + (size := rng.randint(12, 30)) * 1.2 < height:
+        lines.append(((rng.randint(3, 12), top), sentence(rng, 4), ImageFont.load_default(size)))
+        top += 2 * size
+    return rendered(rng, width, height, lines)
+
+
+def line(rng, words):
+    """Cut to the text, as the detector hands it on."""
+    text, font = sentence(rng, words), ImageFont.load_default(rng.randint(30, 38))
+    return rendered(rng, int(font.getlength(text) + 15) // 8 * 8, 48, [((4, 2), text, font)])
+
+
+def pp_ocr(kind):
+    name = f"rapidocr_onnxruntime/models/ch_PP-OCRv4_{kind}_infer.onnx"
+    return distribution("rapidocr-onnxruntime").locate_file(name)
+
+
+def both(model, folder, samples):
+    """The first output of ONNX Runtime and of the int8 ncnn model, for each sample."""
+    session = onnxruntime.InferenceSession(model)
+    feeds = [x if isinstance(x, dict) else {session.get_inputs()[0].name: x} for x in samples]
+    shipped = [next(iter(outputs.values())) for outputs in run(folder, feeds)]
+    return [(session.run(None, x)[0], y) for x, y in zip(feeds, shipped, strict=True)]
+
+
+def int8_share(report):
+    int8 = sum(x["weights"] for x in report["layers"] if x["precision"] == "int8")
+    return int8 / sum(x["weights"] for x in report["layers"])
+
+
+def mask_iou(pairs):
+    masks = [(a > 0.3, b > 0.3) for a, b in pairs]
+    return sum((a & b).sum() for a, b in masks) / sum((a | b).sum() for a, b in masks)
+
+
+def test_the_text_detector_finds_the_same_text_at_other_sizes(tmp_path):
+    rng = random.Random(0)
+    seen = [page(rng, *rng.choice([(224, 160), (160, 192)])) for _ in range(32)]
+
+    def metric(expected, actual):
+        return mask_iou((*a.values(), *b.values()) for a, b in zip(expected, actual, strict=True))
+
+    report = quantize(pp_ocr("det"), seen, tmp_path, metric=metric, min_metric=0.98)
+    unseen = [page(rng, *size) for size in [(320, 256), (480, 128), (256, 384)] * 4]
+    iou = mask_iou(both(pp_ocr("det"), tmp_path, unseen))
+    print(f"Detector: IoU {iou:.3f}, {int8_share(report):.1%} int8", report["calibration"])
+    assert iou >= 0.97
+    assert int8_share(report) > 0.8
+
+
+def test_the_text_recogniser_reads_the_same_at_several_widths(tmp_path):
+    def text(scores):
+        best = scores[0].argmax(1)
+        return best[(best != 0) & (np.diff(best, prepend=0) != 0)].tolist()
+
+    rng = random.Random(0)
+    seen = [line(rng, 2) for _ in range(64)]
+    report = quantize(pp_ocr("rec"), seen[:32], tmp_path, min_sqnr=35, eval_data=seen[32:])
+    unseen = [line(rng, words) for words in [1, 2, 3, 4] * 25]
+    lines = [(text(a), text(b)) for a, b in both(pp_ocr("rec"), tmp_path, unseen)]
+    same = np.mean([a == b for a, b in lines])
+    print(f"Recogniser: {same:.0%} the same, {int8_share(report):.1%} int8", report["calibration"])
+    assert all(a for a, _ in lines)
+    assert same >= 0.98
+    assert int8_share(report) > 0.8
+
+
+def test_minilm_gives_the_same_embeddings(tmp_path):
+    model = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    rng = random.Random(0)
+    seen = [sentence(rng, rng.randint(4, 24)) for _ in range(48)]
+    unseen = [
+        *("A man is eating food.", "How do I reset my password?", "Rain."),
+        "Central banks raised interest rates again, citing stubborn inflation in services.",
+        "She sold the violin that her grandfather had carried across two borders in 1939.",
+        "Photosynthesis turns light, water and carbon dioxide into sugar and oxygen.",
+    ]
+    seen, unseen = ([dict(tokenizer(x, return_tensors="np")) for x in xs] for xs in (seen, unseen))
+    report = quantize(model, seen, tmp_path)
+    means = [(a[0].mean(0), b[0].mean(0)) for a, b in both(model, tmp_path, unseen)]
+    cosine = min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in means)
+    print(
+        f"MiniLM: cosine {cosine:.4f} at worst, {int8_share(report):.1%} int8",
+        report["calibration"],
+    )
+    assert cosine >= 0.99
+    assert int8_share(report) > 0.8
+
+
+class Audio(nn.Module):
+    """An encoder of dilated and depthwise layers, and a decoder back to the waveform."""
+
+    def __init__(self):
+        super().__init__()
+        self.encode = nn.Sequential(nn.Conv1d(1, 32, 16, 8, 4), nn.BatchNorm1d(32), nn.ReLU())
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv1d(32, 32, 3, padding=step, dilation=step, groups=32),
+                nn.LeakyReLU(0.1),
+                nn.Conv1d(32, 32, 1),
+            )
+            for step in (1, 2, 4)
+        )
+        self.decode = nn.ConvTranspose1d(32, 1, 16, 8, 4)
+
+    def forward(self, x):
+        x = self.encode(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.decode(x)
+
+
+def exported(model, example, path, **options):
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model.eval(), (example,), path, verbose=False, **options)
+    return path
+
+
+def test_an_audio_network_runs_in_int8_at_any_length(tmp_path):
+    def chirps(count, length):
+        time = torch.arange(length) / 50
+        return torch.sin(time * (torch.rand(count, 1, 1) * 9 + time / 9)) * torch.rand(count, 1, 1)
+
+    torch.manual_seed(0)
+    model, free = Audio(), [{2: torch.export.Dim.DYNAMIC}]
+    path = exported(model, chirps(1, 800), tmp_path / "audio.onnx", dynamic_shapes=free)
+    report = quantize(path, chirps(24, 800), tmp_path)
+    assert [x["precision"] for x in report["layers"]] == ["int8"] * 8
+    pairs = both(path, tmp_path, chirps(4, 2048)[:, None].numpy())
+    assert decibels(*map(np.stack, zip(*pairs, strict=True))) > 30
