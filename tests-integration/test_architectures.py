@@ -36,6 +36,8 @@ def test_classifiers_become_all_int8_under_their_own_names(name, tmp_path):
     model = settled(timm.create_model(name), data)
     torch.onnx.export(model, (data[:1],), tmp_path / "m.onnx", output_names=["y"], verbose=False)
     report = quantize(tmp_path / "m.onnx", data, tmp_path)
+    steps = report["calibration"]["steps"]
+    assert report["outputs"][0]["sqnr_db"] >= steps[0]["sqnr_db"]
     weighted = [n for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
     assert {x["onnx_weights"][0]: x["precision"] for x in report["layers"]} == {
         f"{name}.weight": "int8" for name in weighted
@@ -126,8 +128,8 @@ def test_tokens_and_recurrent_state_come_from_a_python_iterable(tmp_path):
     torch.onnx.export(model, data[0], tmp_path / "m.onnx", verbose=False)
     report = quantize(tmp_path / "m.onnx", iter(data), tmp_path)
     assert {x["type"]: x["precision"] for x in report["layers"]} == {
-        "Embed": "float",
-        "LSTM": "float",
+        "Embed": "int8",
+        "LSTM": "int8",
         "InnerProduct": "int8",
     }
     for expected, actual in zip(model(*data[3]), run(tmp_path, data)[3].values(), strict=True):

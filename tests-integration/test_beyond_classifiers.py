@@ -82,23 +82,24 @@ def test_the_text_detector_finds_the_same_text_at_other_sizes(tmp_path):
     report = quantize(pp_ocr("det"), seen, tmp_path, metric=metric, min_metric=0.98)
     unseen = [page(rng, *size) for size in [(320, 256), (480, 128), (256, 384)] * 4]
     iou = mask_iou(both(pp_ocr("det"), tmp_path, unseen))
-    print(f"Detector: IoU {iou:.3f}, {int8_share(report):.1%} int8", report["calibration"])
+    print(f"Detector: IoU {iou:.3f}, {int8_share(report):.1%} int8")
     assert iou >= 0.97
     assert int8_share(report) > 0.8
 
 
 def test_the_text_recogniser_reads_the_same_at_several_widths(tmp_path):
     def text(scores):
+        """Without spaces at its ends: whether the margin is one is a toss-up in float too."""
         best = scores[0].argmax(1)
-        return best[(best != 0) & (np.diff(best, prepend=0) != 0)].tolist()
+        kept = best[(best != 0) & (np.diff(best, prepend=0) != 0)]
+        return "".join(" " if x == scores.shape[-1] - 1 else chr(256 + x) for x in kept).strip()
 
     rng = random.Random(0)
-    seen = [line(rng, 2) for _ in range(64)]
-    report = quantize(pp_ocr("rec"), seen[:32], tmp_path, min_sqnr=35, eval_data=seen[32:])
+    report = quantize(pp_ocr("rec"), [line(rng, 1 + index % 3) for index in range(48)], tmp_path)
     unseen = [line(rng, words) for words in [1, 2, 3, 4] * 25]
     lines = [(text(a), text(b)) for a, b in both(pp_ocr("rec"), tmp_path, unseen)]
     same = np.mean([a == b for a, b in lines])
-    print(f"Recogniser: {same:.0%} the same, {int8_share(report):.1%} int8", report["calibration"])
+    print(f"Recogniser: {same:.0%} the same, {int8_share(report):.1%} int8")
     assert all(a for a, _ in lines)
     assert same >= 0.98
     assert int8_share(report) > 0.8
@@ -119,10 +120,7 @@ def test_minilm_gives_the_same_embeddings(tmp_path):
     report = quantize(model, seen, tmp_path)
     means = [(a[0].mean(0), b[0].mean(0)) for a, b in both(model, tmp_path, unseen)]
     cosine = min(a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in means)
-    print(
-        f"MiniLM: cosine {cosine:.4f} at worst, {int8_share(report):.1%} int8",
-        report["calibration"],
-    )
+    print(f"MiniLM: cosine {cosine:.4f} at worst, {int8_share(report):.1%} int8")
     assert cosine >= 0.99
     assert int8_share(report) > 0.8
 

@@ -23,10 +23,19 @@ def python(*arguments):
     return done.stdout
 
 
-def quantize(model, data, out):
+def quantize(model, data, out, effort="fast"):
     """Through the installed command. Returns the peak memory of all its processes, in MiB."""
     command = [Path(sys.executable).with_name("quant-ncnn"), "quantize", model, *PREPROCESSING]
-    measured = python(ROOT / "benchmarks/peak_memory.py", *command, "--data", data, "--out", out)
+    measured = python(
+        ROOT / "benchmarks/peak_memory.py",
+        *command,
+        "--data",
+        data,
+        "--out",
+        out,
+        "--effort",
+        effort,
+    )
     return json.loads(measured)["peak_mib"]
 
 
@@ -50,12 +59,13 @@ def test_the_demo_prints_predictions_size_and_speed(demo):
 
 
 @needs_photos
-def test_the_independent_judge_finds_30_db_with_every_layer_int8(demo, on_100_photos):
-    out = on_100_photos[0]
+def test_the_independent_judge_finds_33_db_with_every_layer_int8(demo, tmp_path):
+    out = tmp_path
+    assert quantize(demo[0], SHARED / "photos/calibration", out, "default") < 4096
     scores = json.loads(
         python(SHARED / "judge.py", demo[0], out / "model.param", out / "model.bin")
     )
-    assert scores["sqnr_db"] >= 30
+    assert scores["sqnr_db"] >= 33
     assert scores["int8_share"] == 1
     assert scores["size_ratio"] <= 0.28
     report = json.loads((out / "report.json").read_text())

@@ -27,6 +27,7 @@ with tempfile.TemporaryDirectory() as name:
     Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(folder / "photo.png")
     for arguments in ("quantize model.onnx --data . --out out --std 255", "run out photo.png"):
         subprocess.run([command, *arguments.split()], cwd=folder, check=True)
+    assert "Where the loss is" in (folder / "out/report.html").read_text(encoding="utf-8")
     report = json.loads((folder / "out/report.json").read_text())
 assert report["layers"][0]["precision"] == "int8"
 assert report["outputs"][0]["sqnr_db"] > 30

@@ -90,7 +90,10 @@ class Profiler:
                     times = [
                         1000 * x for x in runtime.time(nets, feed, own.outputs, _TIMING_ROUNDS)
                     ]
-                    profile.float_ms, profile.int8_ms = times[0], (times[1:] or [None])[0]
+                    profile.float_ms, profile.int8_ms = (
+                        times[0],
+                        times[-1] if len(nets) > 1 else None,
+                    )
                     profile.products = _products(layer, blobs[layer.outputs[0]])
         for name, outlines in drawn.items():
             self.layers[name].histogram = _histogram(outlines)
@@ -135,8 +138,8 @@ def _outline(x: Array) -> Array:
     if not values.size:
         return np.zeros((2, 0))
     low, high = float(values.min()), float(values.max())
-    counts = torch.histc(torch.from_numpy(values), 16 * _BINS, low, high) if low < high else None
-    counts = np.array([values.size]) if counts is None else counts.numpy()
+    bins = 16 * _BINS if low < high else 1
+    counts = torch.histc(torch.from_numpy(values), bins, low, high).numpy()
     return np.stack([np.linspace(low, high, len(counts)), counts])
 
 

@@ -49,7 +49,7 @@ class InputGrid:
         """Halves go to the even step, which is as good for statistics."""
         factors, zero = self.factors(x), self._zero()
         steps = np.rint(x * factors + zero).clip(INT8.qmin, INT8.qmax)
-        return (steps - zero) / factors  # type: ignore[no-any-return]
+        return (steps - zero) / factors
 
     def _zero(self) -> Array | int:
         return self.zero if self.zeros is None else self.zeros[:, None, None]

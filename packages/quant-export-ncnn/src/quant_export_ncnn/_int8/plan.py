@@ -51,7 +51,7 @@ class Int8Layer:
 
     def filters(self, layer: Layer) -> Array:
         """What the integers stand for in the float `layer`."""
-        return self.weights / self.weight_scales[:, None] * self.grid.tap_gains(layer)  # type: ignore[no-any-return]
+        return self.weights / self.weight_scales[:, None] * self.grid.tap_gains(layer)
 
 
 @dataclass

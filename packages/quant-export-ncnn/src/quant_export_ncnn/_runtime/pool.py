@@ -11,7 +11,8 @@ from typing import Self, TypeVar
 
 from .client import Net, Runtime
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 _MOST_CHILDREN = 4  # Each holds the float and an int8 model.
 
 

@@ -1,5 +1,7 @@
 """The first and second moments of what a layer multiplies its weights by."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +19,7 @@ def device() -> torch.device:
 
 
 def matrix_bytes(layer: Layer) -> int:
-    return 4 * w.groups(layer) * w.filters(layer).shape[1] ** 2
+    return 4 * w.groups(layer) * int(w.filters(layer).shape[1]) ** 2
 
 
 def patches(layer: Layer, values: Array) -> Tensor:
@@ -90,7 +92,7 @@ class Moments:
         views = [patches(self._layer, x) for x in (seen, exact) if x is not None]
         sizes = views[0].shape[4:]
         drawn = np.sort(self._random.permutation(sizes.numel())[: self._per_sample])
-        where = (..., *map(torch.from_numpy, np.unravel_index(drawn, sizes)))
+        where: Any = (..., *map(torch.from_numpy, np.unravel_index(drawn, sizes)))
         self._pending.append([view[where].flatten(1, 3) for view in views])
         if sum(rows[0].shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
             self._flush()

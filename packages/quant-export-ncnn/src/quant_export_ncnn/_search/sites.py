@@ -92,7 +92,7 @@ class Site:
         full = 1 / np.where(most.any(0), np.minimum(needed + _FLOOR, 1), 1)
         is_depthwise = all(map(w.is_depthwise, self.layers))
         powers = (1,) * shaping.depthwise if is_depthwise else _POWERS * shaping.dense
-        gain = np.ones_like(full)
+        gain: Array = np.ones_like(full)
         if powers:
             noises = [self._noise(full**power * scale) for power in (0, *powers)]
             if min(noises) * _LEAST_GAIN**2 < noises[0]:

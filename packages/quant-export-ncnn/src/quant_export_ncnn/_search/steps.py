@@ -22,6 +22,7 @@ from .weights import compensated, debiased, regridded
 
 _MATRIX_BYTES, _PASS_BYTES = 2**27 * 3 // 2, 2**29  # For one layer, and for one pass over the data.
 _LEAST_GAIN_DB = 0.05
+_TWIN = "int8_"  # Starts the names of an int8 model that shares a graph with the float one.
 
 
 @dataclass(frozen=True)
@@ -93,9 +94,9 @@ class Search:
         bench.events.stage("Equalizing and correcting")
         self._reshape("equalized channels", self._reaches, dense=True)
         self._correct_biases()
-        if effort.in_turn:
+        for refit in (False, True)[: 2 * effort.in_turn]:
             bench.events.stage("Fitting the layers in turn", len(self._layers))
-            self._fit_in_turn()
+            self._fit_in_turn(refit)
 
     def _try(self, step: str, int8: Mapping[str, Int8Layer]) -> bool:
         plan = replace(self.plan, int8={}, float_reasons=dict(self.plan.float_reasons))
@@ -155,37 +156,37 @@ class Search:
             {x.name: debiased(x, int8[x.name], means[x.name]) for x in self._layers},
         )
 
-    def _fit_in_turn(self) -> None:
-        """Each layer on the input that the int8 layers before it really give."""
+    def _fit_in_turn(self, refit: bool) -> None:
+        """Each bias, and with `refit` each filter, to what the int8 layers before it give."""
         bench, plan = self._bench, replace(self.plan, int8=dict(self.plan.int8))
-        for layer in bench.events.count(x for layers in _passes(self._layers) for x in layers):
-            blob, chosen = layer.inputs[0], plan.int8[layer.name]
-            moments, means = Moments(layer, len(bench.fitting)), (Mean(layer), Mean(layer))
-            exact, seen = up_to(self._graph, blob), up_to(unfused(self._graph, plan), blob)
-            with bench.loaded(_beside(exact, seen)) as nets:
-
-                def run(net: Net, sample: Sample, blob: str = blob) -> dict[str, Array]:
-                    feed = bench.model.feed(sample)
-                    feed = {**feed, **{_TWIN + name: x for name, x in feed.items()}}
-                    return net.run(feed, [blob, _TWIN + blob], sample.name)
-
-                for blobs in nets.map(run, bench.fitting):
-                    rounded = chosen.grid.rounded(blobs[_TWIN + blob])
-                    clipped = chosen.grid.clipped(blobs[blob])
-                    moments.update(rounded, clipped)
-                    means[0].update(clipped)
-                    means[1].update(rounded)
-            chosen = debiased(layer, compensated(layer, chosen, moments), means)
-            plan.add(layer, chosen, blob in self._unsigned)
+        for layer in bench.events.count(self._layers):
+            chosen, means = plan.int8[layer.name], (Mean(layer), Mean(layer))
+            fits = refit and matrix_bytes(layer) <= _MATRIX_BYTES
+            moments = Moments(layer, len(bench.fitting)) if fits else None
+            for exact, seen in self._both_inputs(layer, plan):
+                exact, seen = chosen.grid.clipped(exact), chosen.grid.rounded(seen)
+                means[0].update(exact)
+                means[1].update(seen)
+                if moments:
+                    moments.update(seen, exact)
+            chosen = compensated(layer, chosen, moments) if moments else chosen
+            plan.add(layer, debiased(layer, chosen, means), layer.inputs[0] in self._unsigned)
         if len(plan.int8) == len(self._layers):
-            self._try("each layer fitted to the errors before it", plan.int8)
+            self._try(f"{'filters' if refit else 'biases'} fitted in turn", plan.int8)
 
+    def _both_inputs(self, layer: Layer, plan: Plan) -> Iterator[tuple[Array, Array]]:
+        """For each sample, the layer's input in the float and in the int8 model."""
+        bench, blob = self._bench, layer.inputs[0]
 
-_TWIN = "int8_"
+        def run(net: Net, sample: Sample) -> tuple[Array, Array]:
+            feed = bench.model.feed(sample)
+            feed = {**feed, **{_TWIN + name: x for name, x in feed.items()}}
+            blobs = net.run(feed, [blob, _TWIN + blob], sample.name)
+            return blobs[blob], blobs[_TWIN + blob]
 
-
-def _beside(first: Graph, second: Graph) -> Graph:
-    return Graph([*first, *(layer.renamed(_TWIN) for layer in second)])
+        twin = (x.renamed(_TWIN) for x in up_to(unfused(self._graph, plan), blob))
+        with bench.loaded(Graph([*up_to(self._graph, blob), *twin])) as nets:
+            yield from nets.map(run, bench.fitting)
 
 
 def _same(a: InputGrid, b: InputGrid) -> bool:
