@@ -43,13 +43,13 @@ class InputGrid:
 
     def clipped(self, x: Array) -> Array:
         ends = [(end - self._zero()) / self.factors(x) for end in (INT8.qmin, INT8.qmax)]
-        return np.clip(x, np.minimum(*ends), np.maximum(*ends))  # type: ignore[no-any-return]
+        return np.clip(x, np.minimum(*ends), np.maximum(*ends))
 
     def rounded(self, x: Array) -> Array:
         """Halves go to the even step, which is as good for statistics."""
         factors, zero = self.factors(x), self._zero()
         steps = np.rint(x * factors + zero).clip(INT8.qmin, INT8.qmax)
-        return (steps - zero) / factors
+        return (steps - zero) / factors  # type: ignore[no-any-return]
 
     def _zero(self) -> Array | int:
         return self.zero if self.zeros is None else self.zeros[:, None, None]
