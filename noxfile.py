@@ -25,11 +25,11 @@ def uv_run(session: nox.Session, *command: str) -> None:
     session.run("uv", "run", "--compile-bytecode", *command, env={"VIRTUAL_ENV": None})
 
 
-def pytest(session: nox.Session, folder: str) -> None:
+def pytest(session: nox.Session, folder: str, marked: str = "not long") -> None:
     # A file stays in one worker, so that its fixtures run once. Each worker gets one core.
     workers = ("--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
     session.env["OMP_NUM_THREADS"] = "1"
-    uv_run(session, "pytest", folder, *workers, *session.posargs)
+    uv_run(session, "pytest", folder, "-m", marked, *workers, *session.posargs)
 
 
 @nox.session
@@ -59,6 +59,12 @@ def tests(session: nox.Session) -> None:
 def integration(session: nox.Session) -> None:
     """Run the tests on whole models, through the public interface."""
     pytest(session, "tests-integration")
+
+
+@nox.session(default=False)
+def long(session: nox.Session) -> None:
+    """Run the full-size measurements, which take minutes each."""
+    pytest(session, "tests-integration", "long")
 
 
 @nox.session(default=False)

@@ -59,7 +59,7 @@ def state_bytes(model):
 
 
 @needs_photos
-@pytest.mark.parametrize("target", ["x86", "x86_vnni"])
+@pytest.mark.parametrize("target", ["x86", pytest.param("x86_vnni", marks=pytest.mark.long)])
 def test_resnet18_reaches_30_db(target):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     images, config = photos("evaluation"), {"": get_qconfig(target)}
@@ -89,7 +89,7 @@ def reviews():
     return [f"{a} {b}{c}" for a, b, c in itertools.product(subjects, opinions, endings)]
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=pytest.mark.long)])
 def test_distilbert_agrees_with_float(attention, tmp_path):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)

@@ -59,6 +59,7 @@ def test_the_demo_prints_predictions_size_and_speed(demo):
 
 
 @needs_photos
+@pytest.mark.long
 def test_the_independent_judge_finds_33_db_with_every_layer_int8(demo, tmp_path):
     out = tmp_path
     assert quantize(demo[0], SHARED / "photos/calibration", out, "default") < 4096
@@ -74,6 +75,7 @@ def test_the_independent_judge_finds_33_db_with_every_layer_int8(demo, tmp_path)
 
 
 @needs_photos
+@pytest.mark.long
 def test_ten_times_the_photos_need_no_more_memory_and_give_the_same_bytes(
     demo, on_100_photos, tmp_path
 ):

@@ -150,6 +150,7 @@ def layer_alone(net, lines, name, x):
 
 
 @needs_photos
+@pytest.mark.long
 def test_resnet18_matches_layer_by_layer_and_in_accuracy(tmp_path):
     plain, images = timm.create_model("resnet18.a1_in1k", pretrained=True), photos("evaluation")
     model = prepare(plain.eval(), {"": get_qconfig("ncnn")}, (images[:1],))

@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, tests, integration, demo, wheels]
+        session: [lint, types, tests, integration, long, demo, wheels]
         python: ["3.11"]
         include:
           - session: tests

@@ -108,6 +108,8 @@ def _build(job: Job, runtime: Runtime, folder: Path, events: Events) -> _report.
     choice = Choice(runtime, model, adoption, survey.kept, folder, events)
     if not source.requests:
         choice.search(wishes)
+    elif wishes.effort != "default":
+        events.warn(f"--effort has no effect, since {source.path} brings its own scales.")
     held: list[Sample] = []
     if wishes.budget.goals and judged is not data:  # They are needed again and again.
         keeper = Survey(signature.inputs, EFFORTS["best"].samples, EFFORTS["best"].sample_bytes)
