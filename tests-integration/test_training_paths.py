@@ -1,4 +1,4 @@
-"""Build, calibrate, train, convert and export to ONNX, on each device, with only torch and onnx."""
+"""Build, calibrate, train, convert and export to ONNX, on each device. No step needs ncnn."""
 
 import copy
 from importlib.util import find_spec
