@@ -69,11 +69,10 @@ def next_steps(report: Report) -> Iterator[str]:
         if is_ours and not report["budget"]:
             yield f"Add --min-sqnr {GOOD_DB:g} to find the fewest layers that must stay float."
     if timing["int8_ms"] >= timing["float_ms"] and (slower := slower_layers(report)):
+        option = ", or add --prefer speed" if is_ours else ""
         yield (
             f"int8 is no faster on this CPU: it slows {len(slower)} layers, most of all "
-            f"{layer_name(slower[0][1])}. Measure on the target device"
-            + ", or add --prefer speed." * bool(is_ours)
-            + "." * (not is_ours)
+            f"{layer_name(slower[0][1])}. Measure on the target device{option}."
         )
     floats = [x for x in report["layers"] if x["float_reason"]]
     if floats and int8_share(report) < 0.7:

@@ -59,7 +59,7 @@ class Choice:
     ) -> None:
         self._runtime, self._model, self._folder, self._events = runtime, model, folder, events
         self._roundings, self._samples = adoption.roundings, samples
-        self.plan, self.set_aside = adoption.plan.without([], ""), list(samples)
+        self.plan, self.set_aside = adoption.plan.copy(), list(samples)
         self.steps: list[SearchStep] = []
         self.budget: list[BudgetEntry] = []
         self.findings: dict[str, Finding] = {}

@@ -15,6 +15,7 @@ from ._errors import QuantizeError, file_errors
 from ._events import Events
 from ._float_model import FloatModel
 from ._html.page import write_page
+from ._int8.grids import INT8
 from ._int8.input_grid import InputGrid
 from ._int8.plan import Int8Layer, Plan
 from ._ncnn import weighted as w
@@ -146,7 +147,7 @@ def _is_rounded(layer: Layer, other: Layer, scales: np.ndarray) -> bool:
     if exact is None or exact.size != stored.size or layer.integer(0) != other.integer(0):
         return False
     biases = [x.arrays.get("bias", np.zeros(1)) for x in (layer, other)]
-    steps = (w.filters(layer) * scales[:, None]).clip(-127, 127)
+    steps = (w.filters(layer) * scales[:, None]).clip(INT8.qmin, INT8.qmax)
     is_near = stored.dtype != np.int8 or np.abs(steps - w.filters(other)).max() < 0.75
     same_activation = layer.integer(w.ACTIVATION) == other.integer(w.ACTIVATION)
     return bool(is_near and same_activation and np.allclose(biases[0], biases[1], 1e-3, 1e-6))

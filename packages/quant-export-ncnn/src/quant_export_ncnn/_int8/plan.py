@@ -85,8 +85,11 @@ class Plan:
         self.dynamic.pop(name, None)
         self.float_reasons[name] = reason
 
+    def copy(self) -> "Plan":
+        return Plan(dict(self.int8), dict(self.float_reasons), dict(self.dynamic))
+
     def without(self, names: list[str], reason: str) -> "Plan":
-        plan = Plan(dict(self.int8), dict(self.float_reasons), dict(self.dynamic))
+        plan = self.copy()
         for name in names:
             plan.keep_float(name, reason)
         return plan
@@ -112,15 +115,13 @@ def round_filters(
 ) -> Int8Layer:
     """Each weight to the nearest of the given `steps`, or of steps that span its filter."""
     filters = torch.from_numpy(w.filters(layer) / grid.tap_gains(layer))
-    given = steps is not None
-    if steps is not None:
-        full = steps
-    else:
+    may_widen = steps is None and w.may_use_winograd(layer)
+    if steps is None:
         observer = only_observing(get_qconfig("ncnn").weight())
         observer(filters)
-        full = observer.calculate_qparams()[0]
-    steps = full = full.clamp(min=_LEAST_STEP * grid.scale)
-    if not given and w.may_use_winograd(layer):
+        steps = observer.calculate_qparams()[0]
+    steps = full = steps.clamp(min=_LEAST_STEP * grid.scale)
+    if may_widen:
         safe = winograd_safe_steps(filters, full, unsigned and not grid.is_shifted)
         steps = full if (safe > full * _MOST_WIDENING).any() else safe
     return Int8Layer(

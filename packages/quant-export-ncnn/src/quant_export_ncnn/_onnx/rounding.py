@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from .._int8.grids import INT8
 from .._ncnn.graph import Array
 from .constants import Constants
 
-QMAX = 127
+QMAX = INT8.qmax
 REARRANGING = {
     *("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
     *("Slice", "Split"),

@@ -28,33 +28,28 @@ def search_ranges(
         reaches[site] = np.geomspace(peak, min(start[site], peak / _LEAST_SPAN), candidates)
     grids = {site: [site.grid(float(x), shaping) for x in reaches[site]] for site in sites}
 
+    reads = {site: [layer.inputs[0] for layer in site.layers] for site in sites}
+    cuts = {site: model.cut(site.layers[0]) for site in sites}
+
     def measure(net: Net, index: int) -> dict[Site, Array]:
         sample, here = bench.fitting[index], [site for site in sites if index in weights[site]]
-        reads = {site: [layer.inputs[0] for layer in site.layers] for site in here}
-        cuts = {site: model.cut(site.layers[0]) for site in here}
         needed = [blob for site in here for blob in (*cuts[site], *reads[site])]
         blobs = model.trace(net, sample, [*needed, *model.output_blobs])
+
+        def error(site: Site, changed: Array) -> float:
+            if np.array_equal(changed, blobs[reads[site][0]]):
+                return 0
+            feed = {blob: blobs[blob] for blob in cuts[site]} | dict.fromkeys(reads[site], changed)
+            return bench.noise(blobs, net.run(feed, model.output_blobs, sample.name))
+
         errors = {}
         for site in here:
-            x, feed = blobs[reads[site][0]], {blob: blobs[blob] for blob in cuts[site]}
-
-            def error(
-                changed: Array, x: Array = x, feed: dict[str, Array] = feed, site: Site = site
-            ) -> float:
-                if np.array_equal(changed, x):
-                    return 0
-                outputs = net.run(
-                    feed | dict.fromkeys(reads[site], changed), model.output_blobs, sample.name
-                )
-                return bench.noise(blobs, outputs)
-
             # Rounding is measured once and scaled, which is steadier than a draw for each range.
-            widest, *others = grids[site]
+            x, [widest, *others] = blobs[reads[site][0]], grids[site]
             steps = np.array([np.mean(grid.factors(x) ** -2.0) for grid in grids[site]])
-            clipping = [0, *(error(grid.clipped(x)) for grid in others)]
-            errors[site] = weights[site][index] * (
-                error(widest.rounded(x)) * steps / steps[0] + clipping
-            )
+            clipping = [0, *(error(site, grid.clipped(x)) for grid in others)]
+            rounding = error(site, widest.rounded(x)) * steps / steps[0]
+            errors[site] = weights[site][index] * (rounding + clipping)
         return errors
 
     totals = {site: np.zeros(candidates) for site in sites}

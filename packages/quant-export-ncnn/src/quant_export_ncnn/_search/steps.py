@@ -158,7 +158,7 @@ class Search:
 
     def _fit_in_turn(self, refit: bool) -> None:
         """Each bias, and with `refit` each filter, to what the int8 layers before it give."""
-        bench, plan = self._bench, replace(self.plan, int8=dict(self.plan.int8))
+        bench, plan = self._bench, self.plan.copy()
         for layer in bench.events.count(self._layers):
             chosen, means = plan.int8[layer.name], (Mean(layer), Mean(layer))
             fits = refit and matrix_bytes(layer) <= _MATRIX_BYTES
