@@ -93,7 +93,7 @@ class Choice:
         self.layer_samples = len(samples)
         self._runtime.restart()
         self.findings = probe(
-            self._runtime, model, plan, samples[:2], self._folder, self._roundings
+            self._runtime, model, plan, samples[:LAYER_SAMPLES], self._folder, self._roundings
         )
         for name, finding in self.findings.items():
             if finding.miscomputed:
