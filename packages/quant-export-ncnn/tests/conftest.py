@@ -1,6 +1,7 @@
 import pytest
 
 import toys
+from quant_export_ncnn._cli import main
 from toys import quantize
 
 
@@ -30,3 +31,13 @@ def baseline(tmp_path_factory, classifier, samples):
     folder = tmp_path_factory.mktemp("baseline")
     quantize(classifier, samples, folder)
     return folder
+
+
+@pytest.fixture
+def command(capsys):
+    def call(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        return ended.value.code, *capsys.readouterr()
+
+    return call

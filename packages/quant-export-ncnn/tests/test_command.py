@@ -11,7 +11,6 @@ from PIL import Image
 
 import quant_export_ncnn
 from quant_export_ncnn import QuantizeError, run
-from quant_export_ncnn._cli import main
 from toys import classifier as make_classifier
 from toys import contents, in_ncnn, in_onnx, noise, photo_folder, picture, quantize, sqnr
 
@@ -26,16 +25,6 @@ FILES = [
 ]
 
 
-@pytest.fixture
-def command(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as ended:
-            main([str(argument) for argument in arguments])
-        return ended.value.code, *capsys.readouterr()
-
-    return call
-
-
 def test_the_public_names():
     assert quant_export_ncnn.__all__ == [
         "QuantizeError",
@@ -43,6 +32,7 @@ def test_the_public_names():
         "Report",
         "compare",
         "export",
+        "get_table",
         "quantize",
         "run",
     ]

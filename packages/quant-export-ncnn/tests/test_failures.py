@@ -13,7 +13,7 @@ import pytest
 
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._output import publish
-from quant_export_ncnn._runtime.client import Runtime
+from quant_export_ncnn._runtime.child import Child
 from toys import Toy, noise, quantize
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -73,15 +73,15 @@ def test_each_way_that_pnnx_can_end(
 
 
 def test_a_crash_of_ncnn_names_the_sample(classifier, samples, earlier, monkeypatch):
-    begin = Runtime.start
+    begin = Child.ask
 
-    def crash_on_the_sixth(runtime, program, doing, *arguments, **fields):
+    def crash_on_the_sixth(child, program, doing, *arguments, **fields):
         if "data[5]" in doing:
-            runtime._process.send_signal(signal.SIGSEGV)
-            runtime._process.wait()
-        begin(runtime, program, doing, *arguments, **fields)
+            child.process.send_signal(signal.SIGSEGV)
+            child.process.wait()
+        return begin(child, program, doing, *arguments, **fields)
 
-    monkeypatch.setattr(Runtime, "start", crash_on_the_sixth)
+    monkeypatch.setattr(Child, "ask", crash_on_the_sixth)
     with pytest.raises(QuantizeError, match=r"ncnn crashed.* the float model on data\[5\]"):
         quantize(classifier, samples, earlier)
 
@@ -146,13 +146,13 @@ def new_files(tmp_path):
 def test_a_failure_at_any_move_puts_the_old_files_back(earlier, new_files, monkeypatch, after):
     monkeypatch.setattr(Path, "replace", failing(Path.replace, after, PermissionError(13, "Busy")))
     with pytest.raises(QuantizeError, match="Busy"):
-        publish(new_files, earlier)
+        publish({earlier / file.name: file for file in new_files})
 
 
 def test_a_failure_removes_the_folders_made_for_it(tmp_path, new_files, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(os.fsync, 1, KeyboardInterrupt()))
     with pytest.raises(KeyboardInterrupt):
-        publish(new_files, tmp_path / "a/b")
+        publish({tmp_path / "a/b" / file.name: file for file in new_files})
     assert not (tmp_path / "a").exists()
 
 
@@ -165,7 +165,7 @@ def test_ctrl_c_among_the_moves_waits_until_all_are_done(baseline, out, new_file
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            publish(new_files, out)
+            publish({out / file.name: file for file in new_files})
     finally:
         signal.signal(signal.SIGINT, previous)
     assert snapshot(out) == snapshot(baseline) | {file.name: b"new" for file in new_files}

@@ -144,14 +144,12 @@ def test_scales_that_cannot_be_taken_are_named(build, message, path, out):
         quantize(toy.save(path, toy.conv(build(toy), 3, 4)), None, out)
 
 
-def test_without_data_a_model_needs_scales_and_a_size(classifier, path, out):
+def test_without_data_a_model_needs_scales_but_no_size(classifier, path, out):
     with pytest.raises(QuantizeError, match=r"float model.*Give --data"):
         quantize(classifier, None, out)
     toy = Toy((1, 3, "h", "w"))
     toy.save(path, toy.conv(symmetric(toy, toy.x), 3, 4, weight=stored(toy, WEIGHTS, 0.01)))
-    with pytest.raises(QuantizeError, match="--shape x="):
-        quantize(path, None, out)
-    quantize(path, None, out, shape=(1, 3, 16, 16), mean=128, std=64)
+    quantize(path, None, out, mean=128, std=64)
     assert toys.shipped_sqnr(path, out, noise(3, 9, 21)) > 70
 
 

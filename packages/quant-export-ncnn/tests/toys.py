@@ -62,9 +62,9 @@ class Toy:
     def save(self, path, *outputs, opset=17, **options):
         values = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
         graph = helper.make_graph(self.nodes, "toy", self.inputs, values, self.constants)
-        model = helper.make_model(
-            graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10
-        )
+        versions = {node.domain: 1 for node in self.nodes} | {"": opset}
+        imports = [helper.make_opsetid(*pair) for pair in versions.items()]
+        model = helper.make_model(graph, opset_imports=imports, ir_version=10)
         onnx.save(onnx.shape_inference.infer_shapes(model), path, **options)
         return path
 
@@ -94,14 +94,14 @@ def photo_folder(folder, count=5):
     return folder
 
 
-def in_ncnn(param, sample, blob="out0"):
+def in_ncnn(param, sample, blob="out0", source="in0"):
     """One sample, without its batch axis, through the stock wheel with its default options."""
     with ncnn.Net() as net:
         assert net.load_param(str(param)) == 0
         assert net.load_model(str(param.with_suffix(".bin"))) == 0
         with net.create_extractor() as extractor:
             sample = np.ascontiguousarray(sample)
-            extractor.input("in0", ncnn.Mat(sample).clone())
+            extractor.input(source, ncnn.Mat(sample).clone())
             status, output = extractor.extract(blob)
             assert status == 0
             return np.array(output)

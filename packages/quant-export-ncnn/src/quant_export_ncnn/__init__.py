@@ -1,7 +1,16 @@
 """From an ONNX model and some samples to a verified int8 ncnn model."""
 
-from ._api import compare, export, quantize, run
+from ._api import compare, export, get_table, quantize, run
 from ._errors import QuantizeError, QuantizeWarning
 from ._report import Report
 
-__all__ = ["QuantizeError", "QuantizeWarning", "Report", "compare", "export", "quantize", "run"]
+__all__ = [
+    "QuantizeError",
+    "QuantizeWarning",
+    "Report",
+    "compare",
+    "export",
+    "get_table",
+    "quantize",
+    "run",
+]

@@ -1,7 +1,7 @@
 """What a report comes to, in words: the verdict, and what to try next."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ._report import LayerEntry, Report
 
@@ -53,7 +53,7 @@ def verdict(report: Report) -> tuple[str, str]:
 
 def next_steps(report: Report) -> Iterator[str]:
     figure = min(output["sqnr_db"] for output in report["outputs"])
-    calibration, timing, is_ours = report["calibration"], report["timing"], report["float_check"]
+    calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
     if figure < GOOD_DB and report["verification"]["data"] != MADE_UP:
         if report["preprocessing"] and figure < FAIR_DB:
             yield "Check that the preprocessing below is the one that the model was trained with."
@@ -61,7 +61,9 @@ def next_steps(report: Report) -> Iterator[str]:
             name = worst[0][1]["ncnn_name"]
             how = f"add --keep-float {shlex.quote(name)}" if is_ours else "drop its table rows"
             yield f"{layer_name(worst[0][1])} costs the most. To leave it float, {how}."
-        if calibration and calibration["effort"] != "best":
+        if report["scales_from"] in ("ppq", "table"):
+            yield "Try our own calibration: give --data, without --engine ppq or --table."
+        elif calibration and calibration["effort"] != "best":
             more = "default" if calibration["effort"] == "fast" else "best"
             yield f"Try --effort {more}, which takes longer and is never worse than fast."
         if calibration and calibration["samples"] < 100:
@@ -83,3 +85,31 @@ def next_steps(report: Report) -> Iterator[str]:
         )
     if report["verification"]["used_in_calibration"] or report["verification"]["data"] == MADE_UP:
         yield "Before you ship, measure on real samples that were not used here (--eval-data)."
+
+
+def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
+    """Warnings of a poor result. `unproven` are the outputs that the float check found empty."""
+    if all(layer["precision"] == "float" for layer in report["layers"]):
+        yield "No layer became int8: the written model is the float one."
+    data = report["verification"]["data"]
+    for output in report["outputs"]:
+        name = repr(output["onnx_name"])
+        if (figure := output["qdq_sqnr_db"]) is not None and figure < POOR_DB:
+            yield (
+                f"On {data}, the output {name} has an SQNR of only {figure:.1f} dB against the "
+                "Q/DQ model. Check it on real samples, with --eval-data."
+            )
+        if data == MADE_UP:
+            continue
+        if output["onnx_name"] in unproven and (check := report["float_check"]):
+            yield (
+                f"The output {name} is about zero on all {check['samples']} samples compared with "
+                f"{check['against']}, so its conversion is unproven. Use samples that the model "
+                "responds to."
+            )
+        elif output["sqnr_db"] < POOR_DB:
+            yield (
+                f"The output {name} has an SQNR of only {output['sqnr_db']:.1f} dB, so the int8 "
+                "model is probably not usable. Check the preprocessing, then try --keep-float on "
+                "the worst layers."
+            )

@@ -7,10 +7,11 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from ._errors import QuantizeWarning, file_errors
 from ._events import Events
+from ._options import EffortName, Engine, Method, Preference, Target
 from ._report import Report
 
 if TYPE_CHECKING:
@@ -36,23 +37,27 @@ def quantize(
     shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     keep_float: str | Sequence[str] = (),
     eval_data: StrPath | Iterable[Any] | None = None,
-    effort: Literal["fast", "default", "best"] = "default",
-    target: Literal["cpu", "vulkan"] = "cpu",
-    prefer: Literal["size", "speed"] = "size",
+    table: StrPath | None = None,
+    engine: Engine = "native",
+    method: Method | None = None,
+    equalize: bool = False,
+    effort: EffortName = "default",
+    target: Target = "cpu",
+    prefer: Preference = "size",
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     metric: Callable[[list[dict[str, Any]], list[dict[str, Any]]], float] | None = None,
     min_metric: float | None = None,
     progress: bool = False,
 ) -> Report:
-    """Turn an ONNX model into a verified int8 ncnn model, as `quant-ncnn quantize` does.
+    """Turn a model into a verified int8 ncnn model, as `quant-ncnn quantize` does.
 
     Args:
-        model: The ONNX file, float or in Q/DQ form.
+        model: An ONNX file, float or in Q/DQ form, or a float .param with its .bin beside it.
         data: Calibration samples. A photo folder, a list file, an .npy, an .npz or a folder of
             those; or an iterable, read once, of arrays, tensors, photos, paths, dicts by input
-            name, or tuples with the inputs first. Each item may be a batch. A Q/DQ model
-            keeps its scales, and is only checked on them; with None, on random inputs.
+            name, or tuples with the inputs first. Each item may be a batch. Given scales
+            (Q/DQ, or a `table`) are only checked on them; with None, on random inputs.
         out: The folder for model.param, model.bin, model.table, float.param, float.bin,
             report.json and report.html. After an error it is as it was.
         resize: Scale photos so that the short side has this length.
@@ -64,6 +69,10 @@ def quantize(
         shape: The sizes of a dynamic input, or of several by name.
         keep_float: ONNX or ncnn names of layers to leave float. * and ? are wildcards.
         eval_data: Samples to measure on, in any form of `data`. By default, some of `data`.
+        table: A calibration table to take the scales from: ours, ncnn2table's or ppq's.
+        engine: With "ppq", ppq finds the scales. That needs the extra of the same name.
+        method: The rule for each input's range, which the search then leaves alone.
+        equalize: Whether ppq equalizes the weights first.
         effort: How long to search for better scales and integers than one pass gives.
         target: With "vulkan", no layer pads with a value, which would send it to the CPU.
         prefer: With "speed", the layers that int8 makes slower on this CPU stay float.
@@ -80,22 +89,24 @@ def quantize(
     Raises:
         QuantizeError: With the cause and what to do about it.
     """
-    from ._choice import Wishes
     from ._data.preprocess import PhotoOptions
-    from ._pipeline import Job, run_job
-    from ._search.budget import Budget
+    from ._job import Budget, Job, Wishes
+    from ._pipeline import run_job
 
     job = Job(
         model=Path(model),
         data=data,
         eval_data=eval_data,
-        out=Path(out),
+        table=None if table is None else Path(table),
         photos=PhotoOptions(
             resize=resize, crop=crop, letterbox=letterbox, mean=mean, std=std, bgr=bgr
         ),
         shape=shape,
         keep_float=[keep_float] if isinstance(keep_float, str) else list(keep_float),
         wishes=Wishes(
+            engine=engine,
+            method=method,
+            equalize=equalize,
             effort=effort,
             target=target,
             prefer=prefer,
@@ -104,7 +115,7 @@ def quantize(
             ),
         ),
     )
-    return _run(lambda events: run_job(job, events), progress)
+    return _run(lambda events: run_job(job, Path(out), events), progress)
 
 
 def compare(
@@ -160,8 +171,8 @@ def export(
     Raises:
         QuantizeError: Also where ncnn could not compute what the model simulates.
     """
-    from ._data.preprocess import PhotoOptions
-    from ._pipeline import Job, run_job
+    from ._job import Job
+    from ._pipeline import run_job
     from ._torch_model import write_onnx
 
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder:
@@ -170,13 +181,61 @@ def export(
             model=path,
             data=write_onnx(model, example_inputs, dynamic_shapes, path),
             eval_data=eval_data,
-            out=Path(out_dir),
-            photos=PhotoOptions(),
-            shape=None,
-            keep_float=[],
-            exported=type(model).__name__,
+            title=type(model).__name__,
+            exact=True,
         )
-        return _run(lambda events: run_job(job, events), progress)
+        return _run(lambda events: run_job(job, Path(out_dir), events), progress)
+
+
+def get_table(
+    onnx_path: StrPath,
+    deploy_cfg: Any,
+    model_cfg: Any,
+    output_onnx_path: StrPath,
+    output_quant_table_path: StrPath,
+    image_dir: StrPath | None = None,
+    device: str | None = None,
+    dataset_type: str = "val",
+    *,
+    ncnn_param: StrPath | None = None,
+    engine: Engine = "native",
+    method: Method | None = None,
+    progress: bool = False,
+) -> Report:
+    """Write a table for ncnn2int8 from OpenMMLab's configs, as mmdeploy's `get_table` does.
+
+    Args:
+        onnx_path: The float model.
+        deploy_cfg: mmdeploy's config: a path, an `mmengine.Config` or a dict. A file is executed.
+        model_cfg: The model's, from mmpretrain, mmdet, mmseg or mmpose.
+        output_onnx_path: Where to write the model whose node names are the table's keys.
+        output_quant_table_path: Where to write the table.
+        image_dir: Calibration photos. By default, those of the config's dataloader.
+        device: Where ppq runs; by default on CUDA if there is one. Our engine runs on the CPU.
+        dataset_type: Which dataloader: "val", "test" or "train".
+        ncnn_param: A float ncnn model, with its .bin beside it, to key the table for instead.
+        engine: As for `quantize`.
+        method: As for `quantize`.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        The report of a model built with these scales, up to its last layers with weights.
+    """
+    from ._job import Wishes
+    from ._mmdeploy.command import TableJob, write_table
+
+    job = TableJob(
+        onnx=Path(onnx_path),
+        deploy_cfg=deploy_cfg,
+        model_cfg=model_cfg,
+        out_onnx=Path(output_onnx_path),
+        out_table=Path(output_quant_table_path),
+        image_dir=None if image_dir is None else Path(image_dir),
+        dataset_type=dataset_type,
+        ncnn_param=None if ncnn_param is None else Path(ncnn_param),
+        wishes=Wishes(engine=engine, method=method, device=device and str(device), effort="fast"),
+    )
+    return _run(lambda events: write_table(job, events), progress)
 
 
 def _run(work: Callable[[Events], Report], progress: bool) -> Report:

@@ -1,45 +1,28 @@
 """From the plan of one pass to the one that ships."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ._data.fitting import Sample
-from ._errors import QuantizeError
 from ._events import Events
 from ._float_model import FloatModel
-from ._int8.adopt import Adoption
 from ._int8.dynamic import DYNAMIC_INT8, as_dynamic
 from ._int8.lower import lower, replacements
+from ._int8.plan import Plan
 from ._int8.probe import Finding, probe
-from ._ncnn.files import write_graph
+from ._job import Wishes
+from ._onnx.rounding import Rounding
 from ._profile import Profile, Profiler
 from ._report import BudgetEntry, SearchStep
-from ._runtime.client import Runtime
-from ._runtime.pool import Pool
+from ._runtime.client import Net
 from ._search.bench import LEAST_SAMPLES, Bench, Outputs, split_samples
-from ._search.budget import Budget, meet
+from ._search.budget import meet
 from ._search.steps import EFFORTS, Search
 
 LAYER_SAMPLES = 4
 _BUDGET_LAYER_SAMPLES = 12  # A budget ranks the layers, and so needs steadier figures.
 _LEAST_DYNAMIC_DB = 30.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Wishes:
-    effort: str = "default"
-    target: str = "cpu"
-    prefer: str = "size"
-    budget: Budget = field(default_factory=Budget)
-
-    def __post_init__(self) -> None:
-        known = {"effort": [*EFFORTS], "target": ["cpu", "vulkan"], "prefer": ["size", "speed"]}
-        for name, values in known.items():
-            if (value := getattr(self, name)) not in values:
-                raise QuantizeError(f"--{name} must be one of {', '.join(values)}; got {value!r}.")
+_MOST_VERIFIED, _SPEED_ROUNDS = 64, 20
 
 
 class Choice:
@@ -49,17 +32,11 @@ class Choice:
     """
 
     def __init__(
-        self,
-        runtime: Runtime,
-        model: FloatModel,
-        adoption: Adoption,
-        samples: Sequence[Sample],
-        folder: Path,
-        events: Events,
+        self, model: FloatModel, net: Net, plan: Plan, samples: Sequence[Sample], events: Events
     ) -> None:
-        self._runtime, self._model, self._folder, self._events = runtime, model, folder, events
-        self._roundings, self._samples = adoption.roundings, samples
-        self.plan, self.set_aside = adoption.plan.copy(), list(samples)
+        self._model, self._net, self._runtime, self._events = model, net, net.runtime, events
+        self._samples = samples
+        self.plan, self.set_aside = plan.copy(), list(samples[:_MOST_VERIFIED])
         self.steps: list[SearchStep] = []
         self.budget: list[BudgetEntry] = []
         self.findings: dict[str, Finding] = {}
@@ -76,14 +53,17 @@ class Choice:
             )
             return
         fitting, self.set_aside = split_samples(self._samples)
-        self._runtime.restart()
-        with self._bench(fitting, self.set_aside) as bench:
-            search = Search(bench, self.plan, EFFORTS[wishes.effort], wishes.target != "vulkan")
-            search.run()
+        bench = Bench(self._model, self._net, (fitting, self.set_aside), self._events)
+        search = Search(bench, self.plan, EFFORTS[wishes.effort], wishes.target != "vulkan")
+        search.run(keep_ranges=wishes.method is not None)
         self.plan, self.steps = search.plan, search.steps
 
     def settle(
-        self, wishes: Wishes, judged: Sequence[Sample], named: Callable[[Outputs], Any]
+        self,
+        wishes: Wishes,
+        judged: Sequence[Sample],
+        named: Callable[[Outputs], Any],
+        roundings: Mapping[str, Rounding],
     ) -> None:
         """Measure each layer, and leave float those that should be."""
         model, plan, events = self._model, self.plan, self._events
@@ -91,31 +71,27 @@ class Choice:
         count = _BUDGET_LAYER_SAMPLES if wishes.budget.goals else LAYER_SAMPLES
         samples = self.set_aside[:count]
         self.layer_samples = len(samples)
-        self._runtime.restart()
-        self.findings = probe(
-            self._runtime, model, plan, samples[:LAYER_SAMPLES], self._folder, self._roundings
-        )
+        self.findings = probe(model, self._net, plan, samples[:LAYER_SAMPLES], roundings)
         for name, finding in self.findings.items():
             if finding.miscomputed:
                 plan.keep_float(name, "ncnn's int8 kernel gave a wrong result for it on this CPU")
-        for layer in model.graph:
-            if layer.type in DYNAMIC_INT8 and layer.name not in plan.float_reasons:
-                plan.dynamic[layer.name] = as_dynamic(layer)
+        decided = {*plan.float_reasons, *plan.dynamic}
+        on_trial = [x for x in model.graph if x.type in DYNAMIC_INT8 and x.name not in decided]
+        plan.dynamic |= {layer.name: as_dynamic(layer) for layer in on_trial}
 
-        self._runtime.restart()
-        profiler = Profiler(self._runtime, model, samples, self._folder)
+        profiler = Profiler(model, self._net, samples)
         profiler.alone(replacements(model.graph, plan))
         self.profiles = profiler.layers
-        for name in list(plan.dynamic):
-            if not (figure := self.profiles[name].effect_db) >= _LEAST_DYNAMIC_DB:
+        for layer in on_trial:
+            if not (figure := self.profiles[layer.name].effect_db) >= _LEAST_DYNAMIC_DB:
                 why = f"ncnn's int8 form of it alone would take the output to {figure:.0f} dB"
-                plan.keep_float(name, why)
+                plan.keep_float(layer.name, why)
         if wishes.prefer == "speed":
             self._keep_fastest(samples[0])
         if wishes.budget.goals:
             events.stage("Meeting the budget")
-            with self._bench([], judged or self.set_aside) as bench:
-                self.plan, self.budget = meet(wishes.budget, bench, self.plan, self.profiles, named)
+            bench = Bench(model, self._net, ([], judged or self.set_aside), events)
+            self.plan, self.budget = meet(wishes.budget, bench, self.plan, self.profiles, named)
         profiler.together(replacements(model.graph, self.plan))
 
     def _keep_fastest(self, sample: Sample) -> None:
@@ -125,16 +101,9 @@ class Choice:
         slower = [name for name, x in times.items() if (x.int8_ms or 0) > (x.float_ms or 0)]
         plans = [plan.without(names, reason) for names in ([], slower, plan.names)]
         nets = [
-            self._runtime.load_ncnn(
-                write_graph(lower(model.graph, x), self._folder / "timed.param"), "a trial"
-            )
-            for x in plans
+            model.load_variant(self._runtime, lower(model.graph, x), f"trial {index}")
+            for index, x in enumerate(plans)
         ]
-        seconds = self._runtime.time(nets, model.feed(sample), model.output_blobs)
+        seconds = self._runtime.time(nets, model.feed(sample), model.output_blobs, _SPEED_ROUNDS)
         self.plan = plans[seconds.index(min(seconds))]
-        self._runtime.restart()
-
-    @contextmanager
-    def _bench(self, fitting: Sequence[Sample], judged: Sequence[Sample]) -> Iterator[Bench]:
-        with Pool() as pool, pool.loaded(self._model.param, "the float model", exact=True) as nets:
-            yield Bench(pool, nets, self._model, (fitting, judged), self._folder, self._events)
+        self._runtime.clear()

@@ -16,8 +16,8 @@ from typer import Argument, Option
 
 from . import _api
 from ._errors import QuantizeError, QuantizeWarning, one_line
-from ._report import Report
-from ._summary import summarize
+from ._options import EffortName, Engine, Method, Preference, Target
+from ._summary import summarize, summarize_table
 from ._terminal import plain_console, printable
 
 T = TypeVar("T")
@@ -56,12 +56,21 @@ def _aim_option(text: str, metavar: str | None = None) -> Any:
     return Option(help=text, metavar=metavar, rich_help_panel="Accuracy and speed")
 
 
+def _scale_option(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Scales")
+
+
+EngineOption = Annotated[Engine, _scale_option("What finds them. ppq needs the extra [ppq].")]
+MethodOption = Annotated[Method | None, _scale_option("A fixed rule for each input's range.")]
+LogLevel = Literal["CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "NOTSET"]
+
+
 @app.command()
 def quantize(
-    model: Annotated[Path, Argument(help="The ONNX model, float or in Q/DQ form.")],
+    model: Annotated[Path, Argument(help="An ONNX model, float or Q/DQ, or a float ncnn .param.")],
     out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
     data: Annotated[
-        Path | None, Option(help=f"Calibration samples: {_DATA_FORMS} A Q/DQ model needs none.")
+        Path | None, Option(help=f"Calibration samples: {_DATA_FORMS} Given scales need none.")
     ] = None,
     resize: Resize = None,
     crop: Crop = None,
@@ -73,9 +82,15 @@ def quantize(
     eval_data: Annotated[
         Path | None, Option(help="Measure on these samples rather than on some of --data.")
     ] = None,
-    effort: Annotated[
-        Literal["fast", "default", "best"], _aim_option("How long to search for accuracy.")
-    ] = "default",
+    table: Annotated[
+        Path | None, _scale_option("Take them from this table: ours, ncnn2table's or ppq's.")
+    ] = None,
+    engine: EngineOption = "native",
+    method: MethodOption = None,
+    equalize: Annotated[
+        bool, _scale_option("Have ppq equalize the weights.", "--equalize")
+    ] = False,
+    effort: Annotated[EffortName, _aim_option("How long to search for accuracy.")] = "default",
     min_sqnr: Annotated[
         float | None, _aim_option("Leave the fewest layers float that reach this SQNR.", "DB")
     ] = None,
@@ -89,11 +104,9 @@ def quantize(
         ),
     ] = None,
     prefer: Annotated[
-        Literal["size", "speed"], _aim_option("speed leaves float what int8 slows on this CPU.")
+        Preference, _aim_option("speed leaves float what int8 slows on this CPU.")
     ] = "size",
-    target: Annotated[
-        Literal["cpu", "vulkan"], _aim_option("vulkan avoids what would leave the GPU.")
-    ] = "cpu",
+    target: Annotated[Target, _aim_option("vulkan avoids what would leave the GPU.")] = "cpu",
 ) -> None:
     """Calibrate, write and verify an int8 ncnn model."""
     report = _api.quantize(
@@ -103,6 +116,10 @@ def quantize(
         **_input_options(resize, crop, letterbox, mean, std, bgr, shape),
         keep_float=keep_float or [],
         eval_data=eval_data,
+        table=table,
+        engine=engine,
+        method=method,
+        equalize=equalize,
         effort=effort,
         target=target,
         prefer=prefer,
@@ -110,7 +127,7 @@ def quantize(
         min_agreement=min_agreement,
         progress=True,
     )
-    _show(report, f"{out / 'model.param'}, with model.bin and report.html beside it")
+    _show(summarize(report), f"{out / 'model.param'}, with model.bin and report.html beside it")
 
 
 @app.command()
@@ -130,7 +147,41 @@ def compare(
     """Show where an int8 ncnn model loses accuracy and time."""
     options = _input_options(resize, crop, letterbox, mean, std, bgr, shape)
     report = _api.compare(float_param, int8_param, data, out, **options, progress=True)
-    _show(report, str(out / "report.html"))
+    _show(summarize(report), str(out / "report.html"))
+
+
+@app.command()
+def table(
+    onnx: Annotated[Path, Option(help="The float ONNX model.")],
+    deploy_cfg: Annotated[Path, Option(help="mmdeploy's config. It is Python, and is executed.")],
+    model_cfg: Annotated[Path, Option(help="The model's config, likewise.")],
+    out_onnx: Annotated[Path, Option(help="Where to write the model that the table is keyed by.")],
+    out_table: Annotated[Path, Option(help="Where to write the table.")],
+    image_dir: Annotated[
+        Path | None, Option(help="Calibration photos, in place of those of the val_dataloader.")
+    ] = None,
+    ncnn_param: Annotated[
+        Path | None, Option(help="Key the table for this float ncnn model instead.")
+    ] = None,
+    log_level: Annotated[
+        LogLevel, Option(help="Above INFO, only warnings and errors.", case_sensitive=False)
+    ] = "INFO",
+    engine: EngineOption = "native",
+    method: MethodOption = None,
+) -> None:
+    """Write a table for ncnn2int8, in place of mmdeploy's onnx2ncnn_quant_table.py."""
+    level = logging.getLevelNamesMapping()[log_level]
+    if level > logging.WARNING:
+        warnings.simplefilter("ignore", QuantizeWarning)
+    report = _api.get_table(
+        *(onnx, deploy_cfg, model_cfg, out_onnx, out_table, image_dir),
+        ncnn_param=ncnn_param,
+        engine=engine,
+        method=method,
+        progress=level <= logging.INFO,
+    )
+    if level <= logging.INFO:
+        _show(summarize_table(report), f"{out_table} and {out_onnx}")
 
 
 def _input_options(
@@ -147,9 +198,9 @@ def _input_options(
     }
 
 
-def _show(report: Report, written: str) -> None:
+def _show(lines: Sequence[tuple[str, str]], written: str) -> None:
     console = plain_console()
-    for heading, line in (*summarize(report), ("Written", written)):
+    for heading, line in (*lines, ("Written", written)):
         console.print(Text.assemble((f"{heading:<14}", "bold"), printable(line)))
 
 

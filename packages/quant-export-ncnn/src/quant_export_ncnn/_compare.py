@@ -14,14 +14,15 @@ from ._data.survey import Survey
 from ._errors import QuantizeError, file_errors
 from ._events import Events
 from ._float_model import FloatModel
+from ._from_ncnn import Original, load_graph, load_ncnn_source
 from ._html.page import write_page
 from ._int8.grids import INT8
 from ._int8.input_grid import InputGrid
 from ._int8.plan import Int8Layer, Plan
+from ._interface import ShapeOption
 from ._ncnn import weighted as w
+from ._ncnn.files import write_graph
 from ._ncnn.graph import Graph, Layer
-from ._ncnn_source import load_graph, load_ncnn_model
-from ._onnx.signature import ShapeOption
 from ._output import publish, require_writable
 from ._profile import Profiler
 from ._runtime.client import Runtime
@@ -47,7 +48,7 @@ def compare_models(
             report = _measure(runtime, params, data, photos, shape, folder, events)
         _report.write_report(report, folder)
         write_page(report, folder)
-        publish([folder / file for file in _FILES], out)
+        publish({out / file: folder / file for file in _FILES})
     return report
 
 
@@ -61,8 +62,10 @@ def _measure(
     events: Events,
 ) -> _report.Report:
     events.stage("Reading the models")
-    model, inputs = load_ncnn_model(params[0], shape)
+    source = load_ncnn_source(params[0], shape, folder / "float.param")
+    model, inputs, original = source.model, source.inputs, Original(runtime, source)
     theirs = load_graph(params[1])
+    copy = write_graph(theirs, folder / "int8.param")
     if missing := [
         x.blob for x in (*model.inputs, *model.outputs) if x.blob not in theirs.producer
     ]:
@@ -75,12 +78,11 @@ def _measure(
     samples, survey = Dataset(data, inputs, recipe, events.warn), Survey(inputs)
 
     events.stage("Comparing in ncnn", samples.total)
-    watched = survey.watching(events.count(samples))
-    scores = score_outputs(runtime, model, model.load(runtime), params[1], watched, None)
+    watched = survey.watching(events.count(map(original.require_fit, samples)))
+    scores = score_outputs(model, original.net, copy, watched, None)
     recipe.require_used(samples.title)
     events.stage("Checking each layer")
-    runtime.restart()
-    profiler = Profiler(runtime, model, survey.kept[:LAYER_SAMPLES], folder)
+    profiler = Profiler(model, original.net, survey.kept[:LAYER_SAMPLES])
     profiler.alone(replacements)
     if len(replacements) == len(model.origins) - len(plan.float_reasons):
         profiler.together(replacements)
@@ -100,7 +102,7 @@ def _measure(
             "layer_samples": len(survey.kept[:LAYER_SAMPLES]),
         },
         params=params,
-        seconds=time_models(runtime, model, params[1], survey.kept[0]),
+        seconds=time_models(runtime, model, copy, survey.kept[0]),
         layers=_reporting.layer_entries(model, plan, profiler.layers),
         profiles=profiler.layers,
     )

@@ -3,7 +3,7 @@ import errno
 import operator
 import signal
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 
@@ -28,6 +28,11 @@ def one_line(text: object, limit: int = 400) -> str:
     """Fit another program's complaint into one of our messages."""
     line = " ".join(str(text).split()).rstrip(".")
     return line if len(line) <= limit else line[:limit] + "..."
+
+
+def listed(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:
+    more = [f"and {len(items) - most} more"] * (len(items) > most)
+    return separator.join([*items[:most], *more])
 
 
 def require_sizes(option: str, given: Any) -> list[int]:

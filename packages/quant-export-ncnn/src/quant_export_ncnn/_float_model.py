@@ -1,7 +1,7 @@
-"""The float ncnn model, with what ties it to the ONNX model that it came from."""
+"""The float ncnn model, with what ties it to the model that it came from."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -10,8 +10,11 @@ import numpy as np
 from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._interface import Port, make_feed
+from ._ncnn.files import write_graph
 from ._ncnn.graph import Array, Graph, Layer
-from ._onnx.origins import Origin
+from ._ncnn.origin import Origin
+from ._ncnn.rewrite import streamline
+from ._ncnn.substitute import substitute
 from ._runtime.client import Feed, Net, Runtime
 
 
@@ -22,6 +25,7 @@ class FloatModel:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     origins: Mapping[str, Sequence[Origin]]  # For every weighted layer, by name.
+    factors: Mapping[str, float] = field(default_factory=dict)  # Folded into a layer's weights.
 
     @property
     def output_blobs(self) -> list[str]:
@@ -29,6 +33,11 @@ class FloatModel:
 
     def load(self, runtime: Runtime) -> Net:
         return runtime.load_ncnn(self.param, "the float model", exact=True)
+
+    def load_variant(self, runtime: Runtime, graph: Graph, title: str, exact: bool = False) -> Net:
+        """Its files last until the next variant with this title."""
+        param = self.param.with_name(f"{title.replace(' ', '-')}.param")
+        return runtime.load_ncnn(write_graph(graph, param), title, exact=exact)
 
     def feed(self, sample: Sample) -> Feed:
         return make_feed(self.inputs, sample.arrays)
@@ -60,7 +69,7 @@ class FloatModel:
         computed = [blob for blob, layer in producer.items() if layer.type != "Input"]
         blobs = net.run(self.feed(sample), computed, sample.name)
         bad = [blob for blob in computed if not np.isfinite(blobs[blob]).all()]
-        where = f"The output {seen_at} of the ONNX model has"
+        where = f"The output {seen_at} of the given model has"
         if bad:
             layer = producer[seen_at if seen_at in bad else bad[0]]
             while earlier := [blob for blob in layer.inputs if blob in bad]:
@@ -74,3 +83,26 @@ class FloatModel:
             f"{where} NaN or infinity on {sample.name}, before any quantization. "
             "Check that sample and the preprocessing, or repair the model."
         )
+
+
+def require_known_types(runtime: Runtime, graph: Graph, complaint: str) -> None:
+    if missing := runtime.missing_types(layer.type for layer in graph):
+        raise QuantizeError(
+            f"{complaint}: {', '.join(missing)}. Export it without them, and compute them in the "
+            "application."
+        )
+
+
+def streamlined(model: FloatModel, needed: Collection[str] = ()) -> FloatModel:
+    """Rewritten for int8, and written to its `param`. `needed` is as for `substitute`."""
+    plain = substitute(model.graph, needed)
+    graph = streamline(plain)
+    before = {layer.name: layer.arrays.get("weight") for layer in plain}
+    factors = {
+        layer.name: float(np.abs(new).max() / np.abs(old).max())
+        for layer in graph
+        if (old := before.get(layer.name)) is not None
+        and (new := layer.arrays["weight"]) is not old
+        and new.any()
+    }
+    return replace(model, graph=graph, param=write_graph(graph, model.param), factors=factors)

@@ -39,9 +39,9 @@ def infer(
         order = _output_blobs(report, param)
         with Runtime() as runtime:
             net = runtime.load_ncnn(param, str(param))
-            jobs = ((x.name, make_feed(ports, x.arrays), x.name) for x in samples)
-            for name, blobs in net.stream(jobs, order):
-                yield name, _as_in_onnx(report, blobs)
+            for sample in samples:
+                blobs = net.run(make_feed(ports, sample.arrays), order, sample.name)
+                yield sample.name, _as_in_onnx(report, blobs)
 
 
 def _recipe(report: Report, folder: Path) -> Preprocess:

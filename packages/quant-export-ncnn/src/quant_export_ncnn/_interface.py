@@ -5,13 +5,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ._errors import QuantizeError, require_sizes
 from ._ncnn.graph import Array
 
 Shape = tuple[int | None, ...]  # None is an axis of any size.
+ShapeOption = Sequence[int] | Mapping[str, Sequence[int]]
 
 
 def common_shape(first: Shape, second: Shape) -> Shape:
     return tuple(a if a == b else None for a, b in zip(first, second, strict=False))
+
+
+def shapes_by_index(names: list[str], shape: ShapeOption | None) -> dict[int, tuple[int, ...]]:
+    if shape is None:
+        return {}
+    if not isinstance(shape, Mapping):
+        if len(names) > 1:
+            raise QuantizeError(
+                f"The model has the inputs {names}, so --shape must say which it is for, "
+                f"as in --shape {names[0]}=1,3,224,224."
+            )
+        shape = {names[0]: shape}
+    indices = {f"in{i}": i for i in range(len(names))} | {name: i for i, name in enumerate(names)}
+    for name in shape:
+        if name not in indices:
+            raise QuantizeError(f"--shape names {name!r}, but the model's inputs are {names}.")
+    return {indices[name]: tuple(require_sizes("--shape", sizes)) for name, sizes in shape.items()}
 
 
 def format_shape(shape: Sequence[int | None]) -> str:

@@ -1,4 +1,4 @@
-"""Replace the files of a folder all together, or not at all."""
+"""Replace files all together, or not at all."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ._errors import QuantizeError
@@ -30,40 +30,51 @@ def require_writable(folder: Path, names: Sequence[str], option: str) -> None:
             )
 
 
-def publish(files: Sequence[Path], folder: Path) -> None:
-    """Copy `files` into `folder`. Its other files are left alone."""
-    created = [path for path in (folder, *folder.parents) if not path.exists()]
+def require_apart(outputs: Sequence[Path], inputs: Iterable[Path | None], option: str) -> None:
+    for given in inputs:
+        for output in outputs:
+            if given and given.exists() and output.exists() and output.samefile(given):
+                raise QuantizeError(f"{given} would be written over. Choose another {option}.")
+
+
+def publish(files: Mapping[Path, Path]) -> None:
+    """Make each key a copy of its value. Other files in those folders are left alone."""
+    folders = list(dict.fromkeys(target.parent for target in files))
+    created = {path for x in folders for path in (x, *x.parents) if not path.exists()}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".quant-ncnn-", dir=folder) as name:
-            staged = [_copy(file, Path(name)) for file in files]
+        with contextlib.ExitStack() as stack:
+            staging = {}
+            for folder in folders:
+                folder.mkdir(parents=True, exist_ok=True)
+                name = stack.enter_context(tempfile.TemporaryDirectory("", ".quant-ncnn-", folder))
+                staging[folder] = Path(name)
+            staged = {to: _copy(file, staging[to.parent] / to.name) for to, file in files.items()}
             with _signals_held():
-                _swap(staged, folder)
+                _swap(staged)
     except BaseException as error:
-        for path in created:
+        for path in sorted(created, reverse=True):
             with contextlib.suppress(OSError):
                 path.rmdir()
         if isinstance(error, OSError):
             raise QuantizeError(
-                f"Cannot write to {folder}: {error.strerror or error}. What was there is "
-                "unchanged. Make room, or choose another place."
+                f"Cannot write to {' or '.join(map(str, folders))}: {error.strerror or error}. "
+                "What was there is unchanged. Make room, or choose another place."
             ) from error
         raise
 
 
-def _copy(file: Path, folder: Path) -> Path:
-    with file.open("rb") as source, (folder / file.name).open("wb") as target:
-        shutil.copyfileobj(source, target)
-        target.flush()
-        os.fsync(target.fileno())  # Some file systems report a full disk only now.
-    return folder / file.name
+def _copy(file: Path, copy: Path) -> Path:
+    shutil.copyfile(file, copy)
+    with copy.open("rb+") as written:
+        os.fsync(written.fileno())  # Some file systems report a full disk only now.
+    return copy
 
 
-def _swap(staged: Sequence[Path], folder: Path) -> None:
+def _swap(staged: Mapping[Path, Path]) -> None:
     """All old files leave before any new one comes, so even a power cut cannot mix the two."""
-    old = [folder / file.name for file in staged if os.path.lexists(folder / file.name)]
-    moves = [(path, staged[0].with_name(f"{path.name}.old")) for path in old]
-    moves += [(file, folder / file.name) for file in staged]
+    old = [target for target in staged if os.path.lexists(target)]
+    moves = [(path, staged[path].with_name(f".{path.name}.old")) for path in old]
+    moves += [(file, target) for target, file in staged.items()]
     if len(staged) == 1:
         moves = moves[-1:]
     with contextlib.ExitStack() as undo:

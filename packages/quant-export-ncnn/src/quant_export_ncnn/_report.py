@@ -12,6 +12,9 @@ VERSION = 1
 FILE_NAME, PAGE_NAME = "report.json", "report.html"
 
 
+ScalesFrom = Literal["native", "ppq", "qdq", "table"]
+
+
 class Port(TypedDict):
     onnx_name: str
     ncnn_name: str
@@ -88,6 +91,7 @@ class SearchStep(TypedDict):
 
 
 class Calibration(Samples):
+    method: str | None
     effort: str
     steps: list[SearchStep]
 
@@ -104,6 +108,7 @@ class Qdq(TypedDict):
 
 
 class FloatCheck(TypedDict):
+    against: str
     samples: int
     worst_sqnr_db: float
 
@@ -136,6 +141,7 @@ class Report(TypedDict):
     outputs: list[OutputEntry]
     preprocessing: Preprocessing | None
     ncnn_calls: dict[str, list[str]] | None
+    scales_from: ScalesFrom | None
     calibration: Calibration | None
     qdq: Qdq | None
     budget: list[BudgetEntry]
@@ -143,6 +149,7 @@ class Report(TypedDict):
     verification: Verification
     size: Size
     layers: list[LayerEntry]
+    table_faults: list[str]
     warnings: list[str]
     timing: Timing
 

@@ -85,7 +85,7 @@ def layer_entries(
                 ncnn_name=layer.name,
                 type=layer.type,
                 onnx_nodes=list(dict.fromkeys(origin.node for origin in origins)),
-                onnx_weights=[origin.weight for origin in origins],
+                onnx_weights=[origin.weight for origin in origins if origin.weight],
                 precision="int8" if is_int8 else "float",
                 float_reason=plan.float_reasons.get(layer.name),
                 weights=sum(
@@ -130,6 +130,7 @@ def new_report(
         outputs=ports[1],
         preprocessing=cast(_report.Preprocessing, asdict(recipe)) if recipe else None,
         ncnn_calls=ncnn_calls(recipe) if recipe else None,
+        scales_from=None,
         calibration=None,
         qdq=None,
         budget=[],
@@ -137,6 +138,7 @@ def new_report(
         verification=verification,
         size={"float_bytes": float_bytes, "int8_bytes": int8_bytes},
         layers=layers,
+        table_faults=[],
         warnings=[],
         timing={
             "float_ms": 1000 * seconds[0],

@@ -39,4 +39,4 @@ def save_outputs(results: Sequence[Mapping[str, Array]], path: Path) -> None:
                     )
                 with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
                     np.save(member, np.stack([outputs[key] for outputs in results]))
-        publish([Path(folder, path.name)], path.parent)
+        publish({path: Path(folder, path.name)})

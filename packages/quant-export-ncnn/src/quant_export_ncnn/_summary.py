@@ -1,11 +1,12 @@
 """The short account of a report that the command prints."""
 
+import itertools
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from ._advice import int8_share, layer_name, slower_layers, worst_layers
-from ._report import Preprocessing, Report
+from ._report import Port, Preprocessing, Report
 
 _WORST_LAYERS = 3
 
@@ -22,6 +23,25 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Not as asked": _differences(report),
         "Left float": _float_layers(report),
     }
+    return _headed(sections)
+
+
+def summarize_table(report: Report) -> list[tuple[str, str]]:
+    """Only what holds for the model that ncnn2int8 will make too."""
+    return _headed(
+        {
+            "Input": _inputs(report),
+            "Accuracy": _output_figures(report),
+            "Layers": itertools.islice(_layers(report), 1),
+            "Worst layers": itertools.islice(
+                _worst_layers(report), len(worst_layers(report)[:_WORST_LAYERS])
+            ),
+            "Left float": _float_layers(report),
+        }
+    )
+
+
+def _headed(sections: Mapping[str, Iterable[str]]) -> list[tuple[str, str]]:
     return [
         ("" if index else heading, line)
         for heading, lines in sections.items()
@@ -29,12 +49,15 @@ def summarize(report: Report) -> list[tuple[str, str]]:
     ]
 
 
+def _names(port: Port) -> str:
+    return " = ".join(dict.fromkeys((port["ncnn_name"], port["onnx_name"])))
+
+
 def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = entry["range"]
-        names = f"{entry['ncnn_name']} = {entry['onnx_name']}"
-        yield f"{names}, {shape}, values {low:.4g} to {high:.4g}"
+        yield f"{_names(entry)}, {shape}, values {low:.4g} to {high:.4g}"
     if recipe := report["preprocessing"]:
         yield describe_preprocessing(recipe)
 
@@ -50,14 +73,18 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
     return ", ".join(steps)
 
 
-def _accuracy(report: Report) -> Iterator[str]:
+def _output_figures(report: Report) -> Iterator[str]:
     for entry in report["outputs"]:
-        line = f"{entry['ncnn_name']} = {entry['onnx_name']}, SQNR {entry['sqnr_db']:.1f} dB"
+        line = f"{_names(entry)}, SQNR {entry['sqnr_db']:.1f} dB"
         if entry["agreement_percent"] is not None:
             line += f", top-1 agreement {entry['agreement_percent']:.1f}%"
         if entry["qdq_sqnr_db"] is not None:
             line += f"; {entry['qdq_sqnr_db']:.1f} dB against the Q/DQ model"
         yield line
+
+
+def _accuracy(report: Report) -> Iterator[str]:
+    yield from _output_figures(report)
     used, calibration = report["verification"], report["calibration"]
     if calibration and used["used_in_calibration"]:
         yield (
@@ -70,7 +97,7 @@ def _accuracy(report: Report) -> Iterator[str]:
         yield f"{goal['option']} {goal['least']:g} is met: {goal['reached']:.4g}"
     if check := report["float_check"]:
         yield (
-            f"float ncnn against ONNX Runtime: {check['worst_sqnr_db']:.0f} dB at worst, "
+            f"float ncnn against {check['against']}: {check['worst_sqnr_db']:.0f} dB at worst, "
             f"on {check['samples']} samples"
         )
 
@@ -106,6 +133,8 @@ def _layers(report: Report) -> Iterator[str]:
         yield f"so that no sum can overflow: {', '.join(taken)}"
     if count := sum(layer["table_difference"] is not None for layer in layers):
         yield f"model.table cannot express {count} of them exactly; report.json says how"
+    for fault in report["table_faults"]:
+        yield f"do not give model.table to ncnn2int8: {fault}"
 
 
 def _worst_layers(report: Report) -> Iterator[str]:
@@ -116,7 +145,7 @@ def _worst_layers(report: Report) -> Iterator[str]:
         samples = report["verification"]["layer_samples"]
         line = f"the output when each alone is int8, on {samples} samples"
         option = f"; to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
-        yield line + option * bool(report["float_check"])
+        yield line + option * bool(report["scales_from"])
 
 
 def _differences(report: Report) -> Iterator[str]:

@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +15,14 @@ from torch import Tensor, nn
 from quant_observers import ObserverError, Quantizer, QuantSpec
 
 from ._errors import QuantizeError, one_line
+from ._extras import require_extra
 
 _USE_PRESET = "Prepare and calibrate the model with get_qconfig('ncnn')."
 
 
 def write_onnx(model: nn.Module, example: Any, dynamic_shapes: Any, path: Path) -> list[Any]:
     """Return the example as data. `model` is not changed."""
-    if find_spec("onnxscript") is None:
-        raise QuantizeError(
-            "export() needs onnxscript, as torch's exporter does. Install quant-export-ncnn[torch]."
-        )
+    require_extra("torch", "onnxscript", "export()")
     names, inputs = _arguments(example)
     model = _copy(model)
 

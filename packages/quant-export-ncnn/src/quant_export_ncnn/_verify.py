@@ -1,34 +1,32 @@
 """Measure the written int8 files in real ncnn against the float ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-import torch
-
-from quant_observers import SqnrMeter
 
 from ._data.fitting import Sample
 from ._errors import QuantizeError
 from ._float_model import FloatModel
 from ._interface import Shape, common_shape
+from ._meter import Meter, one_torch_thread
 from ._ncnn.graph import Array
 from ._onnx.reference import Reference
-from ._runtime.client import Net, Runtime
+from ._runtime.client import Feed, Net, Runtime
 
 
 @dataclass
 class OutputScore:
-    meter: SqnrMeter = field(default_factory=SqnrMeter)
-    simulated: SqnrMeter = field(default_factory=SqnrMeter)  # Against the Q/DQ model.
+    meter: Meter = field(default_factory=Meter)
+    simulated: Meter = field(default_factory=Meter)  # Against the Q/DQ model.
     samples: int = 0
     shape: Shape = ()
     _same_choice: int = 0
     _always_scores: bool = True
 
     def update(self, expected: Array, actual: Array) -> None:
-        self.meter.update(torch.from_numpy(expected), torch.from_numpy(actual))
+        self.meter.add(expected, actual)
         self.shape = common_shape(self.shape or expected.shape, expected.shape)
         self.samples += 1
         self._same_choice += int(expected.argmax() == actual.argmax())
@@ -41,7 +39,6 @@ class OutputScore:
 
 
 def score_outputs(
-    runtime: Runtime,
     model: FloatModel,
     float_net: Net,
     int8_param: Path,
@@ -49,14 +46,14 @@ def score_outputs(
     simulation: Reference | None,
 ) -> dict[str, OutputScore]:
     """By output blob. The int8 model runs with ncnn's default options, as it will for users."""
-    int8_net = runtime.load_ncnn(int8_param, "the int8 model")
+    int8_net = float_net.runtime.load_ncnn(int8_param, "the int8 model")
     scores = {blob: OutputScore() for blob in model.output_blobs}
-    for sample in samples:
+
+    def run(sample: Sample) -> tuple[Feed, Feed, Sequence[Array]]:
         feed = model.feed(sample)
-        expected, actual = (
-            net.run(feed, list(scores), sample.name) for net in (float_net, int8_net)
-        )
-        for blob, score in scores.items():
+        expected = sample.float_outputs or float_net.run(feed, list(scores), sample.name)
+        actual = int8_net.run(feed, list(scores), sample.name)
+        for blob in scores:
             if not np.isfinite(expected[blob]).all():
                 model.blame_non_finite(float_net, sample, blob)
             if actual[blob].shape != expected[blob].shape or not np.isfinite(actual[blob]).all():
@@ -65,12 +62,15 @@ def score_outputs(
                     "shape than in float. Use --keep-float on the layers before any division, "
                     "logarithm or root."
                 )
-            score.update(expected[blob], actual[blob])
-        for port, wanted in zip(
-            model.outputs, simulation.run(sample) if simulation else (), strict=False
-        ):
-            shipped = port.from_ncnn(actual[port.blob], wanted.shape)
-            scores[port.blob].simulated.update(torch.from_numpy(wanted), torch.from_numpy(shipped))
+        return expected, actual, simulation.run(sample) if simulation else ()
+
+    with one_torch_thread():
+        for expected, actual, simulated in float_net.runtime.map(run, samples):
+            for blob, score in scores.items():
+                score.update(expected[blob], actual[blob])
+            for port, wanted in zip(model.outputs, simulated, strict=False):
+                shipped = port.from_ncnn(actual[port.blob], wanted.shape)
+                scores[port.blob].simulated.add(wanted, shipped)
     return scores
 
 

@@ -1,14 +1,13 @@
 """Which files a `--data` path stands for."""
 
-import codecs
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .. import _limits
 from .._errors import QuantizeError, one_line
+from .._text import read_text
 from . import photos
 
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
@@ -31,7 +30,7 @@ def find_files(path: Path, warn: Callable[[str], None]) -> list[Path]:
     elif path.suffix.lower() in _DATA_SUFFIXES | photos.UNREADABLE_SUFFIXES:
         files = [path]
     else:
-        files = _read_list(path)
+        files = read_list(path, path.parent)
     kinds = {is_array_file(file): file for file in reversed(files)}
     if len(kinds) > 1:
         raise QuantizeError(
@@ -68,40 +67,29 @@ def _walk(folder: Path, visited: set[Path]) -> Iterator[Path]:
             yield from _walk(path, visited) if path.is_dir() else [path]
 
 
-def _read_list(path: Path) -> list[Path]:
+def read_list(path: Path, folder: Path, suffixes: Sequence[str] = ()) -> list[Path]:
+    """A line may lack one of the `suffixes`."""
+    try:
+        text = read_text(path)
+    except ValueError:
+        raise QuantizeError(
+            f"The data {path} is not a photo, an .npy, an .npz or a text file that lists "
+            "them. Unpack an archive first, and save tensors with numpy.save."
+        ) from None
     files = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _read_text(path)), 1):
-        line = line.replace("\ufeff", "").strip().rstrip("\x1a")
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        readings = (x for end in ("", *suffixes) for x in _readings(line + end, folder))
         # Unlike Path.is_file, this takes a line too long for a name as not found.
-        if file := next(filter(os.path.isfile, _readings(line, path.parent)), None):
+        if file := next(filter(os.path.isfile, readings), None):
             files.append(file)
         elif line and not line.startswith("#"):
             raise QuantizeError(
                 f"{path}, line {number}: there is no file {one_line(line, 200)!r}. "
-                "List one file a line; a relative path starts at the list's folder."
+                f"List one file a line; a relative path starts at {folder}."
             )
     if not files:
         raise QuantizeError(f"The list {path} names no files. List one photo or array a line.")
     return files
-
-
-def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-        wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        if (b"\0" in start and not wide) or path.stat().st_size > _limits.UNSTREAMED_BYTES:
-            raise QuantizeError(
-                f"The data {path} is not a photo, an .npy, an .npz or a text file that lists "
-                "them. Unpack an archive first, and save tensors with numpy.save."
-            )
-        data = start + file.read()
-    if wide:
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        # A wrong guess is harmless: the files are not found, and the error shows the name.
-        return data.decode("cp1252", errors="replace")
 
 
 def _readings(line: str, folder: Path) -> Iterator[Path]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +22,12 @@ class Sample:
     name: str
     arrays: tuple[Array, ...]
     blank_photo: bool = False  # Of one colour, which a letterbox would hide in `arrays`.
+    float_outputs: dict[str, Array] = field(default_factory=dict, compare=False)
+
+    def remember(self, outputs: Mapping[str, Array]) -> None:
+        """The float model's outputs, to spare a second run, if they take little room."""
+        if 4 * sum(x.nbytes for x in outputs.values()) <= sum(x.nbytes for x in self.arrays):
+            self.float_outputs.update(outputs)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from .._errors import QuantizeError
-from .._interface import Input, format_shape
+from .._interface import Input
 from .._ncnn.graph import Array
 
 _COUNT = 4
+_PHOTO_SIDE, _LENGTH = 224, 64  # For dynamic axes. A model that refuses them asks for --shape.
 
 
 def made_up(
@@ -18,12 +18,8 @@ def made_up(
     random = np.random.default_rng(0)
 
     def draw(spec: Input) -> Array:
-        shape = [size for size in spec.shape if size is not None]
-        if len(shape) < len(spec.shape):
-            raise QuantizeError(
-                f"The input {spec.name!r} is {format_shape(spec.shape)}, and the model must be "
-                f"checked at some size. Give one with --shape {spec.name}=..., or give --data."
-            )
+        guess = _PHOTO_SIDE if len(spec.shape) == 4 else _LENGTH
+        shape = [size or guess for size in spec.shape]
         if spec.dtype != "float32":  # As an index or a mask, these two are always valid.
             return random.integers(0, 2, shape)
         low, high = ranges.get(spec.name, (-3, 3))

@@ -1,6 +1,8 @@
 """Run the float model in ncnn, and turn what its layers are given into scales."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections import deque
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import torch
@@ -9,7 +11,8 @@ from quant_observers import NonFiniteError, Observer, QConfig, Quantizer
 
 from .._data.fitting import Sample
 from .._float_model import FloatModel
-from .._ncnn.graph import Layer
+from .._meter import one_torch_thread
+from .._ncnn.weighted import STATIC_INT8
 from .._runtime.client import Net
 from .flow import origin
 
@@ -24,26 +27,34 @@ def only_observing(made: Observer) -> Observer:
 def calibrate(
     model: FloatModel,
     net: Net,
-    layers: Sequence[Layer],
+    floats: Collection[str],
     samples: Iterable[Sample],
     qconfig: QConfig,
 ) -> dict[str, float]:
-    """The size of one input step for each layer, by name, unless its input was always zero."""
+    """The size of one input step for each layer but the `floats`, unless that was always zero."""
+    layers = [x for x in model.graph if x.type in STATIC_INT8 and x.name not in floats]
     sources = {layer.name: origin(model.graph, layer.inputs[0]) for layer in layers}
     observers = {blob: only_observing(qconfig.activation()) for blob in sources.values()}
-    alive = set()
-    jobs = ((sample, model.feed(sample), sample.name) for sample in samples)
-    for sample, blobs in net.stream(jobs, model.graph.in_order([*observers, *model.output_blobs])):
-        for blob, values in blobs.items():
+    locks = {blob: threading.Lock() for blob in observers}
+    wanted, alive = model.graph.in_order([*observers, *model.output_blobs]), set()
+
+    def observe(sample: Sample) -> None:
+        blobs = model.trace(net, sample, wanted)
+        for blob in wanted:
             if blob not in observers:
-                if not np.isfinite(values).all():
+                if not np.isfinite(blobs[blob]).all():
                     model.blame_non_finite(net, sample, blob)
                 continue
             try:
-                observers[blob](torch.from_numpy(values))
+                with locks[blob]:  # Counts are integers, so the threads' order changes nothing.
+                    observers[blob](torch.from_numpy(blobs[blob]))
             except NonFiniteError:
                 model.blame_non_finite(net, sample, blob)
-            if blob not in alive and values.any():
+            if blob not in alive and blobs[blob].any():
                 alive.add(blob)
-    steps = {blob: float(observers[blob].calculate_qparams()[0]) for blob in alive}
+        sample.remember({blob: blobs[blob] for blob in model.output_blobs})
+
+    with one_torch_thread():
+        deque(net.runtime.map(observe, samples), maxlen=0)
+        steps = {blob: float(observers[blob].calculate_qparams()[0]) for blob in alive}
     return {name: steps[blob] for name, blob in sources.items() if blob in alive}

@@ -1,5 +1,6 @@
 """ncnn's own int8 for the layers that find their input's scale as they run."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,38 +11,38 @@ from quant_observers import quantize
 from .._ncnn.graph import Array, Layer
 from .grids import INT8_PER_CHANNEL
 
-DYNAMIC_INT8 = frozenset({"Gemm", "MultiHeadAttention", "SDPA", "Embed", "LSTM", "GRU", "RNN"})
+_RECURRENT = ("LSTM", "GRU", "RNN")
+# The weights that have a row in a table, in the order of those rows.
+TABLE_ROLES = {
+    "Embed": ("weight",),
+    "MultiHeadAttention": ("weight_q", "weight_k", "weight_v", "weight_out"),
+    **dict.fromkeys(_RECURRENT, ("weight_input", "weight_hidden")),
+}
+DYNAMIC_INT8 = frozenset({"Gemm", "SDPA", *TABLE_ROLES})
 
 
-def as_dynamic(layer: Layer) -> Layer:
-    arrays, term = dict(layer.arrays), 18
-
-    def store(role: str, rows: int) -> None:
-        arrays[role], arrays[f"scales_{role}"] = _rounded(layer.arrays[role].reshape(rows, -1))
-
-    if layer.type == "Embed":
-        store("weight", 1)
-    elif layer.type == "MultiHeadAttention":
-        for part in "qkv":
-            store(f"weight_{part}", layer.integer(0))
-        store("weight_out", 1)
-    elif layer.type == "Gemm":
-        if "weight_a" in arrays:
-            if layer.integer(2):  # Its scales go by row, so it is stored that way.
-                arrays["weight_a"] = arrays["weight_a"].reshape(layer.integer(9), -1).T.ravel()
-                layer = replace(layer, arrays=dict(arrays)).with_params({2: 0})
-            store("weight_a", layer.integer(7))
-        if "weight_b" in arrays:
-            store("weight_b", 1)
-    elif layer.type != "SDPA":
-        term, rows = 8, arrays["weight_hidden"].size // layer.integer(0)
-        store("weight_input", rows)
-        store("weight_hidden", rows)
-    return replace(layer, arrays=arrays).with_params({term: 2})
+def weight_rows(layer: Layer, role: str) -> Array:
+    """With a row for each scale."""
+    count = 1
+    if layer.type in _RECURRENT:
+        count = layer.arrays["weight_hidden"].size // layer.integer(0)
+    elif role in ("weight_q", "weight_k", "weight_v", "weight_a"):
+        count = layer.integer(7 if role == "weight_a" else 0)
+    return layer.arrays[role].reshape(count, -1)
 
 
-def _rounded(rows: Array) -> tuple[Array, Array]:
-    peaks = torch.from_numpy(np.abs(rows).max(1))
-    steps = torch.where(peaks > 1e-30, peaks / INT8_PER_CHANNEL.qmax, 1)
-    integers = quantize(torch.tensor(rows), steps, INT8_PER_CHANNEL)
-    return integers.numpy().ravel(), (1 / steps).numpy()
+def as_dynamic(layer: Layer, scales: Sequence[Array] = ()) -> Layer:
+    """With these `scales` for its `TABLE_ROLES`, or else with scales that clip nothing."""
+    if "weight_a" in layer.arrays and layer.integer(2):  # Its scales go by row, so it must too.
+        by_row = layer.arrays["weight_a"].reshape(layer.integer(9), -1).T.ravel()
+        layer = replace(layer, arrays={**layer.arrays, "weight_a": by_row}).with_params({2: 0})
+    arrays = dict(layer.arrays)
+    roles = TABLE_ROLES.get(layer.type) or [x for x in ("weight_a", "weight_b") if x in arrays]
+    for index, role in enumerate(roles):
+        rows = weight_rows(layer, role)
+        peaks = np.abs(rows).max(1)
+        spanning = np.where(peaks > 1e-30, peaks / np.float32(INT8_PER_CHANNEL.qmax), 1)
+        steps = torch.from_numpy(1 / scales[index] if scales else spanning)
+        arrays[role] = quantize(torch.tensor(rows), steps, INT8_PER_CHANNEL).numpy().ravel()
+        arrays[f"scales_{role}"] = (1 / steps).numpy()
+    return replace(layer, arrays=arrays).with_params({8 if layer.type in _RECURRENT else 18: 2})

@@ -23,6 +23,7 @@ from .input_grid import InputGrid
 # Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
 # Winograd, which is about twice as fast on CPUs without dot-product instructions.
 _MOST_WIDENING = 2**0.5
+ALWAYS_ZERO = "its input was zero on every calibration sample"
 _LEAST_STEP = 1e-36  # Of the accumulator. ncnn needs it and its reciprocal in float32.
 
 
@@ -102,7 +103,7 @@ def make_plan(graph: Graph, reasons: Mapping[str, str], input_steps: Mapping[str
         if layer.type not in w.STATIC_INT8 or layer.name in reasons:
             continue
         if layer.name not in input_steps:
-            plan.keep_float(layer.name, "its input was zero on every calibration sample")
+            plan.keep_float(layer.name, ALWAYS_ZERO)
             continue
         is_unsigned = layer.inputs[0] in unsigned
         grid = InputGrid(float(np.float32(1 / input_steps[layer.name])))
@@ -130,3 +131,21 @@ def round_filters(
         grid=grid,
         narrowed=int((steps > full).sum()),
     )
+
+
+def with_scales(layer: Layer, input_scale: float, weight_scales: Array) -> Int8Layer:
+    """With another tool's scales, one for each filter."""
+    grid = InputGrid(float(np.float32(input_scale)))
+    steps = torch.from_numpy(1 / weight_scales.astype(np.float32))
+    return round_filters(layer, grid, unsigned=False, steps=steps)
+
+
+def rescaled(scales: Array, peaks: Array, filters: Array) -> Array:
+    """For `filters`, the scales that give the integers which `scales` give multiples of them.
+
+    `peaks` are the greatest magnitudes in those multiples. A folded BatchNorm makes such pairs.
+    """
+    own = np.abs(filters).max(1)
+    with np.errstate(all="ignore"):
+        moved = (scales * (peaks / own)).astype(np.float32)
+    return np.where((moved > 0) & (moved < 1 / _LEAST_STEP), moved, np.float32(1))

@@ -1,21 +1,18 @@
 """Check ncnn's kernel for each int8 layer against a simulation of it."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
-import torch
-
-from quant_observers import SqnrMeter
 
 from .._data.fitting import Sample
 from .._float_model import FloatModel
+from .._meter import Meter, one_torch_thread
 from .._ncnn import weighted as w
-from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Layer, side_by_side
 from .._onnx.rounding import Rounding
-from .._runtime.client import Runtime
+from .._runtime.client import Net
 from .lower import replacements
 from .plan import Int8Layer, Plan
 
@@ -32,9 +29,14 @@ class Finding:
         asked: Its int8 output against what a Q/DQ model computes from the same input.
     """
 
-    modelled: SqnrMeter = field(default_factory=SqnrMeter)
-    kernel: SqnrMeter = field(default_factory=SqnrMeter)
-    asked: SqnrMeter = field(default_factory=SqnrMeter)
+    modelled: Meter = field(default_factory=Meter)
+    kernel: Meter = field(default_factory=Meter)
+    asked: Meter = field(default_factory=Meter)
+
+    def absorb(self, other: "Finding") -> None:
+        self.modelled.absorb(other.modelled)
+        self.kernel.absorb(other.kernel)
+        self.asked.absorb(other.asked)
 
     @property
     def miscomputed(self) -> bool:
@@ -43,52 +45,57 @@ class Finding:
 
 
 def probe(
-    runtime: Runtime,
     model: FloatModel,
+    float_net: Net,
     plan: Plan,
     samples: Sequence[Sample],
-    folder: Path,
     roundings: Mapping[str, Rounding],
 ) -> dict[str, Finding]:
     layers = [layer for layer in model.graph if layer.name in plan.int8]
     findings = {layer.name: Finding() for layer in layers}
     if not layers:
         return findings
-    float_net = model.load(runtime)
-    int8_net = runtime.load_ncnn(
-        write_graph(side_by_side(layers, replacements(model.graph, plan)), folder / "alone.param"),
-        "the int8 layers",
+    load = functools.partial(model.load_variant, float_net.runtime)
+    int8_net = load(side_by_side(layers, replacements(model.graph, plan)), "the int8 layers")
+    rounded = (_with_rounded_weights(layer, plan.int8[layer.name]) for layer in layers)
+    simulation = load(side_by_side(rounded, {}), "the simulated layers", exact=True)
+    asked_net = (
+        load(side_by_side(layers, {}), "the float layers", exact=True) if roundings else None
     )
-    rounded = [_with_rounded_weights(layer, plan.int8[layer.name]) for layer in layers]
-    simulation = runtime.load_ncnn(
-        write_graph(side_by_side(rounded, {}), folder / "simulated.param"),
-        "the simulated layers",
-        exact=True,
-    )
-    if roundings:
-        param = write_graph(side_by_side(layers, {}), folder / "asked.param")
-        asked_net = runtime.load_ncnn(param, "the Q/DQ layers", exact=True)
     wanted = [blob for x in layers for blob in (*x.inputs, *x.outputs)]
-    for sample in samples:
+
+    def check(layer: Layer, blobs: Mapping[str, Array], sample: Sample) -> Finding:
+        own, where = (
+            layer.renamed(f"{layer.name}:"),
+            f"{sample.name}, layer {model.describe(layer)}",
+        )
+
+        def run(net: Net, x: Array) -> Array:
+            return net.run({own.inputs[0]: x}, own.outputs, where)[own.outputs[0]]
+
+        given, exact, finding = blobs[layer.inputs[0]], blobs[layer.outputs[0]], Finding()
+        # Rounded beforehand, so that both versions see the same integers.
+        on_grid = plan.int8[layer.name].grid.rounded(given)
+        actual, expected = run(int8_net, on_grid), run(simulation, on_grid)
+        if actual.shape != exact.shape:
+            actual = np.full_like(exact, np.nan)
+        finding.modelled.add(exact, expected)
+        finding.kernel.add(expected, actual)
+        as_asked = _as_asked(given, layer, roundings) if layer.name in roundings else None
+        if asked_net and as_asked is not None:
+            finding.asked.add(run(asked_net, as_asked), actual)
+        return finding
+
+    def check_all(sample: Sample) -> list[Finding]:
         blobs = model.trace(float_net, sample, wanted)
-        for layer in layers:
-            # Rounded beforehand, so that both versions see the same integers.
-            own, given = layer.renamed(f"{layer.name}:"), blobs[layer.inputs[0]]
-            feed = {own.inputs[0]: plan.int8[layer.name].grid.rounded(given)}
-            where = f"{sample.name}, layer {model.describe(layer)}"
-            exact = torch.from_numpy(blobs[layer.outputs[0]])
-            actual, expected = (
-                torch.from_numpy(net.run(feed, own.outputs, where)[own.outputs[0]])
-                for net in (int8_net, simulation)
-            )
-            if actual.shape != exact.shape:
-                actual = torch.full_like(exact, torch.nan)
-            finding = findings[layer.name]
-            finding.modelled.update(exact, expected)
-            finding.kernel.update(expected, actual)
-            if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
-                asked = asked_net.run({own.inputs[0]: x}, own.outputs, where)
-                finding.asked.update(torch.from_numpy(asked[own.outputs[0]]), actual)
+        return [check(layer, blobs, sample) for layer in layers]
+
+    with one_torch_thread():
+        for found in float_net.runtime.map(check_all, samples):
+            for total, finding in zip(findings.values(), found, strict=True):
+                total.absorb(finding)
+    for net in filter(None, (int8_net, simulation, asked_net)):
+        net.unload()
     return findings
 
 

@@ -2,11 +2,12 @@
 
 import os
 from dataclasses import replace
+from io import BufferedReader
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
+from .._text import read_text
 from .graph import Array, Graph, Layer
 from .layout import Slot, slots
 from .param import format_param, parse_param
@@ -17,7 +18,7 @@ _DTYPES = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2", _INT8_TAG: "i1"}
 
 def read_graph(param: Path) -> Graph:
     """Read `param` and the .bin beside it. A ValueError names the line or layer at fault."""
-    layers = parse_param(param.read_text(encoding="utf-8"))
+    layers = parse_param(read_text(param))
     with param.with_suffix(".bin").open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         graph = Graph(
@@ -29,19 +30,21 @@ def read_graph(param: Path) -> Graph:
     return graph
 
 
-def _read_array(file: BinaryIO, size: int, layer: Layer, slot: Slot) -> Array:
-    def take(count: int) -> bytes:
+def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Array:
+    def take(count: int) -> bytearray:
         if not 0 <= count <= size - file.tell():
             raise ValueError(f"the .bin ends within the {slot.role} of layer {layer.name!r}")
-        return file.read(count)
+        file.readinto(data := bytearray(count))
+        return data
 
     tag = int.from_bytes(take(4), "little") if slot.tagged else 0
-    if tag not in _DTYPES:
-        raise ValueError(f"the {slot.role} of layer {layer.name!r} has the unknown tag {tag:#x}")
-    dtype = np.dtype(_DTYPES[tag])
+    palette = None if tag in _DTYPES else np.frombuffer(take(256 * 4), "<f4")
+    dtype = np.dtype(_DTYPES.get(tag, "u1"))
     array = np.frombuffer(take(slot.length * dtype.itemsize), dtype)
     take(-array.nbytes % 4)
-    return array if tag == _INT8_TAG else array.astype(np.float32)
+    if palette is not None:
+        return palette.take(array)
+    return array if tag == _INT8_TAG else array.astype(np.float32, copy=False)
 
 
 def write_graph(graph: Graph, param: Path) -> Path:
@@ -57,7 +60,7 @@ def write_graph(graph: Graph, param: Path) -> Path:
                 tag = _INT8_TAG if slot.tagged and array.dtype == np.int8 else 0
                 if slot.tagged:
                     file.write(tag.to_bytes(4, "little"))
-                data = np.ascontiguousarray(array, _DTYPES[tag])
+                data = np.ascontiguousarray(array, _DTYPES[tag]).ravel()
                 file.write(data.data)
                 file.write(bytes(-data.nbytes % 4))
     return param

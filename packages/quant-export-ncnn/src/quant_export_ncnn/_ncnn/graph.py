@@ -1,8 +1,7 @@
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +11,6 @@ Array = NDArray[Any]
 # ncnn converts nothing, so whether a number is an int or a float is part of its value.
 Param = int | float | str | tuple[int | float, ...]
 
-_OUTPUT = re.compile(r"out\d+")
 MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
 
 
@@ -106,16 +104,33 @@ def readers(graph: Graph, blob: str) -> Iterator[Layer]:
             yield layer
 
 
-def tidy(layers: Iterable[Layer]) -> Graph:
+def pnnx_outputs(graph: Graph) -> list[str]:
+    return [blob for blob in graph.producer if blob.startswith("out")]
+
+
+def uniquely_named(layers: Iterable[Layer]) -> Graph:
+    """pnnx and people can use a name twice, and everything here goes by name."""
+    named: dict[str, Layer] = {}
+    for layer in layers:
+        name = layer.name
+        while name in named:
+            name += "_"
+        named[name] = replace(layer, name=name)
+    return Graph(named.values())
+
+
+def tidy(layers: Iterable[Layer], outputs: Collection[str]) -> Graph:
     """After an edit: drop what no output needs, and put a `Split` behind each shared blob."""
     readings: Counter[str] = Counter()
     kept = []
     for layer in reversed(list(layers)):
-        used = tuple(blob for blob in layer.outputs if readings[blob] or _OUTPUT.fullmatch(blob))
+        used = tuple(blob for blob in layer.outputs if readings[blob] or blob in outputs)
         if used or layer.type == "Input":
             kept.append(replace(layer, outputs=used) if layer.type == "Split" else layer)
             readings.update(layer.inputs)
-    copies = {b: [f"{b}_{i}" for i in range(count)] for b, count in readings.items() if count > 1}
+    copies = {
+        b: [f"{b}_branch{i}" for i in range(count)] for b, count in readings.items() if count > 1
+    }
     wired = []
     for layer in reversed(kept):
         inputs = tuple(copies[blob].pop() if blob in copies else blob for blob in layer.inputs)

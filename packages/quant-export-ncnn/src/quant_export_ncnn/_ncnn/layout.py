@@ -70,6 +70,8 @@ def _weight_and_bias(layer: Layer, length: int, has_bias: int) -> Iterator[Slot]
 def _gemm(layer: Layer) -> Iterator[Slot]:
     p = layer.integer
     m, n, k = p(7), p(8), p(9)
+    if not -1 <= p(10) <= 4:
+        raise ValueError(f"layer {layer.name!r} has the unknown form {p(10)} of C")
     if p(4):
         yield Slot("weight_a", m * k, tagged=True)
     if p(5):
@@ -81,7 +83,8 @@ def _gemm(layer: Layer) -> Iterator[Slot]:
 
 def _attention(layer: Layer) -> Iterator[Slot]:
     p = layer.integer
-    width = p(0)
+    if (width := p(0)) < 1:
+        raise ValueError(f"layer {layer.name!r} has no width")
     for part, length in (("q", p(2)), ("k", width * p(3, width)), ("v", width * p(4, width))):
         yield Slot(f"weight_{part}", length, tagged=True)
         yield Slot(f"bias_{part}", width)
@@ -104,6 +107,8 @@ def _recurrent(layer: Layer) -> Iterator[Slot]:
 
 
 def _scales(term: int, **lengths: int) -> Iterator[Slot]:
+    if term >= 400:
+        raise ValueError(f"it has block-quantized weights (term {term}), which are not supported")
     if term:
         yield from (Slot(f"scales_{role}", length) for role, length in lengths.items() if length)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import weighted as w
-from .graph import Graph, Layer, Param, readers, tidy
+from .graph import Graph, Layer, Param, pnnx_outputs, readers, tidy
 from .param import FLOAT_MAX
 
 
@@ -43,7 +43,7 @@ def _crop_positions(graph: Graph) -> Graph:
             # pnnx drops which size it is. The check against ONNX Runtime refuses any but the last.
             inputs, params = (layer.inputs[0], *size.inputs), {19: "0", 20: "1w", 21: "-1"}
             crops[layer.name] = [Layer("Crop", layer.name, inputs, layer.outputs, params)]
-    return tidy(graph.with_replaced(crops)) if crops else graph
+    return tidy(graph.with_replaced(crops), pnnx_outputs(graph)) if crops else graph
 
 
 def _gather_as_embed(graph: Graph) -> Graph:

@@ -10,6 +10,8 @@ WEIGHTED = CONVOLUTIONS | _OTHERS | {"LSTM", "GRU", "RNN"}
 
 ACTIVATION, ACTIVATION_ARGUMENTS, PAD_VALUE = 9, 10, 18
 SAME_UPPER = -233
+# By rank, the params in which an `Input` states its sizes, outermost first.
+INPUT_SIZES = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}
 RELU, LEAKY_RELU, CLIP, SIGMOID, MISH, HARDSWISH = range(1, 7)
 
 

@@ -2,35 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from .._errors import QuantizeError
 from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.origin import Origin
 from .._ncnn.weighted import WEIGHTED, filters
 
 _WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"}
 _REARRANGING_OPS = {"Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze"}
 _CORNER_ROWS, _CORNER_COLUMNS = 32, 256  # Enough to tell a weight matrix from the others.
-
-
-@dataclass(frozen=True, eq=False)
-class Origin:
-    """An ONNX node with constant weights.
-
-    Attributes:
-        fingerprint: The same for the same weights in any order.
-        corners: For each way to read the weights as one row per output, the first few.
-    """
-
-    node: str
-    weight: str
-    output: str
-    size: int
-    fingerprint: int
-    corners: tuple[Array, ...]
 
 
 def find_origins(graph: ir.Graph) -> list[Origin]:
@@ -121,6 +104,7 @@ def _is_rescaled(layer: Layer, origin: Origin) -> bool:
     for corner in origin.corners:
         if corner.shape == rows.shape:
             lengths = np.linalg.norm(rows, axis=1) * np.linalg.norm(corner, axis=1)
-            if np.allclose(np.abs((rows * corner).sum(1)), lengths, rtol=1e-6, atol=0):
+            # In sum, since float16 leaves little of a filter that is nearly zero.
+            if np.abs((rows * corner).sum(1)).sum() >= lengths.sum() * (1 - 1e-6):
                 return True
     return False

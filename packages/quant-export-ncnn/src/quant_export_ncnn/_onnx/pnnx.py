@@ -6,14 +6,14 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import QuantizeError, describe_exit, one_line
 from .._ncnn.files import read_graph
-from .._ncnn.graph import Array, Graph
-from .._runtime.environment import child_environment
+from .._ncnn.graph import Array, Graph, uniquely_named
+from .._runtime.programs import last_words, run_program
 from .resizes import convert_resizes
 from .source import Source
 
@@ -36,7 +36,9 @@ def find_executable() -> Path:
     return Path(found)
 
 
-def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
+def convert(
+    source: Source, examples: Sequence[Sequence[Array]], meanwhile: Callable[[], object]
+) -> Output:
     """Convert for the declared shapes, for one example's, or for any along which two differ."""
     folder = source.copy.parent
     param, script = folder / "pnnx.param", folder / "pnnx_ncnn.py"
@@ -49,16 +51,8 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
     for stale in (param, script):
         stale.unlink(missing_ok=True)
     try:
-        done = subprocess.run(
-            [find_executable(), source.copy.name, *arguments],
-            cwd=folder,
-            env=child_environment(),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=_TIMEOUT_SECONDS,
-            start_new_session=True,  # Ctrl-C is for the parent, which then ends the child.
-        )
+        command = [str(find_executable()), source.copy.name, *arguments]
+        code, log = run_program(command, folder, _TIMEOUT_SECONDS, meanwhile)
     except subprocess.TimeoutExpired:
         minutes = _TIMEOUT_SECONDS // 60
         raise QuantizeError(
@@ -67,13 +61,13 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
     # pnnx does not check its writes, so a full disk would pass for a fault of the model.
     if shutil.disk_usage(folder).free < 2**16:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
-    if done.returncode:
+    if code:
         raise QuantizeError(
-            f"pnnx {describe_exit(done.returncode)} while converting {source.path}. "
-            f"Its last words: {source.restore_names(_last_words(done.stdout))}. {_ADVICE}"
+            f"pnnx {describe_exit(code)} while converting {source.path}. "
+            f"Its last words: {source.restore_names(last_words(log))}. {_ADVICE}"
         )
     try:
-        graph = convert_resizes(_unique_names(read_graph(param)), source.resizes)
+        graph = convert_resizes(uniquely_named(read_graph(param)), source.resizes)
         return Output(graph, _batch_axes(script.read_text(encoding="utf-8")))
     except (ValueError, FileNotFoundError) as error:
         raise QuantizeError(
@@ -81,28 +75,9 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
         ) from error
 
 
-def _unique_names(graph: Graph) -> Graph:
-    """pnnx can use a name twice, and everything from here on goes by name."""
-    seen: set[str] = set()
-    layers = []
-    for layer in graph:
-        name = layer.name
-        while name in seen:
-            name += "_"
-        seen.add(name)
-        layers.append(replace(layer, name=name))
-    return Graph(layers)
-
-
 def _describe(array: Array) -> str:
     dtype = "bool" if array.dtype.kind == "b" else f"{array.dtype.kind}{8 * array.itemsize}"
     return f"[{','.join(map(str, array.shape))}]{dtype}"
-
-
-def _last_words(log: bytes) -> str:
-    text = re.sub(r"\x1b\[[\d;]*m", "", log.decode(errors="replace"))
-    text = re.sub(r"[\d:. -]+\[W:onnxruntime.*", "", text)  # Warnings that every run prints.
-    return one_line((text.strip().splitlines() or ["none"])[-1])
 
 
 def _batch_axes(script: str) -> dict[str, int | None]:

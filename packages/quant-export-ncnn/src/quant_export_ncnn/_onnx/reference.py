@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from .._data.fitting import Sample
 from .._errors import QuantizeError
 from .._interface import format_shapes
 from .._ncnn.graph import Array
-from .._runtime.client import RefusedError, Runtime
+from .._runtime.child import RefusedError
+from .._runtime.client import Runtime
 from .source import Source
 
 
@@ -16,28 +15,24 @@ class Reference:
     def __init__(self, runtime: Runtime, source: Source, copy: Path | None = None) -> None:
         """It runs `copy`, or else the float one."""
         self._source = source
+        self._session = runtime.load_onnx(copy or source.copy, str(source.path))
         try:
-            self._session = runtime.load_onnx(copy or source.copy, str(source.path))
+            self._session.load()
         except RefusedError as error:
             raise QuantizeError(
                 f"{source.restore_names(str(error))} Export a valid model of standard ONNX ops."
             ) from None
 
-    def feed(self, sample: Sample) -> list[Array]:
-        """The sample, repeated to fill a fixed batch."""
-        batch = self._source.signature.batch
-        return [np.repeat(array, batch, 0) if batch > 1 else array for array in sample.arrays]
-
     def accepts(self, sample: Sample) -> bool:
         try:
-            self._session.run(self.feed(sample), sample.name)
+            self._session.run(self._source.feed(sample), sample.name)
         except RefusedError:
             return False
         return True
 
     def run(self, sample: Sample) -> list[Array]:
         try:
-            outputs = self._session.run(self.feed(sample), sample.name)
+            outputs = self._session.run(self._source.feed(sample), sample.name)
         except RefusedError as error:
             shapes = format_shapes(sample.shapes)
             raise QuantizeError(

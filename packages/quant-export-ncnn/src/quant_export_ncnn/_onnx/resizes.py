@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from .._ncnn.graph import Graph, Layer, Param, tidy
+from .._ncnn.graph import Graph, Layer, Param, pnnx_outputs, tidy
 
 _MODES = {"nearest": 1, "linear": 2, "cubic": 3}
 _SAME_NUMBERS = {"Squeeze", "Unsqueeze", "Reshape", "Identity"}
@@ -108,7 +108,7 @@ def convert_resizes(graph: Graph, resizes: Sequence[InterpParams | None]) -> Gra
         if params and (measured := _measured_blob(graph, layer.inputs[1])):
             inputs = (layer.inputs[0], measured)
             layers[layer.name] = Layer("Interp", layer.name, inputs, layer.outputs, params)
-    return tidy(layers.values())
+    return tidy(layers.values(), pnnx_outputs(graph))
 
 
 def _measured_blob(graph: Graph, blob: str) -> str | None:

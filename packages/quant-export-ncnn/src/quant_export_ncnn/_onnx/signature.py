@@ -1,15 +1,14 @@
 """What the model declares about its inputs, settled by `--shape` where that is given."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from .._errors import QuantizeError, require_sizes
-from .._interface import Input, Shape, format_shape
+from .._errors import QuantizeError
+from .._interface import Input, Shape, ShapeOption, format_shape, shapes_by_index
 
-ShapeOption = Sequence[int] | Mapping[str, Sequence[int]]
 _Declared = tuple[int | str | None, ...]  # A size, the name of a dynamic axis, or None.
 _NOT_A_BATCH = re.compile(r"seq|time|len|frame|token|step", re.IGNORECASE)
 
@@ -64,23 +63,6 @@ def read_signature(graph: ir.Graph, shape: ShapeOption | None) -> Signature:
     outputs = tuple(value.name or "" for value in graph.outputs)
     groups = tuple(tuple(group) for group in free_axes.values())
     return Signature(tuple(inputs), outputs, groups, batch, pinned=bool(given))
-
-
-def shapes_by_index(names: list[str], shape: ShapeOption | None) -> dict[int, tuple[int, ...]]:
-    if shape is None:
-        return {}
-    if not isinstance(shape, Mapping):
-        if len(names) > 1:
-            raise QuantizeError(
-                f"The model has the inputs {names}, so --shape must say which it is for, "
-                f"as in --shape {names[0]}=1,3,224,224."
-            )
-        shape = {names[0]: shape}
-    indices = {f"in{i}": i for i in range(len(names))} | {name: i for i, name in enumerate(names)}
-    for name in shape:
-        if name not in indices:
-            raise QuantizeError(f"--shape names {name!r}, but the model's inputs are {names}.")
-    return {indices[name]: tuple(require_sizes("--shape", sizes)) for name, sizes in shape.items()}
 
 
 def _dtype(value: ir.Value) -> str:

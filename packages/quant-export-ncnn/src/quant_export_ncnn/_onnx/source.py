@@ -1,16 +1,24 @@
 """Read the user's ONNX file, and write the plain copy that pnnx and ONNX Runtime are given."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from .. import _limits
+from .._data.fitting import Sample
 from .._errors import QuantizeError, one_line
+from .._interface import Input, ShapeOption
+from .._ncnn.graph import Array
+from .._ncnn.origin import Origin
 from .constants import DEQUANTIZE, QUANTIZE
 from .normalize import (
     all_values,
@@ -20,10 +28,12 @@ from .normalize import (
     pin_batch,
     simplify_dynamic_reshapes,
 )
-from .origins import Origin, find_origins
-from .qdq import Requests, strip
+from .origins import find_origins
 from .resizes import InterpParams, find_resizes
-from .signature import ShapeOption, Signature, read_signature
+from .signature import Signature, read_signature
+
+if TYPE_CHECKING:
+    from .qdq import Requests
 
 _NEWEST_OPSET = 26  # pnnx has its own ONNX Runtime, which crashes it on a newer one.
 _IR_VERSION = 10
@@ -37,6 +47,8 @@ class Source:
     """The user's model. In `copy` it is one float32 file with plain names.
 
     Attributes:
+        plain_inputs: The inputs' names in `copy`.
+        node_outputs: By a node's name in `copy`, the real name of its first output.
         requests: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
         simulation: A copy that still has them.
     """
@@ -47,8 +59,19 @@ class Source:
     origins: list[Origin]
     resizes: list[InterpParams | None]
     real_names: Mapping[str, str]
+    plain_inputs: list[str]
+    node_outputs: Mapping[str, str]
     requests: Requests | None = None
     simulation: Path | None = None
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.signature.inputs
+
+    def feed(self, sample: Sample) -> list[Array]:
+        """The sample, repeated to fill a fixed batch."""
+        batch = self.signature.batch
+        return [np.repeat(array, batch, 0) if batch > 1 else array for array in sample.arrays]
 
     def restore_names(self, message: str) -> str:
         """Put the user's names back into what a program said about the copy."""
@@ -57,9 +80,8 @@ class Source:
 
 
 def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
-    model = _load(path)
-    has_scales = _has_scales(model, path)
-    _load_external_data(model, path)
+    model = load_onnx(path)
+    has_scales = holds_scales(model, path)
     requests = simulation = None
     try:
         normalize(model)
@@ -83,13 +105,17 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
     copy = folder / "model.onnx"
     copy.write_bytes(serialized)
-    return Source(path, copy, signature, origins, resizes, real_names, requests, simulation)
+    inputs = [value.name or "" for value in model.graph.inputs]
+    outputs = {x.name or "": real_names.get(x.outputs[0].name or "", "") for x in model.graph}
+    return Source(
+        path, copy, signature, origins, resizes, real_names, inputs, outputs, requests, simulation
+    )
 
 
-def _load(path: Path) -> ir.Model:
+def load_onnx(path: Path) -> ir.Model:
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
-        raise QuantizeError(f"The model {path} {found}. Give the path of an .onnx file.")
+        raise QuantizeError(f"The model {path} {found}. Give the path of an .onnx or .param file.")
     _refuse_large(path, path.stat().st_size)
     try:
         model = ir.load(path, format="protobuf")
@@ -102,6 +128,7 @@ def _load(path: Path) -> ir.Model:
             f"{path} is truncated or not an ONNX model ({_root_cause(error)}). "
             "Export or download it again."
         ) from error
+    _load_external_data(model, path)
     return model
 
 
@@ -118,7 +145,7 @@ def _refuse_large(path: Path, size: int) -> None:
         )
 
 
-def _has_scales(model: ir.Model, path: Path) -> bool:
+def holds_scales(model: ir.Model, path: Path) -> bool:
     graphs = (model.graph, *(function.graph for function in model.functions.values()))
     found = [
         x for graph in graphs for x in graph.all_nodes() if _QUANTIZED_OP.search(str(x.op_type))
@@ -133,6 +160,8 @@ def _has_scales(model: ir.Model, path: Path) -> bool:
 
 
 def _strip(model: ir.Model, path: Path) -> Requests:
+    from .qdq import strip  # It brings torch, which a float model can do without so far.
+
     try:
         return strip(model)
     except (ValueError, RuntimeError) as error:

@@ -1,5 +1,6 @@
 """The child process. Every array to or from ncnn has the batch as its first axis."""
 
+import ctypes
 import os
 import statistics
 import sys
@@ -43,6 +44,12 @@ class Server:
 
     def unload(self, _: Sequence[Array], key: int) -> Message:
         del self._models[key]
+        return Message({})
+
+    def clear(self, _: Sequence[Array]) -> Message:
+        self._models.clear()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
         return Message({})
 
     def run_ncnn(

@@ -1,8 +1,6 @@
 """Where plans are tried: in real ncnn, on samples that they were not fitted to."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,9 +9,8 @@ from .._events import Events
 from .._float_model import FloatModel
 from .._int8.lower import lower
 from .._int8.plan import Plan
-from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph
-from .._runtime.pool import Copies, Pool
+from .._runtime.client import Net
 
 Outputs = Mapping[str, Array]
 LEAST_SAMPLES = 4
@@ -32,15 +29,13 @@ class Bench:
 
     def __init__(
         self,
-        pool: Pool,
-        floats: Copies,
         model: FloatModel,
+        floats: Net,
         samples: tuple[Sequence[Sample], Sequence[Sample]],
-        folder: Path,
         events: Events,
     ) -> None:
-        self._pool, self._folder = pool, folder
         self.floats, self.model, self.events = floats, model, events
+        self.map = floats.runtime.map
         self.fitting, self.judged = samples
         self.expected = self._run(floats)
         self._signals = {
@@ -48,14 +43,12 @@ class Bench:
             for blob in model.output_blobs
         }
 
-    @contextmanager
-    def loaded(self, graph: Graph) -> Iterator[Copies]:
-        with self._pool.loaded(write_graph(graph, self._folder / "trial.param"), "a trial") as nets:
-            yield nets
+    def loaded(self, graph: Graph) -> Net:
+        return self.model.load_variant(self.floats.runtime, graph, "a trial")
 
     def outputs(self, plan: Plan) -> list[Outputs]:
-        with self.loaded(lower(self.model.graph, plan)) as nets:
-            return self._run(nets)
+        with self.loaded(lower(self.model.graph, plan)) as net:
+            return self._run(net)
 
     def noise(self, expected: Outputs, actual: Outputs) -> float:
         """In one sample, over the signal in all. Each output counts alike, however small."""
@@ -72,10 +65,10 @@ class Bench:
         noise = sum(map(self.noise, self.expected, self.outputs(plan)))
         return float(-10 * np.log10(noise + 1e-30))
 
-    def _run(self, nets: Copies) -> list[Outputs]:
+    def _run(self, net: Net) -> list[Outputs]:
         model = self.model
         return list(
-            nets.map(lambda net, x: net.run(model.feed(x), model.output_blobs, x.name), self.judged)
+            self.map(lambda x: net.run(model.feed(x), model.output_blobs, x.name), self.judged)
         )
 
 

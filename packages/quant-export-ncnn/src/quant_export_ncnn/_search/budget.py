@@ -3,72 +3,44 @@
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from .._errors import QuantizeError
 from .._int8.plan import Plan
+from .._job import Budget
 from .._profile import Profile
 from .._report import BudgetEntry
 from .._verify import OutputScore
 from .bench import Bench, Outputs
 
-Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
 REASON = "the accuracy budget needs it"
 _MOST_RETURNS = 24  # How many float layers are tried in int8 again.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    min_sqnr: float | None = None
-    min_agreement: float | None = None
-    metric: Metric | None = None
-    min_metric: float | None = None
-
-    def __post_init__(self) -> None:
-        if (self.metric is None) != (self.min_metric is None):
-            raise QuantizeError("metric and min_metric go together. Give both, or neither.")
-        if self.metric is not None and not callable(self.metric):
-            raise QuantizeError(f"metric={self.metric!r} must be a function of both outputs.")
-        for name, least in self.goals.items():
-            if not isinstance(least, int | float) or not math.isfinite(least):
-                raise QuantizeError(f"{name} needs a finite number; got {least!r}.")
-        if not 0 <= (self.min_agreement or 0) <= 100:
-            raise QuantizeError(f"--min-agreement is a percentage; got {self.min_agreement}.")
-
-    @property
-    def goals(self) -> dict[str, float]:
-        asked = {
-            "--min-sqnr": self.min_sqnr,
-            "--min-agreement": self.min_agreement,
-            "min_metric": self.min_metric,
-        }
-        return {name: least for name, least in asked.items() if least is not None}
-
-    def figures(
-        self,
-        expected: Sequence[Outputs],
-        actual: Sequence[Outputs],
-        named: Callable[[Outputs], Any],
-    ) -> dict[str, float]:
-        """One for each goal, from the output that does worst."""
-        scores = {blob: OutputScore() for blob in expected[0]}
-        for wanted, got in zip(expected, actual, strict=True):
-            for blob, score in scores.items():
-                if got[blob].shape != wanted[blob].shape:
-                    return dict.fromkeys(self.goals, -math.inf)
-                score.update(wanted[blob], got[blob])
-        found = {"--min-sqnr": min(score.meter.db for score in scores.values())}
-        if self.min_agreement is not None:
-            if not (shares := [x.agreement for x in scores.values() if x.agreement is not None]):
-                raise QuantizeError(
-                    "--min-agreement needs an output that is a vector of scores, and this model "
-                    "has none. Use --min-sqnr."
-                )
-            found["--min-agreement"] = min(shares)
-        if self.metric is not None:
-            found["min_metric"] = float(self.metric([*map(named, expected)], [*map(named, actual)]))
-        return {name: -math.inf if math.isnan(found[name]) else found[name] for name in self.goals}
+def _figures(
+    budget: Budget,
+    expected: Sequence[Outputs],
+    actual: Sequence[Outputs],
+    named: Callable[[Outputs], Any],
+) -> dict[str, float]:
+    """One for each goal, from the output that does worst."""
+    scores = {blob: OutputScore() for blob in expected[0]}
+    for wanted, got in zip(expected, actual, strict=True):
+        for blob, score in scores.items():
+            if got[blob].shape != wanted[blob].shape:
+                return dict.fromkeys(budget.goals, -math.inf)
+            score.update(wanted[blob], got[blob])
+    found = {"--min-sqnr": min(score.meter.db for score in scores.values())}
+    if budget.min_agreement is not None:
+        if not (shares := [x.agreement for x in scores.values() if x.agreement is not None]):
+            raise QuantizeError(
+                "--min-agreement needs an output that is a vector of scores, and this model "
+                "has none. Use --min-sqnr."
+            )
+        found["--min-agreement"] = min(shares)
+    if budget.metric is not None:
+        found["min_metric"] = float(budget.metric([*map(named, expected)], [*map(named, actual)]))
+    return {name: -math.inf if math.isnan(found[name]) else found[name] for name in budget.goals}
 
 
 def meet(
@@ -84,7 +56,7 @@ def meet(
     @functools.cache
     def figures(floats: frozenset[str]) -> dict[str, float]:
         outputs = bench.outputs(plan.without(sorted(floats), REASON))
-        tried.append(budget.figures(bench.expected, outputs, named))
+        tried.append(_figures(budget, bench.expected, outputs, named))
         bench.events.advance()
         return tried[-1]
 

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from .._ncnn.graph import Array
-from .._runtime.client import Net
 from .bench import Bench
 from .sites import Shaping, Site
 
@@ -19,7 +18,7 @@ def search_ranges(
     bench: Bench, start: Mapping[Site, float], shaping: Shaping, candidates: int, runs: int
 ) -> dict[Site, float]:
     """Try so many `candidates` from the extremes down to `start`, in about so many `runs`."""
-    sites, model = [site for site in start if any(site.peaks)], bench.model
+    sites, model, net = [site for site in start if any(site.peaks)], bench.model, bench.floats
     count = min(len(bench.fitting), max(4, runs // (candidates * max(len(sites), 1))))
     weights = {site: _draw(site.peaks, count) for site in sites}
     reaches = {}
@@ -31,7 +30,7 @@ def search_ranges(
     reads = {site: [layer.inputs[0] for layer in site.layers] for site in sites}
     cuts = {site: model.cut(site.layers[0]) for site in sites}
 
-    def measure(net: Net, index: int) -> dict[Site, Array]:
+    def measure(index: int) -> dict[Site, Array]:
         sample, here = bench.fitting[index], [site for site in sites if index in weights[site]]
         needed = [blob for site in here for blob in (*cuts[site], *reads[site])]
         blobs = model.trace(net, sample, [*needed, *model.output_blobs])
@@ -54,7 +53,7 @@ def search_ranges(
 
     totals = {site: np.zeros(candidates) for site in sites}
     drawn = sorted({index for site in sites for index in weights[site]})
-    for errors in bench.events.count(bench.floats.map(measure, drawn)):
+    for errors in bench.events.count(bench.map(measure, drawn)):
         for site, error in errors.items():
             totals[site] += error
     return {**start, **{site: float(reaches[site][totals[site].argmin()]) for site in sites}}

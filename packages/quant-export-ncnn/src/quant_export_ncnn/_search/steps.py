@@ -13,7 +13,6 @@ from .._int8.lower import unfused
 from .._int8.plan import Int8Layer, Plan, round_filters
 from .._ncnn.graph import Array, Graph, Layer, up_to
 from .._report import SearchStep
-from .._runtime.client import Net
 from .bench import Bench
 from .moments import Mean, Moments, matrix_bytes
 from .ranges import search_ranges
@@ -65,10 +64,10 @@ class Search:
         }
         self.plan, self._best = start, bench.sqnr(start)
         self.steps = [
-            SearchStep(step="ranges of least error", sqnr_db=round(self._best, 2), kept=True)
+            SearchStep(step="the ranges of one pass", sqnr_db=round(self._best, 2), kept=True)
         ]
 
-    def run(self) -> None:
+    def run(self, keep_ranges: bool) -> None:
         bench, effort, first = self._bench, self._effort, self._reaches
         # The weights go first, since their error would hide what the grids gain.
         bench.events.stage("Rounding the weights", len(self._layers))
@@ -81,15 +80,17 @@ class Search:
         for blobs in self._trace([site.blob for site in self._sites]):
             for site in self._sites:
                 site.observe(blobs[site.blob])
-        self._reshape("ranges that clip nothing", {x: max(x.peaks) or first[x] for x in first})
+        if not keep_ranges:
+            self._reshape("ranges that clip nothing", {x: max(x.peaks) or first[x] for x in first})
         self._reshape("the photos' own levels", self._reaches, pixels=True)
         self._try_free_shapings()
 
-        bench.events.stage("Searching ranges against the output")
-        runs = effort.runs * (len(bench.fitting) + len(bench.judged))
-        found = search_ranges(bench, first, self._shaping, effort.candidates, runs)
-        if self._reshape("ranges searched against the output", found):
-            self._try_free_shapings()  # What did not help may do so with better ranges.
+        if not keep_ranges:
+            bench.events.stage("Searching ranges against the output")
+            runs = effort.runs * (len(bench.fitting) + len(bench.judged))
+            found = search_ranges(bench, first, self._shaping, effort.candidates, runs)
+            if self._reshape("ranges searched against the output", found):
+                self._try_free_shapings()  # What did not help may do so with better ranges.
 
         bench.events.stage("Equalizing and correcting")
         self._reshape("equalized channels", self._reaches, dense=True)
@@ -126,7 +127,7 @@ class Search:
 
     def _trace(self, blobs: Sequence[str]) -> Iterator[Mapping[str, Array]]:
         bench = self._bench
-        return bench.floats.map(lambda net, x: bench.model.trace(net, x, blobs), bench.fitting)
+        return bench.map(lambda x: bench.model.trace(bench.floats, x, blobs), bench.fitting)
 
     def _rounded(self, grids: Mapping[str, InputGrid]) -> dict[str, Int8Layer]:
         """Each of these layers by itself, on the input that it has in the float model."""
@@ -178,15 +179,15 @@ class Search:
         """For each sample, the layer's input in the float and in the int8 model."""
         bench, blob = self._bench, layer.inputs[0]
 
-        def run(net: Net, sample: Sample) -> tuple[Array, Array]:
+        def run(sample: Sample) -> tuple[Array, Array]:
             feed = bench.model.feed(sample)
             feed = {**feed, **{_TWIN + name: x for name, x in feed.items()}}
             blobs = net.run(feed, [blob, _TWIN + blob], sample.name)
             return blobs[blob], blobs[_TWIN + blob]
 
         twin = (x.renamed(_TWIN) for x in up_to(unfused(self._graph, plan), blob))
-        with bench.loaded(Graph([*up_to(self._graph, blob), *twin])) as nets:
-            yield from nets.map(run, bench.fitting)
+        with bench.loaded(Graph([*up_to(self._graph, blob), *twin])) as net:
+            yield from bench.map(run, bench.fitting)
 
 
 def _same(a: InputGrid, b: InputGrid) -> bool:

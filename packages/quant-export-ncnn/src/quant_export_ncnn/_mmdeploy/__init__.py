@@ -1,0 +1,1 @@
+"""A calibration table from OpenMMLab's configs, as mmdeploy makes one."""

@@ -1,0 +1,92 @@
+"""Move a plan from our own ncnn model to the one that ncnn2int8 will be given."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from .._errors import QuantizeError, listed
+from .._float_model import FloatModel
+from .._int8.flow import never_negative
+from .._int8.plan import Plan, rescaled, with_scales
+from .._ncnn import weighted as w
+from .._ncnn.graph import Array, Graph, Layer
+from .._onnx.origins import find_origins, match_origins
+from .._table.read import plan_from_rows
+from .._table.text import Rows, safe_names, weight_key
+from .._table.write import make_table, per_group
+from .graphs import table_filters
+
+
+def as_in_a_table(model: FloatModel, plan: Plan, onnx: ir.Graph) -> Plan:
+    """Only what a table can say, so that it is this which gets measured."""
+    eligible = {node.outputs[0].name for node in onnx if table_filters(node) is not None}
+    reasons = dict(plan.float_reasons)
+    for name, origins in model.origins.items():
+        if name not in plan.int8 or not origins or origins[0].output not in eligible:
+            reasons.setdefault(name, "onnx2ncnn makes no layer of it that a table can make int8")
+    table = make_table(model.graph, plan, plan)
+    reasons |= {x: table.differences[x] for x in plan.int8 if x not in {*table.rows, *reasons}}
+    rows = Rows(table.rows, dict.fromkeys(table.rows, 0))
+    # Our own rows have seen whatever we folded.
+    unfolded = FloatModel(model.graph, model.param, model.inputs, model.outputs, model.origins)
+    return plan_from_rows(rows, {name: name for name in model.origins}, unfolded, reasons)
+
+
+class Scales:
+    """A plan's scales, by the output of the ONNX node that they are for."""
+
+    def __init__(self, model: FloatModel, plan: Plan) -> None:
+        layers = (layer for layer in model.graph if layer.name in plan.int8)
+        self._layers: dict[str, Layer] = {model.origins[x.name][0].output: x for x in layers}
+        self._plan = plan
+
+    def _moved(self, output: str, filters: Array) -> tuple[float, Array] | None:
+        layer = self._layers.get(output)
+        if layer is None or w.filters(layer).shape != filters.shape:
+            return None
+        chosen, peaks = self._plan.int8[layer.name], np.abs(w.filters(layer)).max(1)
+        return chosen.input_scale, rescaled(chosen.weight_scales, peaks, filters)
+
+    def by_node(self, onnx: ir.Graph) -> dict[str, Array]:
+        weight_rows, input_rows = {}, {}
+        for node in onnx:
+            name, filters = node.name or "", table_filters(node)
+            if filters is not None and (found := self._moved(node.outputs[0].name or "", filters)):
+                groups = node.attributes.get_int("group", 1)
+                scales = per_group(found[1], filters, groups) if groups > 1 else found[1]
+                weight_rows[weight_key(name)], input_rows[name] = (
+                    scales,
+                    np.array(found[:1], np.float32),
+                )
+        return weight_rows | input_rows
+
+    def by_layer(
+        self, onnx: ir.Graph, target: Graph, param: Path, warn: Callable[[str], None]
+    ) -> dict[str, Array]:
+        plan, unsigned = Plan(), never_negative(target)
+        origins = match_origins(target, find_origins(onnx))
+        for layer in (x for x in target if x.type in w.STATIC_INT8 and origins[x.name]):
+            if found := self._moved(origins[layer.name][0].output, w.filters(layer)):
+                plan.add(layer, with_scales(layer, *found), layer.inputs[0] in unsigned)
+        if not plan.int8:
+            raise QuantizeError(
+                f"No layer of {param} has the weights of a node of the ONNX model. Give the float "
+                "ncnn model that was converted from it."
+            )
+        table = make_table(target, plan, plan)
+        if left := [repr(name) for name in origins if name not in table.rows]:
+            warn(f"The table has no rows for these layers of {param}: {listed(left)}.")
+        for fault in table.faults:
+            warn(f"{fault}, in {param}. Use `quant-ncnn quantize --table` in its place.")
+        return table.rows
+
+
+def require_keys(target: Graph, param: Path) -> None:
+    names = [layer.name for layer in target if layer.type in w.STATIC_INT8]
+    if bad := [repr(a) for a, b in zip(names, safe_names(names), strict=True) if a != b]:
+        raise QuantizeError(
+            f"ncnn2int8 would misread {listed(bad)} in {param} as keys: a name must be short, "
+            "used once and without _param_. Rename those layers."
+        )

@@ -1,0 +1,43 @@
+"""What ncnn takes on trust from a model's files, and crashes on or computes garbage from."""
+
+import numpy as np
+
+from . import weighted as w
+from .graph import Graph, Layer
+
+_ARGUMENTS = {w.LEAKY_RELU: 1, w.CLIP: 2, w.HARDSWISH: 2}
+
+
+def require_consistent(graph: Graph) -> None:
+    """A ValueError names the layer at fault."""
+    for layer in graph:
+        if fault := _fault(layer):
+            raise ValueError(f"layer {layer.name!r} {fault}")
+
+
+def _fault(layer: Layer) -> str | None:
+    is_source = layer.type in ("Input", "MemoryData")
+    if is_source == bool(layer.inputs) or not layer.outputs:
+        return f"cannot have {len(layer.inputs)} inputs and {len(layer.outputs)} outputs"
+    for role, array in layer.arrays.items():
+        if role.startswith(("weight", "bias")) and not np.isfinite(array).all():
+            return f"has NaN or infinity in its {role}"
+    if layer.type not in w.STATIC_INT8 or "weight" not in layer.arrays:
+        return None
+    if (len(layer.inputs), len(layer.outputs)) != (1, 1):
+        return "must have one input and one output"
+    outputs, weights = layer.integer(0), layer.arrays["weight"].size
+    if layer.type == "InnerProduct":
+        sizes = [outputs, weights]
+        unit = outputs
+    else:
+        sizes = [outputs, weights, w.groups(layer), *w.kernel(layer)]
+        sizes += [*w.strides(layer), *w.dilations(layer)]
+        unit = outputs * w.kernel(layer)[0] * w.kernel(layer)[1]
+    if min(sizes) < 1:
+        return "has a size, stride or count below 1"
+    if weights % unit or outputs % w.groups(layer):
+        return f"has {weights} weights, which do not fit its {outputs} outputs, kernel and groups"
+    if len(layer.numbers(w.ACTIVATION_ARGUMENTS)) < _ARGUMENTS.get(layer.integer(w.ACTIVATION), 0):
+        return "lacks the arguments of its activation"
+    return None

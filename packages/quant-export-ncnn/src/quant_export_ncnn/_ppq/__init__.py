@@ -1,0 +1,1 @@
+"""Scales from ppq, which runs in a process of its own."""

@@ -1,0 +1,88 @@
+"""The parent's end of one child process: requests, and its crashes as errors."""
+
+import contextlib
+import io
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from typing import Any, cast
+
+from .._errors import QuantizeError, describe_exit, one_line
+from .._ncnn.graph import Array
+from .programs import child_environment, python_module
+from .wire import Message, receive, send
+
+# ONNX Runtime's status codes, and the places in its own source that it cites.
+_BOILERPLATE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ [^(]*\([^)]*\)")
+# Or glibc gives each freed blob back to the kernel, and the next one faults page by page.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+
+
+class RefusedError(QuantizeError):
+    """The runtime answered a request with an error, and is still alive."""
+
+
+class Child:
+    """Attributes:
+    loaded: The keys of the models that it holds.
+    lock: Held for each request.
+    """
+
+    def __init__(self) -> None:
+        self.loaded: set[int] = set()
+        self.lock = threading.RLock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            python_module(f"{__package__}.worker"),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            # numpy's BLAS threads would spin as it loads, and are never used there.
+            env=_KEEP_FREED_MEMORY | child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the parent, which then ends the child.
+        )
+        self._requests = cast(io.BufferedIOBase, self.process.stdin)
+        self._replies = cast(io.BufferedIOBase, self.process.stdout)
+        if sys.platform == "linux":  # Activations cross in a sixteenth as many turns.
+            import fcntl
+
+            for pipe in (self._requests, self._replies):
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        with contextlib.suppress(OSError):  # A request may be stuck in the buffer.
+            self._requests.close()
+        self._replies.close()
+        self._log.close()
+
+    def ask(
+        self, program: str, doing: str, request: str, arrays: Sequence[Array] = (), **fields: Any
+    ) -> Message:
+        with self.lock:
+            log_start = os.fstat(self._log.fileno()).st_size
+            try:
+                with contextlib.suppress(BrokenPipeError):  # The reply says why it is gone.
+                    send(self._requests, Message({"request": request, **fields}, arrays))
+                reply = receive(self._replies)
+            except EOFError:
+                ending, said = describe_exit(self.process.wait()), self._last_words(log_start)
+                raise QuantizeError(f"{program} {ending} while {doing}{said}.") from None
+            except BaseException:  # Half a message would garble the next, or block it for good.
+                self.process.kill()
+                raise
+            if error := reply.fields.get("error"):
+                details = f"{one_line(_BOILERPLATE.sub('', error))}{self._last_words(log_start)}"
+                raise RefusedError(f"{program} failed while {doing}: {details}.")
+            return reply
+
+    def _last_words(self, start: int) -> str:
+        self._log.seek(start)
+        lines = self._log.read().decode(errors="replace").strip().splitlines()
+        return f" (it said: {one_line(lines[-1])})" if lines else ""
