@@ -116,6 +116,8 @@ def test_it_is_read_however_it_was_saved(tmp_path, text, form):
         ("6=16", "6=16 9=3", "'same' lacks the arguments of its activation"),
         ("ReLU ", "MyLayer ", "has layers that ncnn lacks: MyLayer"),
         ("0=8 1=8", "0=9 1=9", r"'fc'.* needs 256 inputs.*--shape"),
+        ("0=8", "0=8.5", r"net\.param.*'data' needs a whole number for param 0"),
+        ("0=8", "0=80000000", "'data' states a size past the limit"),
         ("2=3", "2=4", r"needs 3 inputs and gets \[4, 8, 8\]"),
     ],
 )

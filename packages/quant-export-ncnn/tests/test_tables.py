@@ -176,7 +176,7 @@ def test_another_tools_scales_are_made_safe(path, out, tmp_path):
         "b": toy.random(8, 4, 1, 1),
         "c": toy.random(8, 8, 1, 1),
     }
-    weights["a"][3] = 0
+    weights["a"][3:5] *= np.float32([0, 1e-25])[:, None, None, None]
     y = toy.op("Mul", toy.conv(toy.x, 8, 8, 1, weight=weights["a"], name="a"), 6.0)
     b = toy.conv(y, 8, 8, 1, weight=weights["b"], group=2, name="b")
     toy.save(path, toy.op("Add", b, toy.conv(y, 8, 8, 1, weight=weights["c"], name="c")))
@@ -185,6 +185,7 @@ def test_another_tools_scales_are_made_safe(path, out, tmp_path):
             f"{k}_param_0": 127 / np.abs(x).reshape(2 if k == "b" else 8, -1).max(1)
             for k, x in weights.items()
         }
+    rows["a_param_0"][4] = np.inf
     (tmp_path / "t").write_text(six_decimals(rows | {"a": [32], "b": [5], "c": [4]}))
     report = quantize(path, None, out, table=tmp_path / "t")
     assert shipped_sqnr(path, out, noise(8, 8, 8)) > 30

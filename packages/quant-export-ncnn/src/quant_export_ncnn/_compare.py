@@ -149,7 +149,8 @@ def _is_rounded(layer: Layer, other: Layer, scales: np.ndarray) -> bool:
     if exact is None or exact.size != stored.size or layer.integer(0) != other.integer(0):
         return False
     biases = [x.arrays.get("bias", np.zeros(1)) for x in (layer, other)]
-    steps = (w.filters(layer) * scales[:, None]).clip(INT8.qmin, INT8.qmax)
-    is_near = stored.dtype != np.int8 or np.abs(steps - w.filters(other)).max() < 0.75
+    alive = np.isfinite(scales)  # ncnn2table gives a filter of zeros the scale inf.
+    steps = (w.filters(layer)[alive] * scales[alive, None]).clip(INT8.qmin, INT8.qmax)
+    is_near = stored.dtype != np.int8 or (np.abs(steps - w.filters(other)[alive]) < 0.75).all()
     same_activation = layer.integer(w.ACTIVATION) == other.integer(w.ACTIVATION)
     return bool(is_near and same_activation and np.allclose(biases[0], biases[1], 1e-3, 1e-6))

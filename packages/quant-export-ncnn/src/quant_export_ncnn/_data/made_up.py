@@ -6,6 +6,7 @@ import numpy as np
 
 from .._interface import Input
 from .._ncnn.graph import Array
+from .fitting import require_fit
 
 _COUNT = 4
 _PHOTO_SIDE, _LENGTH = 224, 64  # For dynamic axes. A model that refuses them asks for --shape.
@@ -20,6 +21,7 @@ def made_up(
     def draw(spec: Input) -> Array:
         guess = _PHOTO_SIDE if len(spec.shape) == 4 else _LENGTH
         shape = [size or guess for size in spec.shape]
+        require_fit(tuple(shape), spec, "--shape")  # Before the memory is taken.
         if spec.dtype != "float32":  # As an index or a mask, these two are always valid.
             return random.integers(0, 2, shape)
         low, high = ranges.get(spec.name, (-3, 3))

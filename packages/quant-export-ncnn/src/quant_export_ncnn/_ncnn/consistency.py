@@ -1,7 +1,10 @@
 """What ncnn takes on trust from a model's files, and crashes on or computes garbage from."""
 
+import math
+
 import numpy as np
 
+from .. import _limits
 from . import weighted as w
 from .graph import Graph, Layer
 
@@ -15,12 +18,19 @@ def require_consistent(graph: Graph) -> None:
             raise ValueError(f"layer {layer.name!r} {fault}")
 
 
+def _stated_values(source: Layer) -> int:
+    return math.prod(max(source.integer(key), 1) for key in w.INPUT_SIZES[4])
+
+
 def _fault(layer: Layer) -> str | None:
     is_source = layer.type in ("Input", "MemoryData")
     if is_source == bool(layer.inputs) or not layer.outputs:
         return f"cannot have {len(layer.inputs)} inputs and {len(layer.outputs)} outputs"
+    if layer.type == "Input" and _stated_values(layer) > _limits.SAMPLE_VALUES:
+        return f"states a size past the limit of {_limits.SAMPLE_VALUES:,} values"
     for role, array in layer.arrays.items():
-        if role.startswith(("weight", "bias")) and not np.isfinite(array).all():
+        is_trained = role.startswith(("weight", "bias")) and role != "weight_scales"
+        if is_trained and not np.isfinite(array).all():
             return f"has NaN or infinity in its {role}"
     if layer.type not in w.STATIC_INT8 or "weight" not in layer.arrays:
         return None

@@ -7,11 +7,17 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from .._errors import QuantizeError
+
 Array = NDArray[Any]
 # ncnn converts nothing, so whether a number is an int or a float is part of its value.
 Param = int | float | str | tuple[int | float, ...]
 
 MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
+
+
+class ParamError(QuantizeError, ValueError):
+    """A reader adds the file's name. Where a later pass meets it, it is still no bug of ours."""
 
 
 @dataclass(frozen=True)
@@ -28,19 +34,19 @@ class Layer:
     def integer(self, key: int, default: int = 0) -> int:
         value = self.params.get(key, default)
         if not isinstance(value, int):
-            raise ValueError(f"layer {self.name!r} needs a whole number for param {key}")
+            raise ParamError(f"layer {self.name!r} needs a whole number for param {key}")
         return value
 
     def number(self, key: int, default: float = 0.0) -> float:
         value = self.params.get(key, default)
         if not isinstance(value, int | float):
-            raise ValueError(f"layer {self.name!r} needs a number for param {key}")
+            raise ParamError(f"layer {self.name!r} needs a number for param {key}")
         return float(value)
 
     def numbers(self, key: int) -> tuple[int | float, ...]:
         value = self.params.get(key, ())
         if not isinstance(value, tuple):
-            raise ValueError(f"layer {self.name!r} needs an array for param {key}")
+            raise ParamError(f"layer {self.name!r} needs an array for param {key}")
         return value
 
     def with_params(self, changes: Mapping[int, Param]) -> Layer:

@@ -104,9 +104,14 @@ def _faults(rows: Rows, matrices: Mapping[str, Array]) -> Iterator[str]:
             where = f"line {rows.lines[key]}, {key!r},"
             if len(scales) != len(matrix):
                 yield f"{where} has {len(scales)} scales and needs {len(matrix)}"
-            # ncnn2table writes inf for a filter of zeros, or one so small that it is as good.
-            elif len(bad := scales[~_is_usable(scales) & (np.abs(matrix).max(1) > 1e-30)]):
+            elif len(bad := scales[~_is_usable(scales) & _are_alive(matrix)]):
                 yield f"{where} has the scale {bad[0]:g}"
+
+
+def _are_alive(matrix: Array) -> Array:
+    """ncnn2table writes inf for a filter of zeros, or one that float16 made so."""
+    peaks: Array = np.abs(matrix).max(1)
+    return peaks > peaks.max() * np.float32(1e-6)  # type: ignore[no-any-return]
 
 
 def _is_usable(scales: Array) -> Array:
