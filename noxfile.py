@@ -8,6 +8,7 @@ from pathlib import Path
 import nox
 
 ROOT = Path(__file__).resolve().parent
+BENCHMARKS = ROOT / "benchmarks/run.py"
 # Each package, with the siblings that it needs.
 PACKAGES = {
     "quant-observers": [],
@@ -79,6 +80,13 @@ def gpu(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Quantize a pretrained ResNet-18, and compare it with the float model."""
     uv_run(session, "python", "examples/resnet18.py", *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session: nox.Session) -> None:
+    """Print the tables of docs/benchmarks.md. Give the photo folder after --."""
+    with session.chdir(session.invoked_from):
+        uv_run(session, "--project", str(ROOT), "python", str(BENCHMARKS), *session.posargs)
 
 
 @nox.session

@@ -1,6 +1,6 @@
 """A ResNet-18 training step under our layers and under torch.ao's eager QAT, timed in turns.
 
-usage: python benchmarks/qat_speed.py [--device cuda] [--batch N]
+usage: python benchmarks/qat_speed.py [--device cuda] [--batch N...]
 """
 
 import argparse
@@ -21,7 +21,7 @@ from quant_calib_runner import calibrate
 from quant_observers import QConfig, get_qconfig
 
 TORCH: Any = torch.ao.quantization  # It has no type annotations.
-TURNS = 15
+TURNS = 7
 
 
 def torch_ao(observing: bool, images: Tensor) -> nn.Module:
@@ -70,14 +70,7 @@ def stepper(model: nn.Module, images: Tensor) -> Callable[[], float]:
     return step
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--batch", type=int, default=16)
-    arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", module="torch.ao")
-    torch.manual_seed(0)
-    images = torch.randn(arguments.batch, 3, 224, 224, device=arguments.device)
+def medians(images: Tensor) -> dict[str, float]:
     with qat.switch_on_quantization():
         switched = torchvision.models.resnet18()
     models = {
@@ -94,11 +87,25 @@ def main() -> None:
     }
     steps = [stepper(model, images) for model in models.values()]
     turns = [[step() for step in steps] for _ in range(TURNS + 1)][1:]  # The first warms up.
-    medians = [statistics.median(times) for times in zip(*turns, strict=True)]
-    print(f"Batch {len(images)} on {images.device}, with {torch.get_num_threads()} threads\n")
-    print("| Model | Step | Of torch.ao's |\n|---|---|---|")
-    for name, seconds in zip(models, medians, strict=True):
-        print(f"| {name} | {seconds * 1000:.0f} ms | {seconds / medians[0]:.2f} |")
+    return dict(zip(models, map(statistics.median, zip(*turns, strict=True)), strict=True))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--batch", type=int, nargs="+", default=[16, 2])
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    columns = [
+        medians(torch.randn(n, 3, 224, 224, device=arguments.device)) for n in arguments.batch
+    ]
+    print("| Time of a step, over torch.ao's |", *(f"Batch {n} |" for n in arguments.batch))
+    print("|---" * (len(columns) + 1) + "|")
+    peer, *others = columns[0]
+    print(f"| {peer} |", *(f"1 ({column[peer] * 1000:,.0f} ms) |" for column in columns))
+    for name in others:
+        print(f"| {name} |", *(f"{column[name] / column[peer]:.2f} |" for column in columns))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from quant_observers import get_qconfig
 from real_data import decibels, needs_photos, photos
 
 X86 = {"": get_qconfig("x86")}
-pytestmark = pytest.mark.filterwarnings("error::quant_dbr.QuantizationWarning")
+pytestmark = pytest.mark.filterwarnings("error::quant_dbr.DbrWarning")
 
 
 def quantized(model, example, data, forward=None, config=X86, **options):

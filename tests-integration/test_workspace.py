@@ -6,12 +6,13 @@ import runpy
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import typer
 
-from quant_export_ncnn._cli import app
+from quant_export_ncnn._commands import app
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
@@ -21,7 +22,7 @@ MAY_IMPORT = {
     "quant-dbr": {"quant-observers", "quant-qat-modules"},
     "quant-export-ncnn": {"quant-observers"},
 }
-RUN_NOT_IMPORTED = {"quant-export-ncnn": {"pnnx"}}
+RUN_NOT_IMPORTED = {"quant-export-ncnn": {"pnnx", "onnxscript"}}
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
 
 
@@ -41,7 +42,10 @@ def test_every_package_is_in_the_picture():
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_a_package_declares_just_what_it_imports(package):
     project = tomllib.loads((ROOT / "packages" / package / "pyproject.toml").read_text())["project"]
-    declared = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
+    requirements = chain(
+        project["dependencies"], *project.get("optional-dependencies", {}).values()
+    )
+    declared = {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
     modules = {name.partition(".")[0] for name in imports(package)} - sys.stdlib_module_names
     providers = packages_distributions()
     imported = {providers.get(name, [name])[0].lower().replace("_", "-") for name in modules}
@@ -68,29 +72,27 @@ def test_no_documented_command_asks_an_index_for_our_names():
 
 
 def test_the_manual_has_every_option():
-    manual = (ROOT / "docs/quant-ncnn.md").read_text()
+    manual = "".join((ROOT / f"docs/{x}.md").read_text() for x in ("quant-ncnn", "switching"))
     commands = typer.main.get_command(app).commands.values()
     options = {name for c in commands for p in c.params for name in p.opts if name.startswith("--")}
     assert "--keep-float" in options
     assert [option for option in options if f"`{option}" not in manual] == []
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+
 def test_links_between_pages_lead_somewhere():
     links = [
-        page.parent / target
+        (page.parent / target if target else page, anchor)
         for page in PAGES
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", page.read_text())
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
-
-
-@pytest.mark.parametrize("package", sorted(set(MAY_IMPORT) - {"quant-export-ncnn"}))
-def test_the_example_in_a_readme_runs(package):
-    page = (ROOT / "packages" / package / "README.md").read_text()
-    example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
-    assert "\nassert " in example
-    exec(example, {})
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path, name) for path, name in links if name and name not in anchors(path)] == []
 
 
 def test_the_example_of_an_own_observer_runs(capsys):

@@ -6,7 +6,7 @@ from torch import nn, randn
 from torch.nn import functional
 
 from eager_nets import DEVICES, X86, Code, both, decibels, norm, precisions
-from quant_dbr import QuantizationWarning, summary
+from quant_dbr import DbrWarning, summary
 from quant_observers import get_qconfig
 
 pytestmark = pytest.mark.filterwarnings("ignore:int8 is emulated")
@@ -223,7 +223,7 @@ def test_without_a_kernel_the_numbers_are_the_same_and_it_says_so():
     model, x = nn.Conv2d(3, 4, 3), randn(2, 3, 5, 5)
     prepared, int8 = both(model, x)
     with torch.backends.mkldnn.flags(enabled=False):
-        with pytest.warns(QuantizationWarning, match="emulated in float"):
+        with pytest.warns(DbrWarning, match="emulated in float"):
             assert decibels(prepared(x), int8(x)) > 90
         assert "emulated in float" in str(summary(int8))
 

@@ -9,12 +9,12 @@ from torch.nn import functional
 
 import quant_dbr
 from eager_nets import X86, Code, Mixed, both, decibels, images, mixed, observe, precisions
-from quant_dbr import QuantizationError, QuantizationWarning, convert, prepare, summary
+from quant_dbr import DbrError, DbrWarning, convert, prepare, summary
 
 
 def test_the_public_names():
     assert sorted(quant_dbr.__all__) == [
-        *("QuantizationError", "QuantizationWarning", "Summary"),
+        *("DbrError", "DbrWarning", "Summary"),
         *("convert", "load", "prepare", "save", "summary"),
     ]
 
@@ -77,12 +77,12 @@ def test_output_dtypes_and_keyword_examples():
     ],
 )
 def test_a_bad_rule_is_refused(rules, message):
-    with pytest.raises(QuantizationError, match=message):
+    with pytest.raises(DbrError, match=message):
         prepare(Mixed(), rules, (images(),))
 
 
 def test_a_rule_that_matches_no_op_is_reported():
-    with pytest.warns(QuantizationWarning, match="Conv1d matches no op.*nearest are 'Conv2d'"):
+    with pytest.warns(DbrWarning, match="Conv1d matches no op.*nearest are 'Conv2d'"):
         prepare(Mixed(), {"": X86, "object_type": [(nn.Conv1d, None)]}, (images(),))
 
 
@@ -97,7 +97,7 @@ def test_the_model_and_the_random_state_are_untouched(qat):
     assert prepared.training == qat
     for version in (model, prepared):
         assert all(torch.equal(version.state_dict()[name], x) for name, x in before.items())
-    with pytest.raises(QuantizationError, match=r"never reached 'stem\.0', 'conv', 'head'"):
+    with pytest.raises(DbrError, match=r"never reached 'stem\.0', 'conv', 'head'"):
         convert(prepared)
 
 
@@ -117,11 +117,11 @@ def test_a_branch_that_no_data_took_is_an_error_or_float_on_request():
     torch.manual_seed(0)
     model = Mixed().eval()
     prepared = observe(prepare(model, {"": X86}, (images(),)), (images(),))
-    with pytest.raises(QuantizationError, match=r"never reached 'rare'.*unreached='float'"):
+    with pytest.raises(DbrError, match=r"never reached 'rare'.*unreached='float'"):
         convert(prepared)
     int8 = convert(prepared, unreached="float")
     assert precisions(int8)["rare"] == "float"
-    with pytest.warns(QuantizationWarning, match="'rare' runs in float"):
+    with pytest.warns(DbrWarning, match="'rare' runs in float"):
         assert decibels(model(images(), True), int8(images(), True)) > 25
 
 
@@ -134,7 +134,7 @@ def test_the_wrong_kind_of_model_is_refused():
         (lambda: convert(prepared.stem), "part of one"),
         (lambda: convert(convert(prepared)), "converted already"),
     ):
-        with pytest.raises(QuantizationError, match=message):
+        with pytest.raises(DbrError, match=message):
             call()
 
 

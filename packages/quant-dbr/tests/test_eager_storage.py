@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from eager_nets import X86, Mixed, decibels, images, mixed
-from quant_dbr import QuantizationError, convert, load, prepare, save, summary
+from quant_dbr import DbrError, convert, load, prepare, save, summary
 from quant_dbr._watch.keys import Key, View
 
 
@@ -97,13 +97,13 @@ def test_a_bad_file_is_named(tmp_path):
         (version_1(tmp_path / "newer", 2), 2, "newer has version 2"),
         (good, 3, "good is for another model"),
     ):
-        with pytest.raises(QuantizationError, match=message):
+        with pytest.raises(DbrError, match=message):
             load(nn.Sequential(nn.Linear(inputs, 1)), path)
-    with pytest.raises(QuantizationError, match="good is for another model"):
+    with pytest.raises(DbrError, match="good is for another model"):
         load(Mixed(), good)
-    with pytest.raises(QuantizationError, match="Cannot write"):
+    with pytest.raises(DbrError, match="Cannot write"):
         save(convert(mixed()), good / "below")
-    with pytest.raises(QuantizationError, match="takes a converted model"):
+    with pytest.raises(DbrError, match="takes a converted model"):
         save(mixed(), good)
 
 
@@ -119,7 +119,7 @@ def test_code_that_reads_a_weight_gets_its_values_and_may_not_write():
     prepared = mixed()
     weight = convert(prepared).head.weight
     assert 35 < decibels(prepared.head.weight.T, weight.T + 0) < 70
-    with pytest.raises(QuantizationError, match=r"'head\.weight' is stored as int8"):
+    with pytest.raises(DbrError, match=r"'head\.weight' is stored as int8"):
         weight.mul_(2)
 
 

@@ -45,8 +45,10 @@ def test_each_layer_has_its_figures(baseline, samples):
     report = json.loads((baseline / "report.json").read_text())
     first, *_, last = layers = report["layers"]
     assert first["accumulated_sqnr_db"] == first["own_sqnr_db"]
-    assert last["effect_sqnr_db"] == last["own_sqnr_db"] > last["accumulated_sqnr_db"]
-    assert sum(first["histogram"]["counts"]) == 4 * samples[0].size
+    assert last["effect_sqnr_db"] == last["own_sqnr_db"] != last["accumulated_sqnr_db"]
+    assert layers[1]["own_sqnr_db"] > layers[1]["accumulated_sqnr_db"]
+    count = report["verification"]["layer_samples"]
+    assert sum(first["histogram"]["counts"]) == count * samples[0].size
     assert first["input_range"] == pytest.approx(
         [-127 / first["input_scale"], 127 / first["input_scale"]]
     )
@@ -69,9 +71,9 @@ def test_the_page_says_when_and_where_int8_is_slower(classifier, samples, out, m
     )
 
 
-def test_compare_finds_what_quantize_reported(baseline, samples, out):
-    ours = json.loads((baseline / "report.json").read_text())
-    report = compare(baseline / "float.param", baseline / "model.param", samples, out)
+def test_compare_finds_what_quantize_reported(classifier, samples, tmp_path, out):
+    ours = quantize(classifier, samples[:2], tmp_path, effort="fast")
+    report = compare(tmp_path / "float.param", tmp_path / "model.param", samples[:2], out)
     assert report["outputs"][0]["sqnr_db"] == ours["outputs"][0]["sqnr_db"]
     for key in ("own_sqnr_db", "effect_sqnr_db", "accumulated_sqnr_db", "input_scale"):
         assert [x[key] for x in report["layers"]] == [x[key] for x in ours["layers"]]

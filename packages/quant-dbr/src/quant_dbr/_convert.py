@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from quant_observers import FakeQuantize, quantize
 
-from ._errors import QuantizationError, listed, warn
+from ._errors import DbrError, listed, warn
 from ._int8.assemble import assemble
 from ._int8.grid import Grid
 from ._int8.manifest import Manifest, Replaced, Unit
@@ -35,9 +35,9 @@ def convert(
         unreached: Whether an op or weight that no data has reached is an error, or stays float.
     """
     if unreached not in ("error", "float"):
-        raise QuantizationError(f"unreached={unreached!r} must be 'error' or 'float'")
+        raise DbrError(f"unreached={unreached!r} must be 'error' or 'float'")
     if not isinstance(handler_of(model, "convert"), Prepared):
-        raise QuantizationError("This model is converted already.")
+        raise DbrError("This model is converted already.")
     # Outside inference mode, whose tensors could not be loaded into later.
     with torch.inference_mode(False), torch.no_grad():
         root = unwrapped(model) if inplace else copied(unwrapped(model))
@@ -56,7 +56,7 @@ def convert(
 
 def _check(survey: Survey, unreached: str) -> None:
     if unreached == "error" and (names := survey.with_reason(UNREACHED, UNUSED)):
-        raise QuantizationError(
+        raise DbrError(
             f"Calibration never reached {listed(names)}. Calibrate with data that does, or leave "
             "them in float with convert(..., unreached='float')."
         )
@@ -110,7 +110,7 @@ def _can_fold(handler: Prepared, path: str, folded: list[str]) -> bool:
 
 def _grid(quantizer: FakeQuantize, what: str) -> Grid:
     if quantizer.spec.axis is not None:
-        raise QuantizationError(
+        raise DbrError(
             f"{what} has a scale per channel, which no integer kernel can use. Give the config's "
             "activation() axis=None."
         )
@@ -144,13 +144,13 @@ class _Weights:
 
 def _int8(filters: Tensor, quantizer: FakeQuantize, what: str) -> Int8Weight:
     if not filters.isfinite().all():
-        raise QuantizationError(f"{what} has NaN or infinity. Check the model's checkpoint.")
+        raise DbrError(f"{what} has NaN or infinity. Check the model's checkpoint.")
     quantizer.follow(filters)
     scale, zero_point = quantizer.calculate_qparams()
     per_filter = (-1, *[1] * (filters.ndim - 1))
     values = quantize(filters, scale, quantizer.spec, zero_point) - zero_point.view(per_filter)
     if values.min() < -128 or values.max() > 127:
-        raise QuantizationError(
+        raise DbrError(
             f"{what} has a zero point, which no integer kernel can use. Give the config's weight() "
             "a symmetric spec."
         )

@@ -3,16 +3,16 @@ import warnings
 from collections.abc import Iterable
 
 
-class QuantizationError(ValueError):
+class DbrError(ValueError):
     """A model, config or file cannot be used. The message says what to change."""
 
 
-class QuantizationWarning(UserWarning):
+class DbrWarning(UserWarning):
     """Something stays float, or has no effect, that was probably meant otherwise."""
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, QuantizationWarning, stacklevel=3)
+    warnings.warn(message, DbrWarning, stacklevel=3)
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ._errors import QuantizationError, listed
+from ._errors import DbrError, listed
 from ._int8.assemble import assemble
 from ._int8.handler import Converted
 from ._int8.manifest import VERSION, Manifest, check_version
@@ -29,7 +29,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a converted model, without pickle. The file is replaced whole, or not at all."""
     handler = handler_of(model, "save")
     if not isinstance(handler, Converted):
-        raise QuantizationError(
+        raise DbrError(
             "save() takes a converted model. Call convert() first, or keep the prepared model's "
             "state_dict()."
         )
@@ -45,7 +45,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 os.fsync(file.fileno())
             partial.replace(target)
     except OSError as error:
-        raise QuantizationError(
+        raise DbrError(
             f"Cannot write {path}: {error.strerror}. Give the path of a file that can be written."
         ) from error
 
@@ -73,7 +73,7 @@ def load(model: ModuleT, path: str | os.PathLike[str]) -> ModuleT:
             assemble(root, manifest, [weight.to(device) for weight in weights])
             root.load_state_dict(state)
         except (AttributeError, LookupError, RuntimeError) as error:
-            raise QuantizationError(
+            raise DbrError(
                 f"{path} is for another model than this {type(model).__name__}: {error} Build the "
                 "float model as it was when it was prepared."
             ) from error
@@ -83,7 +83,7 @@ def load(model: ModuleT, path: str | os.PathLike[str]) -> ModuleT:
 def _unique(state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Each tensor once, and for each further name of one, its first."""
     if others := [name for name, value in state.items() if not isinstance(value, Tensor)]:
-        raise QuantizationError(
+        raise DbrError(
             f"The state dict has {listed(others)}, which are no tensors. Use torch.save()."
         )
     first = {id(tensor): name for name, tensor in reversed(state.items())}
@@ -95,7 +95,7 @@ def _unique(state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def _read(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
     if not path.is_file():
-        raise QuantizationError(f"There is no file {path}. Give the path that save() wrote.")
+        raise DbrError(f"There is no file {path}. Give the path that save() wrote.")
     try:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})[_FORMAT])
@@ -103,11 +103,11 @@ def _read(path: Path) -> tuple[Manifest, dict[str, Tensor]]:
             state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         state |= {name: state[first] for name, first in header["aliases"].items()}
         return Manifest.from_json(header["manifest"]), state
-    except QuantizationError:
+    except DbrError:
         raise
     except OSError as error:
-        raise QuantizationError(f"Cannot read {path}: {error}") from error
+        raise DbrError(f"Cannot read {path}: {error}") from error
     except (SafetensorError, AttributeError, KeyError, TypeError, ValueError) as error:
-        raise QuantizationError(
+        raise DbrError(
             f"{path} is damaged, or was not written by save(). Convert and save the model again."
         ) from error

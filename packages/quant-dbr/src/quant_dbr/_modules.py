@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._errors import QuantizationError
+from ._errors import DbrError
 
 
 def copied(model: nn.Module) -> nn.Module:
@@ -19,7 +19,7 @@ def copied(model: nn.Module) -> nn.Module:
     try:
         return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError, copy.Error) as error:
-        raise QuantizationError(
+        raise DbrError(
             f"{type(model).__name__} cannot be copied: {error}. Pass inplace=True."
         ) from error
 
@@ -40,7 +40,7 @@ def become(module: nn.Module, other: nn.Module) -> None:
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP and torch.compile."""
     if not isinstance(model, nn.Module):
-        raise QuantizationError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
+        raise DbrError(f"The model must be a torch.nn.Module; got {type(model).__name__}.")
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(model.module)
     compiled = model._modules.get("_orig_mod")

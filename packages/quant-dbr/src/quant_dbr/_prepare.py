@@ -10,7 +10,7 @@ from torch import nn
 
 from quant_observers import Observer
 
-from ._errors import QuantizationError, warn
+from ._errors import DbrError, warn
 from ._modules import copied, parent_of, unwrapped
 from ._prepared import layers
 from ._prepared.dataflow import Dataflow
@@ -79,18 +79,18 @@ def prepare(
 
 def check_is_float(model: nn.Module, function: str) -> None:
     if unwrapped(model) is not model or isinstance(model, GRAPHS):
-        raise QuantizationError(
+        raise DbrError(
             f"{function}() takes the plain eager model; got a {type(model).__name__}. Wrap or "
             "compile what it returns."
         )
     for path, module in model.named_modules():
         if PLACE in vars(module) or isinstance(module, Observer):
-            raise QuantizationError(
+            raise DbrError(
                 f"{function}() takes a float model, and {path or type(model).__name__!r} is "
                 "quantized already. Pass the model as it was before."
             )
         if any(p.is_meta for p in module.parameters(recurse=False)):
-            raise QuantizationError(
+            raise DbrError(
                 f"{path or type(model).__name__!r} is on the meta device. Load its weights first."
             )
 
@@ -98,15 +98,15 @@ def check_is_float(model: nn.Module, function: str) -> None:
 def _custom_config(config: Mapping[str, Any]) -> tuple[tuple[type, ...], Sequence[torch.dtype]]:
     keys = ("non_traceable_module_class", "output_dtypes")
     if not isinstance(config, Mapping):
-        raise QuantizationError(f"prepare_custom_config_dict must be a dict; got {config!r}.")
+        raise DbrError(f"prepare_custom_config_dict must be a dict; got {config!r}.")
     check_keys("prepare_custom_config_dict", config, keys)
     values = [config.get(key) or () for key in keys]
     classes, dtypes = (tuple(v) if isinstance(v, list | tuple | set) else (v,) for v in values)
     if not all(isinstance(kind, type) for kind in classes):
-        raise QuantizationError(f"non_traceable_module_class takes classes; got {classes!r}.")
+        raise DbrError(f"non_traceable_module_class takes classes; got {classes!r}.")
     for dtype in dtypes:
         if not isinstance(dtype, torch.dtype) or str(dtype).startswith("torch.q"):
-            raise QuantizationError(
+            raise DbrError(
                 f"output_dtypes takes ordinary dtypes such as torch.float32; got {dtype!r}. "
                 "Outputs are never quantized tensors."
             )

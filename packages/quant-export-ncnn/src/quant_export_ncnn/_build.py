@@ -28,13 +28,13 @@ from ._onnx.reference import Reference
 from ._onnx.source import Source
 from ._ppq.engine import MOST_SAMPLES, plan_by_ppq
 from ._report import Report, ScalesFrom, Verification
-from ._runtime.client import Runtime
+from ._runtime.client import Net, Runtime
 from ._search.bench import Outputs
 from ._search.steps import EFFORTS
 from ._table.read import read_table
 from ._table.text import format_table
 from ._table.write import Table, make_table
-from ._verify import OutputScore, score_outputs, time_models
+from ._verify import OutputScore, score_outputs
 
 
 class Build:
@@ -56,7 +56,9 @@ class Build:
         self._scales_from: ScalesFrom = "table" if job.table else job.wishes.engine
         if isinstance(source, Source) and source.requests:
             self._scales_from = "qdq"
-        effort = EFFORTS[job.wishes.effort if self._scales_from == "native" else "fast"]
+        effort = EFFORTS[job.wishes.effort]
+        if job.wishes.budget.goals and job.wishes.effort == "fast":
+            effort = EFFORTS["default"]  # A budget needs steadier figures.
         limits = effort.samples, effort.sample_bytes
         if self._scales_from == "ppq":
             limits = MOST_SAMPLES, EFFORTS["best"].sample_bytes
@@ -103,7 +105,10 @@ class Build:
         """Write the model's files into `folder`, and measure them."""
         model, source, events = self.conversion.model, self._source, self._events
         wishes, adoption, judged = self._job.wishes, self._adoption, self._samples.judged
-        choice = Choice(model, self.conversion.net, plain, self._survey.kept, events)
+        kept = self._survey.kept
+        if self._scales_from != "native":  # They are only measured on.
+            kept = kept[: EFFORTS["default"].samples]
+        choice = Choice(model, self.conversion.net, plain, kept, events)
         if self._scales_from == "native":
             choice.search(wishes)
         held: list[Sample] = []
@@ -111,18 +116,19 @@ class Build:
             keeper = Survey(source.inputs, EFFORTS["best"].samples, EFFORTS["best"].sample_bytes)
             deque(keeper.watching(self.conversion.checking(judged[1])), maxlen=0)
             held = keeper.kept
-        choice.settle(wishes, held, self._named, adoption.roundings if adoption else {})
+        profiler = choice.settle(wishes, held, self._named, adoption.roundings if adoption else {})
         if adoption and isinstance(source, Source) and source.requests:
             adoption.plan = choice.plan
             adoption.account_for(model, source.requests, self._job.exact, events.warn)
-        write_graph(lower(model.graph, choice.plan), self.folder / "model.param")
+        param = write_graph(lower(model.graph, choice.plan), self.folder / "model.param")
+        shipped = self._runtime.load_ncnn(param, "the int8 model")  # As users will load it.
         table = make_table(model.graph, choice.plan, plain)
         (self.folder / "model.table").write_bytes(format_table(table.rows).encode())
 
         samples = (held or judged[1]) if judged else choice.set_aside
         data = judged[0] if judged else self._samples.data
         events.stage("Verifying in ncnn", len(samples) if isinstance(samples, list) else data.total)
-        scores = self._verify(samples)
+        scores = self._verify(shipped, samples)
         verification = Verification(
             data=data.title,
             samples=scores[model.outputs[0].blob].samples,
@@ -130,9 +136,7 @@ class Build:
             layer_samples=choice.layer_samples,
         )
         events.stage("Timing")
-        self._runtime.clear()
-        params = model.param, self.folder / "model.param"
-        seconds = time_models(self._runtime, model, params[1], self._survey.kept[0])
+        seconds = profiler.time_whole(shipped)
         report = self._report(choice, scores, verification, seconds)
         self._add_scales(report, choice, table)
         for doubt in doubts(report, self.conversion.unproven):
@@ -147,15 +151,13 @@ class Build:
             for name, port in zip(conversion.truth.outputs, conversion.model.outputs, strict=True)
         }
 
-    def _verify(self, samples: Iterable[Sample]) -> dict[str, OutputScore]:
+    def _verify(self, shipped: Net, samples: Iterable[Sample]) -> dict[str, OutputScore]:
         source, conversion, runtime = self._source, self.conversion, self._runtime
         simulation = None
         if isinstance(source, Source) and source.simulation:
             simulation = Reference(runtime, source, source.simulation)
         samples = self._events.count(conversion.checking(samples))
-        return score_outputs(
-            conversion.model, conversion.net, self.folder / "model.param", samples, simulation
-        )
+        return score_outputs(conversion.model, conversion.net, shipped, samples, simulation)
 
     def _report(
         self,

@@ -7,7 +7,7 @@ from ._data.fitting import Sample
 from ._events import Events
 from ._float_model import FloatModel
 from ._int8.dynamic import DYNAMIC_INT8, as_dynamic
-from ._int8.lower import lower, replacements
+from ._int8.lower import lower, unfused
 from ._int8.plan import Plan
 from ._int8.probe import Finding, probe
 from ._job import Wishes
@@ -19,10 +19,11 @@ from ._search.bench import LEAST_SAMPLES, Bench, Outputs, split_samples
 from ._search.budget import meet
 from ._search.steps import EFFORTS, Search
 
-LAYER_SAMPLES = 4
+_PROBE_SAMPLES = 4
 _BUDGET_LAYER_SAMPLES = 12  # A budget ranks the layers, and so needs steadier figures.
 _LEAST_DYNAMIC_DB = 30.0
-_MOST_VERIFIED, _SPEED_ROUNDS = 64, 20
+_SPEED_ROUNDS = 20
+_NEAR_TIE = 0.97  # A smaller lead over float could be noise.
 
 
 class Choice:
@@ -36,7 +37,7 @@ class Choice:
     ) -> None:
         self._model, self._net, self._runtime, self._events = model, net, net.runtime, events
         self._samples = samples
-        self.plan, self.set_aside = plan.copy(), list(samples[:_MOST_VERIFIED])
+        self.plan, self.set_aside = plan.copy(), list(samples)
         self.steps: list[SearchStep] = []
         self.budget: list[BudgetEntry] = []
         self.findings: dict[str, Finding] = {}
@@ -64,23 +65,26 @@ class Choice:
         judged: Sequence[Sample],
         named: Callable[[Outputs], Any],
         roundings: Mapping[str, Rounding],
-    ) -> None:
+    ) -> Profiler:
         """Measure each layer, and leave float those that should be."""
         model, plan, events = self._model, self.plan, self._events
         events.stage("Checking each layer")
-        count = _BUDGET_LAYER_SAMPLES if wishes.budget.goals else LAYER_SAMPLES
-        samples = self.set_aside[:count]
+        count = EFFORTS[wishes.effort].layer_samples
+        samples = self.set_aside[: _BUDGET_LAYER_SAMPLES if wishes.budget.goals else count]
         self.layer_samples = len(samples)
-        self.findings = probe(model, self._net, plan, samples[:LAYER_SAMPLES], roundings)
-        for name, finding in self.findings.items():
-            if finding.miscomputed:
-                plan.keep_float(name, "ncnn's int8 kernel gave a wrong result for it on this CPU")
         decided = {*plan.float_reasons, *plan.dynamic}
         on_trial = [x for x in model.graph if x.type in DYNAMIC_INT8 and x.name not in decided]
         plan.dynamic |= {layer.name: as_dynamic(layer) for layer in on_trial}
+        int8, tried = self._unfused(), plan.names
+        probed = self.set_aside[:_PROBE_SAMPLES]
+        self.findings = probe(model, (self._net, int8), plan, probed, roundings)
+        for name, finding in self.findings.items():
+            if finding.miscomputed:
+                plan.keep_float(name, "ncnn's int8 kernel gave a wrong result for it on this CPU")
 
         profiler = Profiler(model, self._net, samples)
-        profiler.alone(replacements(model.graph, plan))
+        profiler.alone(int8, plan.names)
+        profiler.time(int8, plan.names, _SPEED_ROUNDS if wishes.prefer == "speed" else count)
         self.profiles = profiler.layers
         for layer in on_trial:
             if not (figure := self.profiles[layer.name].effect_db) >= _LEAST_DYNAMIC_DB:
@@ -92,7 +96,16 @@ class Choice:
             events.stage("Meeting the budget")
             bench = Bench(model, self._net, ([], judged or self.set_aside), events)
             self.plan, self.budget = meet(wishes.budget, bench, self.plan, self.profiles, named)
-        profiler.together(replacements(model.graph, self.plan))
+        if self.plan.names != tried:
+            int8.unload()
+            int8 = self._unfused()
+        with int8:
+            profiler.together(int8)
+        return profiler
+
+    def _unfused(self) -> Net:
+        graph = unfused(self._model.graph, self.plan)
+        return self._model.load_variant(self._runtime, graph, "the unfused int8 model")
 
     def _keep_fastest(self, sample: Sample) -> None:
         """Timed whole as well, since a layer alone also pays for what its neighbours would do."""
@@ -105,5 +118,6 @@ class Choice:
             for index, x in enumerate(plans)
         ]
         seconds = self._runtime.time(nets, model.feed(sample), model.output_blobs, _SPEED_ROUNDS)
+        seconds[-1] *= _NEAR_TIE
         self.plan = plans[seconds.index(min(seconds))]
         self._runtime.clear()

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from . import _report, _reporting
-from ._choice import LAYER_SAMPLES
 from ._data.dataset import Data, Dataset
 from ._data.preprocess import PhotoOptions, Recipe
 from ._data.survey import Survey
@@ -26,8 +25,9 @@ from ._ncnn.graph import Graph, Layer
 from ._output import publish, require_writable
 from ._profile import Profiler
 from ._runtime.client import Runtime
-from ._verify import score_outputs, time_models
+from ._verify import score_outputs
 
+_LAYER_SAMPLES = 4
 _FILES = (_report.FILE_NAME, _report.PAGE_NAME)
 
 
@@ -79,13 +79,16 @@ def _measure(
 
     events.stage("Comparing in ncnn", samples.total)
     watched = survey.watching(events.count(map(original.require_fit, samples)))
-    scores = score_outputs(model, original.net, copy, watched, None)
+    shipped = runtime.load_ncnn(copy, str(params[1]))
+    scores = score_outputs(model, original.net, shipped, watched, None)
     recipe.require_used(samples.title)
     events.stage("Checking each layer")
-    profiler = Profiler(model, original.net, survey.kept[:LAYER_SAMPLES])
-    profiler.alone(replacements)
+    profiler = Profiler(model, original.net, survey.kept[:_LAYER_SAMPLES])
+    int8 = model.load_variant(runtime, model.graph.with_replaced(replacements), "their layers")
+    profiler.alone(int8, replacements)
+    profiler.time(int8, replacements, _LAYER_SAMPLES)
     if len(replacements) == len(model.origins) - len(plan.float_reasons):
-        profiler.together(replacements)
+        profiler.together(int8)
     names = [port.blob for port in model.outputs]
     shapes = {blob: score.shape for blob, score in scores.items()}
     report = _reporting.new_report(
@@ -99,10 +102,10 @@ def _measure(
             "data": samples.title,
             "samples": survey.count,
             "used_in_calibration": False,
-            "layer_samples": len(survey.kept[:LAYER_SAMPLES]),
+            "layer_samples": len(survey.kept[:_LAYER_SAMPLES]),
         },
         params=params,
-        seconds=time_models(runtime, model, copy, survey.kept[0]),
+        seconds=profiler.time_whole(shipped),
         layers=_reporting.layer_entries(model, plan, profiler.layers),
         profiles=profiler.layers,
     )

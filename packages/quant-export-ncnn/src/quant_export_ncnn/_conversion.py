@@ -12,7 +12,7 @@ from ._float_model import FloatModel
 from ._interface import Shape, common_shape, format_shape
 from ._ncnn.files import write_graph
 from ._ncnn.graph import Array, Graph
-from ._runtime.client import Runtime
+from ._runtime.client import Feed, Runtime
 
 CHECKED_SAMPLES = 4
 # float32 rounding alone leaves about 100 dB, and a wrong layer far less than 40.
@@ -59,15 +59,14 @@ class Conversion:
         self.worst_sqnr_db = math.inf
         self.output_shapes: dict[str, Shape] = {}
         self._sizes: set[object] = set()
-        for sample in samples:
-            self._check(sample)
+        self._check(samples)
 
     def checking(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Check each new size, since ncnn does not refuse one that the model cannot take."""
         for sample in samples:
             needs_proof = self.unproven and self.checked < _MOST_TRIES
             if needs_proof or sample.shapes not in self._sizes:
-                self._check(sample)
+                self._check([sample])
             yield sample
 
     def reweigh(self, graph: Graph, samples: Sequence[Sample], blame: str, advice: str) -> None:
@@ -76,14 +75,18 @@ class Conversion:
         self.model = replace(self.model, graph=graph, param=write_graph(graph, self.model.param))
         self.net = self.model.load(self.net.runtime)
         self.truth = replace(self.truth, blame=blame, advice=advice)
-        for sample in samples[:CHECKED_SAMPLES]:
-            self._check(sample)
+        self._check(samples[:CHECKED_SAMPLES])
 
-    def _check(self, sample: Sample) -> None:
-        from ._meter import Meter  # Not before pnnx runs, since it brings torch.
+    def _check(self, samples: Sequence[Sample]) -> None:
+        model, wanted = self.model, [self.truth.run(sample) for sample in samples]
+        runs = self.net.runtime.map(lambda x: model.trace(self.net, x, model.output_blobs), samples)
+        for results in zip(samples, wanted, list(runs), strict=True):
+            self._compare(*results)
 
-        model, wanted = self.model, self.truth.run(sample)
-        blobs = self.net.run(model.feed(sample), model.output_blobs, sample.name)
+    def _compare(self, sample: Sample, wanted: Sequence[Array], blobs: Feed) -> None:
+        from ._meter import Meter  # As late as can be, since torch may still be loading.
+
+        model = self.model
         for name, port, expected in zip(self.truth.outputs, model.outputs, wanted, strict=True):
             if not np.isfinite(expected).all():
                 model.blame_non_finite(self.net, sample, port.blob)

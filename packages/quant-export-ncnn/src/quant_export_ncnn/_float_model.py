@@ -48,6 +48,11 @@ class FloatModel:
         wanted = self.graph.in_order(blob for blob in blobs if blob not in feed)
         return {**feed, **net.run(feed, wanted, sample.name)}
 
+    def run_alone(self, net: Net, layer: Layer, blobs: Feed, sample: Sample) -> list[Array]:
+        """The layer's outputs from these `blobs`, in any variant that has its blobs."""
+        feed, where = {x: blobs[x] for x in layer.inputs}, f"{sample.name}, {self.describe(layer)}"
+        return list(net.run(feed, layer.outputs, where).values())
+
     def cut(self, layer: Layer, after: bool = False) -> list[str]:
         """The blobs from which the model can run on, starting at this layer or `after` it."""
         start = after + next(i for i, x in enumerate(self.graph) if x.name == layer.name)

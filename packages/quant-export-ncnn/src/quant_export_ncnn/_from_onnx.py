@@ -1,6 +1,5 @@
 """From the user's ONNX model to a float ncnn model that is proven to compute the same."""
 
-import importlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,8 +38,7 @@ def convert_onnx(
         """For the size of the first sample, or given `resized` copies of it, for any size."""
         examples = [samples[0], *resized[:1]]
         feeds = list(map(source.feed, examples)) if signature.free_axes else []
-        # Importing torch takes about as long as pnnx does.
-        converted = pnnx.convert(source, feeds, lambda: importlib.import_module("torch"))
+        converted = pnnx.convert(source, feeds)
         shapes = list(map(common_shape, examples[0].shapes, examples[-1].shapes))
         model = _build(runtime, source, converted, shapes, param)
         return Conversion(runtime, model, truth, shapes, [*checked, *resized])

@@ -1,7 +1,9 @@
 """The stages of `quantize` up to the float ncnn model. None of them waits for torch to load."""
 
+import importlib
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -47,6 +49,7 @@ def converted(job: Job, events: Events) -> Iterator["Build"]:
     with tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name, Runtime() as runtime:
         folder = Path(name)
         events.stage("Reading the model and data")
+        runtime.warm_up(for_onnx=not _is_ncnn(job))
         source = _read(job, folder)
         requests = None if isinstance(source, NcnnSource) else source.requests
         _require_one_kind_of_scales(job, source, bool(requests), events)
@@ -54,12 +57,14 @@ def converted(job: Job, events: Events) -> Iterator["Build"]:
 
         events.stage("Converting to float ncnn")
         param = folder / "float.param"
-        if isinstance(source, NcnnSource):
-            conversion = convert_ncnn(runtime, source, samples.first, param)
-        else:
-            from ._from_onnx import convert_onnx
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(importlib.import_module, "torch")  # It takes as long as the conversion.
+            if isinstance(source, NcnnSource):
+                conversion = convert_ncnn(runtime, source, samples.first, param)
+            else:
+                from ._from_onnx import convert_onnx
 
-            conversion = convert_onnx(runtime, source, samples.first, param, events)
+                conversion = convert_onnx(runtime, source, samples.first, param, events)
         from ._build import Build
 
         yield Build(job, source, samples, conversion, runtime, events)

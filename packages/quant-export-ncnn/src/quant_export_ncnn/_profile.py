@@ -1,7 +1,7 @@
 """Where the loss and the time are: each layer's int8 form, alone and among the others."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,12 +11,11 @@ from ._data.fitting import Sample
 from ._float_model import FloatModel
 from ._meter import Meter, one_torch_thread
 from ._ncnn import weighted as w
-from ._ncnn.graph import Array, Graph, Layer, side_by_side
+from ._ncnn.graph import Array, Layer
 from ._report import Histogram
 from ._runtime.client import Feed, Net
 
-Replacements = Mapping[str, Sequence[Layer]]
-_BINS, _TIMING_ROUNDS = 48, 5
+_BINS, _WHOLE_ROUNDS = 48, 5
 _MASKED = 1e30  # An attention mask, which would stretch a histogram to no purpose.
 
 
@@ -58,87 +57,77 @@ class Profiler:
 
     def __init__(self, model: FloatModel, net: Net, samples: Sequence[Sample]) -> None:
         self._model, self._net, self._runtime, self._samples = model, net, net.runtime, samples
+        self._timed = net.runtime.load_ncnn(model.param, "the float model")  # As users load it.
         self._weighted = [layer for layer in model.graph if layer.name in model.origins]
         self.layers = {layer.name: Profile() for layer in self._weighted}
 
-    def alone(self, replacements: Replacements) -> None:
-        """All but the accumulated error, which depends on the other layers."""
+    def alone(self, int8: Net, names: Collection[str]) -> None:
+        """Each of the layers with these `names`, as it is in the `unfused` model `int8`."""
         model, layers = self._model, self._weighted
-        if not layers:
-            return
-        cuts = {x.name: model.cut(x, after=True) for x in layers if x.name in replacements}
+        cuts = {x.name: model.cut(x, after=True) for x in layers if x.name in names}
         wanted = [b for x in layers for b in (*x.inputs, *x.outputs, *cuts.get(x.name, ()))]
         drawn: dict[str, list[Array]] = {layer.name: [] for layer in layers}
-        inputs: dict[str, Array] = {}
 
         def measure(sample: Sample) -> list[tuple[Profile, Array]]:
             blobs = model.trace(self._net, sample, [*wanted, *model.output_blobs])
-            if sample is self._samples[0]:
-                inputs.update({blob: blobs[blob] for x in layers for blob in x.inputs})
             return [
-                (self._effects(x, blobs, cuts.get(x.name), ints, sample), _outline(x, blobs))
+                (self._effects(x, blobs, cuts.get(x.name), int8, sample), _outline(x, blobs))
                 for x in layers
             ]
 
-        with self._load(side_by_side(layers, replacements), "the int8 layers") as ints:
-            with one_torch_thread():
-                for found in self._runtime.map(measure, self._samples):
-                    for layer, (profile, outline) in zip(layers, found, strict=True):
-                        self.layers[layer.name].absorb(profile)
-                        drawn[layer.name].append(outline)
-            with self._load(side_by_side(layers, {}), "the float layers") as floats:
-                for layer in layers:
-                    self._time(layer, inputs, [floats, ints][: 1 + (layer.name in replacements)])
+        with one_torch_thread():
+            for found in self._runtime.map(measure, self._samples):
+                for layer, (profile, outline) in zip(layers, found, strict=True):
+                    self.layers[layer.name].absorb(profile)
+                    drawn[layer.name].append(outline)
         for name, outlines in drawn.items():
             self.layers[name].histogram = _histogram(outlines)
 
     def _effects(
-        self, layer: Layer, blobs: Feed, cut: Sequence[str] | None, ints: Net, sample: Sample
+        self, layer: Layer, blobs: Feed, cut: Sequence[str] | None, int8: Net, sample: Sample
     ) -> Profile:
         model, profile = self._model, Profile(products=_products(layer, blobs[layer.outputs[0]]))
         if cut is None:
             return profile
-        where = f"{sample.name}, {model.describe(layer)}"
-        results = list(ints.run(*_on_its_own(layer, blobs), where).values())
+        results = model.run_alone(int8, layer, blobs, sample)
         if _update(profile.own, blobs[layer.outputs[0]], results[0]):
             state = {blob: blobs[blob] for blob in cut}
             state |= dict(zip(layer.outputs, results, strict=True))
+            where = f"{sample.name}, after {model.describe(layer)}"
             for blob, y in self._net.run(state, model.output_blobs, where).items():
                 _update(profile.effects.setdefault(blob, Meter()), blobs[blob], y)
         return profile
 
-    def _time(self, layer: Layer, blobs: Feed, nets: Sequence[Net]) -> None:
-        seconds = self._runtime.time(nets, *_on_its_own(layer, blobs), _TIMING_ROUNDS)
-        profile = self.layers[layer.name]
-        profile.float_ms = 1000 * seconds[0]
-        profile.int8_ms = 1000 * seconds[1] if len(nets) > 1 else None
+    def time(self, int8: Net, names: Collection[str], rounds: int) -> None:
+        """Each layer alone, in float and, for those `names`, in `int8`."""
+        inputs = [blob for layer in self._weighted for blob in layer.inputs]
+        blobs = self._model.trace(self._net, self._samples[0], inputs)
+        for layer, profile in zip(self._weighted, self.layers.values(), strict=True):
+            nets = [self._timed, int8][: 1 + (layer.name in names)]
+            feed = {blob: blobs[blob] for blob in layer.inputs}
+            times = [1000 * x for x in self._runtime.time(nets, feed, layer.outputs, rounds)]
+            profile.float_ms, profile.int8_ms = times[0], times[1] if len(nets) > 1 else None
 
-    def together(self, replacements: Replacements) -> None:
+    def time_whole(self, int8: Net) -> list[float]:
+        """The seconds that the float model and this one take."""
+        feed, outputs = self._model.feed(self._samples[0]), self._model.output_blobs
+        return self._runtime.time([self._timed, int8], feed, outputs, _WHOLE_ROUNDS)
+
+    def together(self, int8: Net) -> None:
+        """The error that has accumulated at each layer of the `unfused` model `int8`."""
         model, blobs = self._model, [layer.outputs[0] for layer in self._weighted]
-        if not blobs:
-            return
 
         def measure(sample: Sample) -> list[Meter]:
-            exact, actual = (model.trace(net, sample, blobs) for net in (self._net, ints))
+            exact, actual = (model.trace(net, sample, blobs) for net in (self._net, int8))
             meters = [Meter() for _ in blobs]
             for meter, blob in zip(meters, blobs, strict=True):
                 _update(meter, exact[blob], actual[blob])
             return meters
 
-        graph = model.graph.with_replaced(replacements)
-        with self._load(graph, "the unfused int8 model") as ints, one_torch_thread():
+        with one_torch_thread():
             for meters in self._runtime.map(measure, self._samples):
                 for profile, meter in zip(self.layers.values(), meters, strict=True):
                     profile.accumulated.absorb(meter)
-
-    def _load(self, graph: Graph, title: str) -> Net:
-        return self._model.load_variant(self._runtime, graph, title)
-
-
-def _on_its_own(layer: Layer, blobs: Feed) -> tuple[Feed, Sequence[str]]:
-    """The layer's feed and outputs in a graph from `side_by_side`."""
-    own = layer.renamed(f"{layer.name}:")
-    return dict(zip(own.inputs, (blobs[blob] for blob in layer.inputs), strict=True)), own.outputs
 
 
 def _update(meter: Meter, expected: Array, actual: Array) -> bool:

@@ -2,6 +2,7 @@
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
 
 from ._events import Events
 
@@ -48,3 +49,8 @@ class ProgressDisplay(Events):
     def close(self) -> None:
         if self._console.is_interactive:
             self._progress.stop()
+
+
+def say(label: str, message: str) -> None:
+    style = "bold yellow" if label == "Warning" else "bold red"
+    plain_console(stderr=True).print(Text.assemble((f"{label}: ", style), printable(message)))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from ._interface import Shape, common_shape
 from ._meter import Meter, one_torch_thread
 from ._ncnn.graph import Array
 from ._onnx.reference import Reference
-from ._runtime.client import Feed, Net, Runtime
+from ._runtime.client import Feed, Net
 
 
 @dataclass
@@ -41,12 +40,11 @@ class OutputScore:
 def score_outputs(
     model: FloatModel,
     float_net: Net,
-    int8_param: Path,
+    int8_net: Net,
     samples: Iterable[Sample],
     simulation: Reference | None,
 ) -> dict[str, OutputScore]:
-    """By output blob. The int8 model runs with ncnn's default options, as it will for users."""
-    int8_net = float_net.runtime.load_ncnn(int8_param, "the int8 model")
+    """By output blob."""
     scores = {blob: OutputScore() for blob in model.output_blobs}
 
     def run(sample: Sample) -> tuple[Feed, Feed, Sequence[Array]]:
@@ -72,12 +70,3 @@ def score_outputs(
                 shipped = port.from_ncnn(actual[port.blob], wanted.shape)
                 scores[port.blob].simulated.add(wanted, shipped)
     return scores
-
-
-def time_models(
-    runtime: Runtime, model: FloatModel, int8_param: Path, sample: Sample
-) -> list[float]:
-    """The seconds that the float and the int8 model take, both with ncnn's default options."""
-    files = {"the float model": model.param, "the int8 model": int8_param}
-    nets = [runtime.load_ncnn(param, title) for title, param in files.items()]
-    return runtime.time(nets, model.feed(sample), model.output_blobs)

@@ -94,11 +94,24 @@ class HistogramObserver(RangeObserver):
         self.zeros.add_(other["zeros"])
 
     def _add(self, low: Tensor, high: Tensor, counts: Tensor, first_key: Tensor | int) -> None:
+        if readable(counts):
+            self._add_by_slices(low, high, counts, int(first_key))
+            return
         previous = _first_key(self.min_val, self.max_val)
         self._widen(low, high)
         first = _first_key(self.min_val, self.max_val)
         ours, theirs = _window(self.counts, first - previous), _window(counts, first - first_key)
         self.counts.copy_(ours + theirs)
+
+    def _add_by_slices(self, low: Tensor, high: Tensor, counts: Tensor, first_key: int) -> None:
+        """The same in fewer steps, which tells on small tensors."""
+        moves = max(-float(low), float(high)) > max(-float(self.min_val), float(self.max_val))
+        first = int(_first_key(self.min_val, self.max_val))
+        self._widen(low, high)
+        if moves and (shift := int(_first_key(self.min_val, self.max_val)) - first):
+            old, first = self.counts.clone(), first + shift
+            _add_window(self.counts.zero_(), old, shift)
+        _add_window(self.counts, counts, first - first_key)
 
     def _qparams(self) -> tuple[Tensor, Tensor]:
         search = self._search
@@ -164,16 +177,18 @@ def _window(counts: Tensor, start: Tensor) -> Tensor:
 
     No column after them holds a count.
     """
-    if readable(counts):  # Slices are faster, which tells on small tensors.
-        before, kept = counts[:, : int(start)], counts[:, int(start) :][:, :_BINS]
-        window = torch.nn.functional.pad(kept, (0, _BINS - kept.shape[1]))
-        window[:, 0] += before.sum(1)
-        return window
     columns = start + torch.arange(_BINS, device=counts.device)
     width = counts.shape[1]
     window = counts.gather(1, columns.clamp(max=width - 1).expand(2, -1)) * (columns < width)
     window[:, 0] += counts.sum(1) - window.sum(1)
     return window
+
+
+def _add_window(target: Tensor, counts: Tensor, start: int) -> None:
+    """``target += _window(counts, start)``."""
+    kept = counts[:, start : start + _BINS]
+    target[:, : kept.shape[1]].add_(kept)
+    target[:, 0].add_(counts[:, :start].sum(1))
 
 
 def _bins(counts: Tensor, first_key: int, greatest: float) -> Bins:

@@ -1,7 +1,10 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+_CHUNK = 1 << 16  # Keeps the float64 copies in a CPU's cache.
 
 
 @dataclass
@@ -22,10 +25,13 @@ class SqnrMeter:
             raise ValueError(
                 f"Cannot compare shape {tuple(actual.shape)} with {tuple(reference.shape)}"
             )
-        exact = reference.detach().double().flatten()
-        error = exact - actual.detach().flatten()
-        self.signal += float(exact @ exact)
-        self.noise += float(error @ error)
+        size = _CHUNK if reference.is_cpu else max(reference.numel(), 1)
+        chunks = (torch.split(x.detach().flatten(), size) for x in (reference, actual))
+        for wanted, got in zip(*chunks, strict=True):
+            exact = wanted.double()
+            error = exact - got.double()
+            self.signal += float(exact @ exact)
+            self.noise += float(error @ error)
 
     @property
     def db(self) -> float:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from .._errors import QuantizationError
+from .._errors import DbrError
 from .grid import Grid
 
 VERSION = 1  # Of this and of a converted model's state dict.
@@ -74,6 +74,6 @@ class Manifest:
 
 def check_version(version: int, what: str) -> None:
     if version > VERSION:
-        raise QuantizationError(
+        raise DbrError(
             f"{what} has version {version}, and this quant-dbr reads up to {VERSION}. Upgrade it."
         )

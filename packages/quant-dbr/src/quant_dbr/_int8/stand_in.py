@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._errors import QuantizationError
+from .._errors import DbrError
 from .._structure import map_tensors
 from .._watch.keys import View
 from .weight import Int8Weight
@@ -74,7 +74,7 @@ class StandIn(Tensor):
                 outlines = func(first.outline, *args[1:], **kwargs)
                 return map_tensors(outlines, lambda outline: StandIn(first.source, outline))
             if (alias := func._schema.arguments[0].alias_info) is not None and alias.is_write:
-                raise QuantizationError(
+                raise DbrError(
                     f"{first.source.names[0]!r} is stored as int8, and cannot be written to. "
                     "Change it in the float model, or keep it float with a rule in qconfig_dict."
                 )

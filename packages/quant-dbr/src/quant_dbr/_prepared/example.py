@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import QuantizationError
+from .._errors import DbrError
 from .._structure import map_tensors
 
 
@@ -21,7 +21,7 @@ class Example:
         elif hasattr(inputs, "keys") and all(isinstance(key, str) for key in inputs.keys()):  # noqa: SIM118
             self._arguments = ((), dict(inputs))
         else:
-            raise QuantizationError(
+            raise DbrError(
                 "example_inputs must be a tuple of arguments or a dict of keyword arguments; got "
                 f"{type(inputs).__name__}. For one argument, write (argument,)."
             )

@@ -9,7 +9,7 @@ from torch import nn
 
 from quant_observers import QConfig
 
-from .._errors import QuantizationError, nearest, warn
+from .._errors import DbrError, nearest, warn
 from .._modules import is_within
 from .._watch.ops import BY_NAME, op_name
 
@@ -56,7 +56,7 @@ class Rule:
 class Rules:
     def __init__(self, qconfig_dict: Mapping[str, Any], allow_list: Iterable[Any] | None) -> None:
         if not isinstance(qconfig_dict, Mapping):
-            raise QuantizationError(
+            raise DbrError(
                 f"qconfig_dict must be a dict; got {type(qconfig_dict).__name__}. For one config "
                 "everywhere, pass {'': get_qconfig('x86')}."
             )
@@ -66,9 +66,7 @@ class Rules:
         if allow_list is not None and (
             isinstance(allow_list, str) or not isinstance(allow_list, Iterable)
         ):
-            raise QuantizationError(
-                f"allow_list={allow_list!r} must be a set, as in {{nn.Linear}}."
-            )
+            raise DbrError(f"allow_list={allow_list!r} must be a set, as in {{nn.Linear}}.")
         self._allowed = None if allow_list is None else {_kind(x, "allow_list") for x in allow_list}
         self._matched: set[object] = set()
 
@@ -98,13 +96,13 @@ class Rules:
         for key in ("module_name", "module_name_object_type_order"):
             for rule in self._rules[key]:
                 if rule.fields[0] not in names:
-                    raise QuantizationError(
+                    raise DbrError(
                         f"The model has no module {rule.fields[0]!r}, which {key} names. "
                         f"{nearest(rule.fields[0], names)}"
                     )
         for rule in self._rules["module_name_regex"]:
             if not any(re.match(rule.fields[0], name) for name in names):
-                raise QuantizationError(
+                raise DbrError(
                     f"{rule} matches the start of no module's name. "
                     f"{nearest(rule.fields[0], names)}"
                 )
@@ -144,7 +142,7 @@ class Rules:
 def check_keys(option: str, given: Iterable[Any], known: Sequence[str]) -> None:
     for key in given:
         if key not in known:
-            raise QuantizationError(f"{option} has the unknown key {key!r}. {nearest(key, known)}")
+            raise DbrError(f"{option} has the unknown key {key!r}. {nearest(key, known)}")
 
 
 def _parse(key: str, entries: Any) -> Iterator[Rule]:
@@ -152,10 +150,10 @@ def _parse(key: str, entries: Any) -> Iterator[Rule]:
     form = f"{key} takes a list of ({', '.join(fields)}, config or None)"
     entries = list(entries.items()) if isinstance(entries, Mapping) else entries
     if not isinstance(entries, list | tuple):
-        raise QuantizationError(f"{form}; got {entries!r}.")
+        raise DbrError(f"{form}; got {entries!r}.")
     for entry in entries:
         if not isinstance(entry, list | tuple) or len(entry) != len(fields) + 1:
-            raise QuantizationError(f"{form}; got the entry {entry!r}.")
+            raise DbrError(f"{form}; got the entry {entry!r}.")
         values = tuple(
             _field(name, value, form) for name, value in zip(fields, entry, strict=False)
         )
@@ -169,9 +167,9 @@ def _field(name: str, value: Any, form: str) -> Any:
         try:
             re.compile(value)
         except (re.error, TypeError) as error:
-            raise QuantizationError(f"{form}; {value!r} is no pattern: {error}.") from None
+            raise DbrError(f"{form}; {value!r} is no pattern: {error}.") from None
     elif not isinstance(value, int if name == "index" else str):
-        raise QuantizationError(f"{form}; got the {name} {value!r}.")
+        raise DbrError(f"{form}; got the {name} {value!r}.")
     return value
 
 
@@ -179,7 +177,7 @@ def _kind(value: Any, context: str) -> Kind:
     if isinstance(value, type):
         return value
     if not isinstance(value, str) and not hasattr(value, "__name__"):
-        raise QuantizationError(f"{context}: {value!r} is neither a class nor a function.")
+        raise DbrError(f"{context}: {value!r} is neither a class nor a function.")
     return op_name(value)
 
 
@@ -189,7 +187,7 @@ def _name(kind: Any) -> str:
 
 def _checked_qconfig(value: Any, where: str) -> QConfig | None:
     if value is not None and (isinstance(value, type) or not isinstance(value, QConfig)):
-        raise QuantizationError(
+        raise DbrError(
             f"The config for {where} must have activation() and weight(), as get_qconfig('x86') "
             f"does, or be None; got {value!r}."
         )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from quant_observers import FakeQuantize, NotObservedError, ObserverError
 
-from .._errors import QuantizationError
+from .._errors import DbrError
 from .._modules import is_within, joined, parent_of
 from .._watch.keys import Key, View
 from .handler import Prepared
@@ -142,7 +142,7 @@ def _why_float(candidate: Candidate) -> str:
     if not reached:
         return _LEFT_FLOAT
     if len(off) < len(quantizers):
-        raise QuantizationError(
+        raise DbrError(
             f"The {off[0]} of {candidate.label!r} is not rounded, while the rest of that op is: "
             "no kernel computes that. Switch all of its quantizers on, or all off."
         )
@@ -151,7 +151,7 @@ def _why_float(candidate: Candidate) -> str:
 
 def _has_scale(quantizer: Any, what: str) -> bool:
     if not isinstance(quantizer, FakeQuantize):
-        raise QuantizationError(
+        raise DbrError(
             f"The quantizer of the {what} is a {type(quantizer).__name__}, whose grid is unknown. "
             "Have the config make a FakeQuantize, or a bare observer."
         )
@@ -160,5 +160,5 @@ def _has_scale(quantizer: Any, what: str) -> bool:
     except NotObservedError:
         return False
     except ObserverError as error:
-        raise QuantizationError(f"The {what} has no scale: {error}") from error
+        raise DbrError(f"The {what} has no scale: {error}") from error
     return True

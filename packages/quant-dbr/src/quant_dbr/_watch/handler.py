@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._errors import QuantizationError
+from .._errors import DbrError
 from .._modules import is_within, unwrapped
 from .._structure import map_tensors, tensors
 from .identify import Stored
@@ -60,7 +60,7 @@ class Handler(nn.Module):
             dtype = self.output_dtypes[0]
             return map_tensors(result, lambda x: x.to(dtype) if x.is_floating_point() else x)
         if (count := len(list(tensors(result)))) != len(self.output_dtypes):
-            raise QuantizationError(
+            raise DbrError(
                 f"output_dtypes has {len(self.output_dtypes)} entries, and the model returned "
                 f"{count} tensors. Give one for each, or one for all that are float."
             )
@@ -112,7 +112,7 @@ def handler_of(model: nn.Module, function: str) -> Handler:
     model = unwrapped(model)
     place: Place | None = vars(model).get(PLACE)
     if place is None or place.handler.root is not model:
-        raise QuantizationError(
+        raise DbrError(
             f"{function}() needs the model that prepare() or convert() returned, whole; got a "
             f"{'part of one' if place else type(model).__name__ + ' that is neither'}."
         )

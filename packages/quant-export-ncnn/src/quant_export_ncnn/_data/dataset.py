@@ -14,6 +14,7 @@ from PIL import Image
 from .._errors import QuantizeError, one_line
 from .._interface import Input
 from .._ncnn.graph import Array
+from .._runtime.client import usable_cores
 from .arrays import open_arrays
 from .files import find_files, is_array_file
 from .fitting import Sample, fitted_shape, pick, require_fit, split_batch
@@ -21,7 +22,9 @@ from .photos import read_photo, to_rgb
 from .preprocess import Preprocess
 
 Data = str | os.PathLike[str] | Image.Image | Iterable[Any]
-_DECODERS = 2  # Photos in flight. Each is held at full size while it is decoded.
+# Photos in flight. Each is held at full size while it is decoded.
+_DECODERS = max(usable_cores() // 3, 2)
+_AHEAD_BYTES, _MOST_AHEAD = 2**26, 100  # Decoded while the model is still being converted.
 
 
 class Dataset:
@@ -84,14 +87,20 @@ class Dataset:
     def _photo_files(self) -> Iterator[Sample]:
         """Decodes ahead on other threads, while the model runs."""
         self._recipe()  # Here, so that its errors and warnings come once.
-        with ThreadPoolExecutor(_DECODERS) as pool:
-            ahead: deque[Future[list[Sample]]] = deque()
+        pool, most = ThreadPoolExecutor(_DECODERS), _DECODERS
+        ahead: deque[Future[list[Sample]]] = deque()
+        try:
             for path in self._files:
                 ahead.append(pool.submit(list, self._file(path)))
-                if len(ahead) > _DECODERS:
-                    yield from ahead.popleft().result()
-            for decoded in ahead:
-                yield from decoded.result()
+                while len(ahead) > most:
+                    [sample] = ahead.popleft().result()
+                    room = _AHEAD_BYTES // sample.arrays[0].nbytes
+                    most = max(min(room, _MOST_AHEAD), _DECODERS)
+                    yield sample
+            while ahead:
+                yield from ahead.popleft().result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _file(self, path: Path) -> Iterator[Sample]:
         if not is_array_file(path):

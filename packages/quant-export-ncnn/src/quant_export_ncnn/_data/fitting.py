@@ -27,7 +27,7 @@ class Sample:
     def remember(self, outputs: Mapping[str, Array]) -> None:
         """The float model's outputs, to spare a second run, if they take little room."""
         if 4 * sum(x.nbytes for x in outputs.values()) <= sum(x.nbytes for x in self.arrays):
-            self.float_outputs.update(outputs)
+            self.float_outputs.update({blob: x.copy() for blob, x in outputs.items()})
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -61,11 +61,12 @@ class Preprocess:
         """Take an RGB image, and return float32 in `layout`, without a batch axis."""
         if self.channels == "GRAY":
             image = image.convert("L")
-        pixels = np.atleast_3d(np.asarray(self._reshape(image, name), np.float32))
-        if self.channels == "BGR":
-            pixels = pixels[..., ::-1]
-        values = (pixels - np.array(self.mean, np.float32)) / np.array(self.std, np.float32)
-        return values.transpose(2, 0, 1) if self.layout == "CHW" else values
+        # Channels first, since numpy is slow along an axis of three.
+        planes = np.atleast_3d(np.asarray(self._reshape(image, name))).transpose(2, 0, 1)
+        values = (planes[::-1] if self.channels == "BGR" else planes).astype(np.float32, order="C")
+        values -= np.array(self.mean, np.float32)[:, None, None]
+        values /= np.array(self.std, np.float32)[:, None, None]
+        return values if self.layout == "CHW" else values.transpose(1, 2, 0)
 
     def _reshape(self, image: Image.Image, name: str) -> Image.Image:
         scaled = self._scaled(Size(*image.size))

@@ -12,9 +12,12 @@ from quant_observers import NonFiniteError, Observer, QConfig, Quantizer
 from .._data.fitting import Sample
 from .._float_model import FloatModel
 from .._meter import one_torch_thread
+from .._ncnn.graph import Array
 from .._ncnn.weighted import STATIC_INT8
-from .._runtime.client import Net
+from .._runtime.client import Feed, Net
 from .flow import origin
+
+_BATCH_VALUES, _BATCH_SAMPLES = 2**19, 32
 
 
 def only_observing(made: Observer) -> Observer:
@@ -22,6 +25,40 @@ def only_observing(made: Observer) -> Observer:
     if isinstance(made, Quantizer):
         made.enable_fake_quant(False)
     return made
+
+
+class _Watch:
+    """One blob's observer. Counts are integers, so the threads' order changes nothing."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer, self.is_alive = only_observing(observer), False
+        self._lock = threading.Lock()
+        self._waiting: list[Array] = []
+
+    def add(self, values: Array) -> None:
+        """Small blobs wait for more, since a call costs as much as 100,000 values do."""
+        with self._lock:
+            self.is_alive = self.is_alive or bool(values.any())
+            if values.size >= _BATCH_VALUES // 2:
+                self.observer(torch.from_numpy(values))
+                return
+            if not np.isfinite(values).all():  # Now, while the sample is known.
+                raise NonFiniteError
+            self._waiting.append(values.flatten())
+            if (
+                sum(map(len, self._waiting)) >= _BATCH_VALUES
+                or len(self._waiting) >= _BATCH_SAMPLES
+            ):
+                self._flush()
+
+    def step(self) -> float:
+        self._flush()
+        return float(self.observer.calculate_qparams()[0])
+
+    def _flush(self) -> None:
+        if self._waiting:
+            self.observer(torch.from_numpy(np.concatenate(self._waiting)))
+            self._waiting.clear()
 
 
 def calibrate(
@@ -34,27 +71,29 @@ def calibrate(
     """The size of one input step for each layer but the `floats`, unless that was always zero."""
     layers = [x for x in model.graph if x.type in STATIC_INT8 and x.name not in floats]
     sources = {layer.name: origin(model.graph, layer.inputs[0]) for layer in layers}
-    observers = {blob: only_observing(qconfig.activation()) for blob in sources.values()}
-    locks = {blob: threading.Lock() for blob in observers}
-    wanted, alive = model.graph.in_order([*observers, *model.output_blobs]), set()
+    watches = {blob: _Watch(qconfig.activation()) for blob in sources.values()}
+    wanted = model.graph.in_order([*watches, *model.output_blobs])
+
+    def record(blobs: Feed) -> str | None:
+        """Up to the first blob that is not finite, which it returns."""
+        for blob, values in blobs.items():
+            try:
+                if blob in watches:
+                    watches[blob].add(values)
+                elif not np.isfinite(values).all():
+                    return blob
+            except NonFiniteError:
+                return blob
+        return None
 
     def observe(sample: Sample) -> None:
-        blobs = model.trace(net, sample, wanted)
-        for blob in wanted:
-            if blob not in observers:
-                if not np.isfinite(blobs[blob]).all():
-                    model.blame_non_finite(net, sample, blob)
-                continue
-            try:
-                with locks[blob]:  # Counts are integers, so the threads' order changes nothing.
-                    observers[blob](torch.from_numpy(blobs[blob]))
-            except NonFiniteError:
-                model.blame_non_finite(net, sample, blob)
-            if blob not in alive and blobs[blob].any():
-                alive.add(blob)
-        sample.remember({blob: blobs[blob] for blob in model.output_blobs})
+        with net.lending(model.feed(sample), wanted, sample.name) as blobs:
+            bad = record(blobs)
+            sample.remember({blob: blobs[blob] for blob in model.output_blobs})
+        if bad is not None:
+            model.blame_non_finite(net, sample, bad)
 
     with one_torch_thread():
         deque(net.runtime.map(observe, samples), maxlen=0)
-        steps = {blob: float(observers[blob].calculate_qparams()[0]) for blob in alive}
-    return {name: steps[blob] for name, blob in sources.items() if blob in alive}
+        steps = {blob: watch.step() for blob, watch in watches.items() if watch.is_alive}
+    return {name: steps[blob] for name, blob in sources.items() if blob in steps}

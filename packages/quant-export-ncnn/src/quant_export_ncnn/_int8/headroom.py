@@ -19,7 +19,10 @@ def worst_sums(weights: Tensor, unsigned: bool) -> Tensor:
     The input that reaches it is saturated wherever that adds to the sum. If `unsigned`, the input
     is never negative.
     """
-    positive, negative = weights.clamp(min=0).sum(1), -weights.clamp(max=0).sum(1)
+    # In int32 where that must hold them, since torch first copies the weights to the sum's type.
+    dtype = torch.int32 if weights.shape[1] < 2**24 else torch.int64
+    positive = weights.clamp(min=0).sum(1, dtype=dtype).long()
+    negative = -weights.clamp(max=0).sum(1, dtype=dtype).long()
     most = torch.maximum(positive, negative) if unsigned else positive + negative
     return INT8_PER_CHANNEL.qmax * most
 

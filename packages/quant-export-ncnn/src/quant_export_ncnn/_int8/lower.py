@@ -13,7 +13,6 @@ from .gains import apply_gains, gain_layers
 from .plan import Plan
 
 _TERM = 8  # The param that makes a layer int8. Above 100, its output is int8 too.
-_FEATURES_OFF, _WINOGRAD = 31, 64
 _EQUAL_SHARE = -233
 
 
@@ -24,8 +23,8 @@ def lower(graph: Graph, plan: Plan) -> Graph:
     return Graph(_with_int8_output(graph, layer) for layer in graph)
 
 
-def replacements(graph: Graph, plan: Plan) -> dict[str, list[Layer]]:
-    """For each int8 layer, layers that take and give the same blobs as it does in float."""
+def unfused(graph: Graph, plan: Plan) -> Graph:
+    """It computes what `lower` gives, and each blob means what it does in float."""
     found, names = {}, set(plan.names)
     for layer in (x for x in graph if x.name in names):
         chosen, [*before, int8] = plan.int8.get(layer.name), _padded_int8(layer, plan)
@@ -33,12 +32,7 @@ def replacements(graph: Graph, plan: Plan) -> dict[str, list[Layer]]:
             before += gain_layers(chosen.grid, layer.name, int8.inputs[0])
             int8 = replace(int8, inputs=before[-1].outputs)
         found[layer.name] = [*before, *_ungrouped(int8)]
-    return found
-
-
-def unfused(graph: Graph, plan: Plan) -> Graph:
-    """It computes what `lower` gives, and each blob means what it does in float."""
-    return graph.with_replaced(replacements(graph, plan))
+    return graph.with_replaced(found)
 
 
 def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:
@@ -67,9 +61,8 @@ def _in_int8(layer: Layer, plan: Plan) -> Layer:
         params[w.PAD_VALUE] = float(chosen.grid.zero)
     if "bias" in arrays:
         params[w.has_bias(layer)] = 1
-    if chosen.winograd_off:
-        params[_FEATURES_OFF] = layer.integer(_FEATURES_OFF) | _WINOGRAD
-    return replace(layer, arrays=arrays).with_params(params)
+    int8 = replace(layer, arrays=arrays).with_params(params)
+    return w.without_winograd(int8) if chosen.winograd_off else int8
 
 
 def _ungrouped(layer: Layer) -> Iterator[Layer]:

@@ -52,7 +52,8 @@ class Int8Layer:
 
     def filters(self, layer: Layer) -> Array:
         """What the integers stand for in the float `layer`."""
-        return self.weights / self.weight_scales[:, None] * self.grid.tap_gains(layer)
+        filters: Array = self.weights / self.weight_scales[:, None]
+        return filters if self.grid.gain is None else filters * self.grid.tap_gains(layer)
 
 
 @dataclass
@@ -115,7 +116,8 @@ def round_filters(
     layer: Layer, grid: InputGrid, unsigned: bool, steps: Tensor | None = None
 ) -> Int8Layer:
     """Each weight to the nearest of the given `steps`, or of steps that span its filter."""
-    filters = torch.from_numpy(w.filters(layer) / grid.tap_gains(layer))
+    rows = w.filters(layer)
+    filters = torch.from_numpy(rows if grid.gain is None else rows / grid.tap_gains(layer))
     may_widen = steps is None and w.may_use_winograd(layer)
     if steps is None:
         observer = only_observing(get_qconfig("ncnn").weight())

@@ -1,6 +1,5 @@
 """Check ncnn's kernel for each int8 layer against a simulation of it."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,10 +9,9 @@ from .._data.fitting import Sample
 from .._float_model import FloatModel
 from .._meter import Meter, one_torch_thread
 from .._ncnn import weighted as w
-from .._ncnn.graph import Array, Layer, side_by_side
+from .._ncnn.graph import Array, Layer
 from .._onnx.rounding import Rounding
 from .._runtime.client import Net
-from .lower import replacements
 from .plan import Int8Layer, Plan
 
 _ROUNDING_DB = 40  # Float rounding stays far above this, approximate reciprocals included.
@@ -46,32 +44,25 @@ class Finding:
 
 def probe(
     model: FloatModel,
-    float_net: Net,
+    nets: tuple[Net, Net],
     plan: Plan,
     samples: Sequence[Sample],
     roundings: Mapping[str, Rounding],
 ) -> dict[str, Finding]:
+    """`nets` are the float model and the `unfused` int8 one."""
     layers = [layer for layer in model.graph if layer.name in plan.int8]
     findings = {layer.name: Finding() for layer in layers}
     if not layers:
         return findings
-    load = functools.partial(model.load_variant, float_net.runtime)
-    int8_net = load(side_by_side(layers, replacements(model.graph, plan)), "the int8 layers")
-    rounded = (_with_rounded_weights(layer, plan.int8[layer.name]) for layer in layers)
-    simulation = load(side_by_side(rounded, {}), "the simulated layers", exact=True)
-    asked_net = (
-        load(side_by_side(layers, {}), "the float layers", exact=True) if roundings else None
-    )
+    float_net, int8_net = nets
+    rounded = {x.name: [_with_rounded_weights(x, plan.int8[x.name])] for x in layers}
+    graph = model.graph.with_replaced(rounded)
+    simulation = model.load_variant(float_net.runtime, graph, "the simulated model", exact=True)
     wanted = [blob for x in layers for blob in (*x.inputs, *x.outputs)]
 
     def check(layer: Layer, blobs: Mapping[str, Array], sample: Sample) -> Finding:
-        own, where = (
-            layer.renamed(f"{layer.name}:"),
-            f"{sample.name}, layer {model.describe(layer)}",
-        )
-
         def run(net: Net, x: Array) -> Array:
-            return net.run({own.inputs[0]: x}, own.outputs, where)[own.outputs[0]]
+            return model.run_alone(net, layer, {layer.inputs[0]: x}, sample)[0]
 
         given, exact, finding = blobs[layer.inputs[0]], blobs[layer.outputs[0]], Finding()
         # Rounded beforehand, so that both versions see the same integers.
@@ -81,21 +72,18 @@ def probe(
             actual = np.full_like(exact, np.nan)
         finding.modelled.add(exact, expected)
         finding.kernel.add(expected, actual)
-        as_asked = _as_asked(given, layer, roundings) if layer.name in roundings else None
-        if asked_net and as_asked is not None:
-            finding.asked.add(run(asked_net, as_asked), actual)
+        if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
+            finding.asked.add(run(float_net, x), actual)
         return finding
 
     def check_all(sample: Sample) -> list[Finding]:
         blobs = model.trace(float_net, sample, wanted)
         return [check(layer, blobs, sample) for layer in layers]
 
-    with one_torch_thread():
+    with simulation, one_torch_thread():
         for found in float_net.runtime.map(check_all, samples):
             for total, finding in zip(findings.values(), found, strict=True):
                 total.absorb(finding)
-    for net in filter(None, (int8_net, simulation, asked_net)):
-        net.unload()
     return findings
 
 
@@ -110,6 +98,7 @@ def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) ->
 
 def _with_rounded_weights(layer: Layer, chosen: Int8Layer) -> Layer:
     layer = replace(layer, arrays={**layer.arrays, "weight": chosen.filters(layer).ravel()})
+    layer = w.without_winograd(layer)  # For so few samples, loading it would take longer.
     if chosen.bias is None:
         return layer
     return replace(layer, arrays={**layer.arrays, "bias": chosen.bias}).with_params(

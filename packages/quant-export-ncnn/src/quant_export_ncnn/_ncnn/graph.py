@@ -78,18 +78,6 @@ class Graph:
         return [blob for blob in self.producer if blob in wanted]
 
 
-def side_by_side(layers: Iterable[Layer], parts: Mapping[str, Iterable[Layer]]) -> Graph:
-    """Each layer, or its `parts`, with inputs of its own. Its blobs start with ``<name>:``."""
-    return Graph(
-        part.renamed(f"{layer.name}:")
-        for layer in layers
-        for part in (
-            *(Layer("Input", f"input_{blob}", (), (blob,)) for blob in layer.inputs),
-            *parts.get(layer.name, [layer]),
-        )
-    )
-
-
 def up_to(graph: Graph, blob: str) -> Graph:
     """The inputs, and the layers that it takes to compute the blob."""
     needed, kept = {blob}, []

@@ -9,6 +9,7 @@ _OTHERS = {"InnerProduct", "Gemm", "MatMul", "Einsum", "MultiHeadAttention", "SD
 WEIGHTED = CONVOLUTIONS | _OTHERS | {"LSTM", "GRU", "RNN"}
 
 ACTIVATION, ACTIVATION_ARGUMENTS, PAD_VALUE = 9, 10, 18
+_FEATURES_OFF, _WINOGRAD = 31, 64
 SAME_UPPER = -233
 # By rank, the params in which an `Input` states its sizes, outermost first.
 INPUT_SIZES = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}
@@ -86,6 +87,10 @@ def may_use_winograd(layer: Layer) -> bool:
         and kernel(layer) == (3, 3)
         and dilations(layer) == strides(layer) == (1, 1)
     )
+
+
+def without_winograd(layer: Layer) -> Layer:
+    return layer.with_params({_FEATURES_OFF: layer.integer(_FEATURES_OFF) | _WINOGRAD})
 
 
 def _width_and_height(layer: Layer, key: int) -> tuple[int, int]:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,9 +36,7 @@ def find_executable() -> Path:
     return Path(found)
 
 
-def convert(
-    source: Source, examples: Sequence[Sequence[Array]], meanwhile: Callable[[], object]
-) -> Output:
+def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
     """Convert for the declared shapes, for one example's, or for any along which two differ."""
     folder = source.copy.parent
     param, script = folder / "pnnx.param", folder / "pnnx_ncnn.py"
@@ -52,7 +50,7 @@ def convert(
         stale.unlink(missing_ok=True)
     try:
         command = [str(find_executable()), source.copy.name, *arguments]
-        code, log = run_program(command, folder, _TIMEOUT_SECONDS, meanwhile)
+        code, log = run_program(command, folder, _TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
         minutes = _TIMEOUT_SECONDS // 60
         raise QuantizeError(

@@ -2,10 +2,10 @@
 
 import contextlib
 import io
+import json
 import os
 import re
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -14,12 +14,12 @@ from typing import Any, cast
 from .._errors import QuantizeError, describe_exit, one_line
 from .._ncnn.graph import Array
 from .programs import child_environment, python_module
-from .wire import Message, receive, send
+from .wire import Message, Wire, new_shared_memory
 
 # ONNX Runtime's status codes, and the places in its own source that it cites.
 _BOILERPLATE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ [^(]*\([^)]*\)")
 # Or glibc gives each freed blob back to the kernel, and the next one faults page by page.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**28)}
 
 
 class RefusedError(QuantizeError):
@@ -36,8 +36,10 @@ class Child:
         self.loaded: set[int] = set()
         self.lock = threading.RLock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        shared = new_shared_memory(), new_shared_memory()
         self.process = subprocess.Popen(
-            python_module(f"{__package__}.worker"),
+            [*python_module(f"{__package__}.worker"), json.dumps(shared)],
+            pass_fds=[number for number in shared if number is not None],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -45,14 +47,8 @@ class Child:
             env=_KEEP_FREED_MEMORY | child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends the child.
         )
-        self._requests = cast(io.BufferedIOBase, self.process.stdin)
-        self._replies = cast(io.BufferedIOBase, self.process.stdout)
-        if sys.platform == "linux":  # Activations cross in a sixteenth as many turns.
-            import fcntl
-
-            for pipe in (self._requests, self._replies):
-                with contextlib.suppress(OSError):
-                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 2**20)
+        self._requests = Wire(cast(io.BufferedIOBase, self.process.stdin), shared[0])
+        self._replies = Wire(cast(io.BufferedIOBase, self.process.stdout), shared[1])
 
     def close(self) -> None:
         self.process.kill()
@@ -65,12 +61,13 @@ class Child:
     def ask(
         self, program: str, doing: str, request: str, arrays: Sequence[Array] = (), **fields: Any
     ) -> Message:
+        """The reply's arrays last only until the next request: hold `lock` to use them."""
         with self.lock:
             log_start = os.fstat(self._log.fileno()).st_size
             try:
                 with contextlib.suppress(BrokenPipeError):  # The reply says why it is gone.
-                    send(self._requests, Message({"request": request, **fields}, arrays))
-                reply = receive(self._replies)
+                    self._requests.send(Message({"request": request, **fields}, arrays))
+                reply = self._replies.receive()
             except EOFError:
                 ending, said = describe_exit(self.process.wait()), self._last_words(log_start)
                 raise QuantizeError(f"{program} {ending} while {doing}{said}.") from None

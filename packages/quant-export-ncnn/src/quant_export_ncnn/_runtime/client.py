@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from queue import LifoQueue
@@ -15,12 +16,11 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from .._ncnn.graph import Array
 from .child import Child
-from .wire import Message
 
 T = TypeVar("T")
 R = TypeVar("R")
 Feed = Mapping[str, Array]
-_MOST_CHILDREN = 16
+_MOST_CHILDREN, _WARM_CHILDREN = 16, 2
 # A child holds up to four forms of the model. All together may take a quarter of the memory.
 _FORMS, _CHILD_BYTES, _MEMORY_SHARE = 4, 2**28, 4
 
@@ -61,6 +61,13 @@ class Runtime:
         if index not in self._children:
             self._children[index] = Child()
         return self._children[index]
+
+    def warm_up(self, for_onnx: bool) -> None:
+        """Have the children do their imports while the caller does its own."""
+        for index in range(1, min(usable_cores(), _WARM_CHILDREN)):
+            self._children[index] = Child()
+        if for_onnx:  # If this fails, so will the next request, with a better message.
+            self._threads.submit(self.child.ask, "ONNX Runtime", "starting", "import_onnx")
 
     def clear(self) -> None:
         """Give all memory back, and recover from a crash. Models load again when next used."""
@@ -121,7 +128,7 @@ class Runtime:
                 child.loaded.remove(model.key)
 
     def time(
-        self, nets: Sequence[Net], feed: Feed, outputs: Sequence[str], rounds: int = 10
+        self, nets: Sequence[Net], feed: Feed, outputs: Sequence[str], rounds: int
     ) -> list[float]:
         """Each net's median seconds per run on one thread."""
         for net in nets:
@@ -161,10 +168,14 @@ class _Model:
     def unload(self) -> None:
         self.runtime.unload(self)
 
-    def _run(self, request: str, arrays: Sequence[Array], sample: str, **fields: Any) -> Message:
-        self.load()
-        doing = f"running {self.title} on {sample}"
-        return self.runtime.child.ask(self.PROGRAM, doing, request, arrays, key=self.key, **fields)
+    @contextmanager
+    def _running(
+        self, request: str, arrays: Sequence[Array], sample: str, **fields: Any
+    ) -> Iterator[Sequence[Array]]:
+        child, doing = self.runtime.child, f"running {self.title} on {sample}"
+        with child.lock:
+            self.load()
+            yield child.ask(self.PROGRAM, doing, request, arrays, key=self.key, **fields).arrays
 
 
 class Net(_Model):
@@ -174,9 +185,15 @@ class Net(_Model):
 
     def run(self, feed: Feed, outputs: Sequence[str], sample: str) -> dict[str, Array]:
         """`outputs` must be in the order in which the graph computes them."""
-        arrays = list(feed.values())
-        reply = self._run("run_ncnn", arrays, sample, inputs=list(feed), outputs=outputs)
-        return dict(zip(outputs, reply.arrays, strict=True))
+        with self.lending(feed, outputs, sample) as blobs:
+            return {blob: values.copy() for blob, values in blobs.items()}
+
+    @contextmanager
+    def lending(self, feed: Feed, outputs: Sequence[str], sample: str) -> Iterator[Feed]:
+        """Like `run`, without the copies. The block must not use the runtime."""
+        fields = {"inputs": list(feed), "outputs": outputs}
+        with self._running("run_ncnn", list(feed.values()), sample, **fields) as arrays:
+            yield dict(zip(outputs, arrays, strict=True))
 
 
 class Session(_Model):
@@ -185,4 +202,5 @@ class Session(_Model):
     PROGRAM, LOAD = "ONNX Runtime", "load_onnx"
 
     def run(self, arrays: Sequence[Array], sample: str) -> Sequence[Array]:
-        return self._run("run_onnx", arrays, sample).arrays
+        with self._running("run_onnx", arrays, sample) as outputs:
+            return [values.copy() for values in outputs]

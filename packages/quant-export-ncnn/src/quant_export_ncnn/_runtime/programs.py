@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import one_line
@@ -25,7 +25,6 @@ def run_program(
     command: Sequence[str],
     folder: Path,
     timeout: float | None = None,
-    meanwhile: Callable[[], object] = lambda: None,
 ) -> tuple[int, str]:
     """Its exit code, and all that it printed."""
     with (
@@ -41,7 +40,6 @@ def run_program(
         ) as process,
     ):
         try:
-            meanwhile()
             code = process.wait(timeout)
         finally:
             process.kill()

@@ -1,7 +1,14 @@
-"""Messages between the two processes: a line of JSON, then the raw bytes of its arrays."""
+"""Messages between two processes: a line of JSON through a pipe, and arrays.
+
+On Linux the arrays lie in shared memory, which spares two copies. Elsewhere they follow the line.
+"""
 
 import io
+import itertools
 import json
+import math
+import mmap
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,28 +16,70 @@ import numpy as np
 
 from .._ncnn.graph import Array
 
+_ALIGNMENT = 64
+
 
 class Message(NamedTuple):
     fields: dict[str, Any]
     arrays: Sequence[Array] = ()
 
 
-def send(pipe: io.BufferedIOBase, message: Message) -> None:
-    layouts = [(array.dtype.str, array.shape) for array in message.arrays]
-    pipe.write(json.dumps([message.fields, layouts]).encode() + b"\n")
-    for array in message.arrays:
-        pipe.write(np.ravel(array).view(np.uint8).data)
-    pipe.flush()
+def new_shared_memory() -> int | None:
+    """A file descriptor for both ends of one `Wire`, where the system has such a thing."""
+    try:
+        return os.memfd_create("quant-ncnn")
+    except (AttributeError, OSError):
+        return None
 
 
-def receive(pipe: io.BufferedIOBase) -> Message:
-    """Raises EOFError when the other process is gone."""
-    line = pipe.readline()
-    if not line.endswith(b"\n"):
-        raise EOFError
-    fields, layouts = json.loads(line)
-    arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
-    for array in arrays:
-        if pipe.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+class Wire:
+    """One direction. What `receive` gives is valid only until the other end sends again."""
+
+    def __init__(self, pipe: io.BufferedIOBase, shared: int | None) -> None:
+        self._pipe, self._shared = pipe, shared
+        self._memory: mmap.mmap | bytes = b""
+
+    def close(self) -> None:
+        if self._shared is not None:
+            os.close(self._shared)
+        self._pipe.close()
+
+    def send(self, message: Message) -> None:
+        layouts = [(array.dtype.str, array.shape) for array in message.arrays]
+        places = self._places(layouts)
+        for place, array in zip(places, message.arrays, strict=False):
+            np.copyto(place, array)
+        self._pipe.write(json.dumps([message.fields, layouts, bool(places)]).encode() + b"\n")
+        for array in () if places else message.arrays:
+            self._pipe.write(np.ravel(array).view(np.uint8).data)
+        self._pipe.flush()
+
+    def receive(self) -> Message:
+        """Raises EOFError when the other process is gone."""
+        line = self._pipe.readline()
+        if not line.endswith(b"\n"):
             raise EOFError
-    return Message(fields, arrays)
+        fields, layouts, is_shared = json.loads(line)
+        if is_shared:
+            return Message(fields, self._places(layouts))
+        arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
+        for array in arrays:
+            if self._pipe.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+                raise EOFError
+        return Message(fields, arrays)
+
+    def _places(self, layouts: Sequence[tuple[str, Sequence[int]]]) -> list[Array]:
+        """For such arrays in the shared memory, which only grows. Empty without any."""
+        sizes = [np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in layouts]
+        *starts, end = itertools.accumulate((x + -x % _ALIGNMENT for x in sizes), initial=0)
+        if self._shared is None or not end:
+            return []
+        if end > len(self._memory):
+            if end > os.fstat(self._shared).st_size:
+                try:
+                    os.ftruncate(self._shared, end)
+                except OSError:  # A limit on the size of files applies to it.
+                    return []
+            self._memory = mmap.mmap(self._shared, end)
+        pairs = zip(layouts, starts, strict=True)
+        return [np.ndarray(shape, dtype, self._memory, start) for (dtype, shape), start in pairs]

@@ -1,6 +1,8 @@
 """The child process. Every array to or from ncnn has the batch as its first axis."""
 
 import ctypes
+import importlib
+import json
 import os
 import statistics
 import sys
@@ -9,10 +11,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import ncnn
-import numpy as np
 
 from .._ncnn.graph import Array
-from .wire import Message, receive, send
+from .wire import Message, Wire
 
 _LEAST_ROUNDS = 3
 _TIMING_SECONDS = 2.0
@@ -23,6 +24,7 @@ class Server:
 
     def __init__(self) -> None:
         self._models: dict[int, Any] = {}
+        self._mats: list[Any] = []  # They own the memory of the last reply.
 
     def missing_types(self, _: Sequence[Array], types: list[str]) -> Message:
         return Message({"types": [kind for kind in types if ncnn.create_layer(kind) is None]})
@@ -35,18 +37,18 @@ class Server:
         if exact:
             net.opt.use_fp16_storage = net.opt.use_fp16_packed = False
             net.opt.use_fp16_arithmetic = False
-            # It rounds more, smears one NaN over a tile, and holds the weights seven times over.
-            net.opt.use_winograd_convolution = False
         if net.load_param(param) or net.load_model(bin):
             raise RuntimeError("the files do not load")
         self._models[key] = net
         return Message({})
 
     def unload(self, _: Sequence[Array], key: int) -> Message:
+        self._mats.clear()
         del self._models[key]
         return Message({})
 
     def clear(self, _: Sequence[Array]) -> Message:
+        self._mats.clear()
         self._models.clear()
         if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
             trim(0)
@@ -56,6 +58,7 @@ class Server:
         self, arrays: Sequence[Array], key: int, inputs: list[str], outputs: list[str]
     ) -> Message:
         results = []
+        self._mats.clear()
         with self._models[key].create_extractor() as extractor:
             for blob, array in zip(inputs, arrays, strict=True):
                 if extractor.input(blob, ncnn.Mat(array, batch_index=0)):
@@ -64,9 +67,8 @@ class Server:
                 status, mat = extractor.extract(blob)
                 if status or mat.empty():
                     raise RuntimeError(f"computing the blob {blob!r} returned {status}")
-                results.append(
-                    np.array(mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None])
-                )
+                self._mats.append(mat)
+                results.append(mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None])
         return Message({}, results)
 
     def time_ncnn(
@@ -93,6 +95,10 @@ class Server:
         warm = zip(*taken[1:], strict=True)
         return Message({"seconds": [statistics.median(times) for times in warm]})
 
+    def import_onnx(self, _: Sequence[Array]) -> Message:
+        importlib.import_module("onnxruntime")
+        return Message({})
+
     def load_onnx(self, _: Sequence[Array], key: int, path: str) -> Message:
         import onnxruntime
 
@@ -111,20 +117,21 @@ class Server:
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    shared = json.loads(sys.argv[1])
+    replies = Wire(os.fdopen(os.dup(1), "wb"), shared[1])
     os.dup2(2, 1)  # What a library prints must not land among the replies.
-    requests = os.fdopen(0, "rb")
+    requests = Wire(os.fdopen(0, "rb"), shared[0])
     server = Server()
     while True:
         try:
-            fields, arrays = receive(requests)
+            fields, arrays = requests.receive()
         except EOFError:
             sys.exit()
         try:
             reply = getattr(server, fields.pop("request"))(arrays, **fields)
         except Exception as error:
             reply = Message({"error": str(error) or type(error).__name__})
-        send(replies, reply)
+        replies.send(reply)
 
 
 if __name__ == "__main__":

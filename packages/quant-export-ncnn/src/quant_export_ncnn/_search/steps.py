@@ -28,6 +28,7 @@ _TWIN = "int8_"  # Starts the names of an int8 model that shares a graph with th
 class Effort:
     """Attributes:
     samples: How many are kept for the search, within `sample_bytes`.
+    layer_samples: On how many each layer's effect is measured.
     candidates: How many ranges are tried for each input.
     runs: How often, per sample, part of the model runs to try them.
     in_turn: Whether layers are also fitted one after another, to the errors before them.
@@ -35,13 +36,14 @@ class Effort:
 
     samples: int
     sample_bytes: int
+    layer_samples: int = 4
     candidates: int = 0
     runs: int = 0
     in_turn: bool = False
 
 
 EFFORTS = {
-    "fast": Effort(64, 2**27),
+    "fast": Effort(32, 2**27, layer_samples=2),
     "default": Effort(128, 2**28, candidates=4, runs=32),
     "best": Effort(512, 2**29, candidates=6, runs=200, in_turn=True),
 }

@@ -109,9 +109,9 @@ def _faults(rows: Rows, matrices: Mapping[str, Array]) -> Iterator[str]:
 
 
 def _are_alive(matrix: Array) -> Array:
-    """ncnn2table writes inf for a filter of zeros, or one that float16 made so."""
+    """ncnn2table writes inf for a filter of zeros, or one so small that it is as good."""
     peaks: Array = np.abs(matrix).max(1)
-    return peaks > peaks.max() * np.float32(1e-6)  # type: ignore[no-any-return]
+    return peaks > peaks.max() * np.float32(1e-4)  # type: ignore[no-any-return]
 
 
 def _is_usable(scales: Array) -> Array:

@@ -1,0 +1,77 @@
+"""The other quantizers, each as its users call it. They load nothing that they would not.
+
+usage: python benchmarks/peers.py onnxruntime|ppq MODEL.onnx PHOTO_LIST OUT.onnx
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+RESIZE, CROP = 256, 224
+MEAN, STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+
+
+def load_photo(path: Path) -> NDArray[np.float32]:
+    """ImageNet's usual preprocessing, with a batch axis."""
+    with Image.open(path) as file:
+        image = file.convert("RGB")
+    width, height = (round(side * RESIZE / min(image.size)) for side in image.size)
+    left, top = (width - CROP) // 2, (height - CROP) // 2
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    pixels = np.asarray(image.crop((left, top, left + CROP, top + CROP)))
+    return ((pixels - MEAN) / STD).transpose(2, 0, 1)[None].astype(np.float32, order="C")
+
+
+def with_onnxruntime(model: str, photos: list[Path], out: str) -> None:
+    import onnx
+    from onnxruntime import quantization
+
+    name = onnx.load(model).graph.input[0].name
+    feeds = ({name: load_photo(path)} for path in photos)
+
+    class Reader:
+        def get_next(self) -> dict[str, Any] | None:
+            return next(feeds, None)
+
+    method = quantization.CalibrationMethod.Percentile
+    quantization.quantize_static(model, out, Reader(), per_channel=True, calibrate_method=method)
+
+
+def with_ppq(model: str, photos: list[Path], out: str) -> None:
+    """As mmdeploy sets it up. It ends with a table, which still has to become a model."""
+    from quant_export_ncnn._ppq import shims
+
+    shims.before_import()
+    import ppq
+    import ppq.api
+    import torch
+
+    shims.after_import()
+    setting, platform = (
+        ppq.QuantizationSettingFactory.default_setting(),
+        ppq.TargetPlatform.NCNN_INT8,
+    )
+    setting.dispatcher = "conservative"
+    samples = [torch.from_numpy(load_photo(path)) for path in photos]
+    graph = ppq.api.quantize_onnx_model(
+        model,
+        samples,
+        max(len(samples), 8),
+        samples[0].shape,
+        platform,
+        setting=setting,
+        device="cpu",
+    )
+    ppq.api.export_ppq_graph(graph, platform, out, str(Path(out).with_suffix(".table")))
+
+
+if __name__ == "__main__":
+    peers = {"onnxruntime": with_onnxruntime, "ppq": with_ppq}
+    if len(sys.argv) != 5 or sys.argv[1] not in peers:
+        sys.exit(__doc__)
+    _, peer, model, listing, out = sys.argv
+    peers[peer](model, list(map(Path, Path(listing).read_text().splitlines())), out)

@@ -1,0 +1,121 @@
+"""quant-ncnn beside ONNX Runtime's quantizer and ppq: accuracy, time and memory."""
+
+import json
+import statistics
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import psutil
+
+import peers
+import scoring
+from peak_memory import Cost, measure
+
+OURS = {
+    "`--effort fast`": ["--effort", "fast"],
+    "`--effort fast --prefer speed`": ["--effort", "fast", "--prefer", "speed"],
+    "`--effort default`": [],
+    "`--effort best`": ["--effort", "best"],
+    "`--engine ppq`": ["--engine", "ppq"],
+}
+PEERS = {"ONNX Runtime, percentile": "onnxruntime", "ppq alone, up to its table": "ppq"}
+FAST = next(iter(OURS))
+PREPROCESSING = [
+    *("--resize", str(peers.RESIZE), "--crop", str(peers.CROP)),
+    *("--mean", ",".join(map(str, peers.MEAN)), "--std", ",".join(map(str, peers.STD))),
+]
+
+
+def row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def header(*cells: str) -> None:
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def spread(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return f"{statistics.median(ordered):.2f} ({ordered[0]:.2f} to {ordered[-1]:.2f})"
+
+
+class Comparison:
+    """For one classifier of 224 x 224 photos."""
+
+    def __init__(self, title: str, model: Path, calibration: Sequence[Path], folder: Path) -> None:
+        self._title, self._model, self._photos, self._folder = title, model, calibration, folder
+        self._costs: dict[str, list[Cost]] = {}
+        self._passes: list[tuple[float, float]] = []
+
+    def _listing(self, repeats: int) -> str:
+        path = self._folder / f"{repeats}.txt"
+        path.write_text("\n".join(str(x.resolve()) for x in [*self._photos] * repeats))
+        return str(path)
+
+    def _out(self, name: str) -> Path:
+        return self._folder / str([*OURS, *PEERS].index(name))
+
+    def _run(self, name: str, repeats: int = 1) -> Cost:
+        print(f"{self._title}: {name}...", file=sys.stderr)
+        model, data, out = str(self._model), self._listing(repeats), str(self._out(name))
+        if name in PEERS:
+            return measure(
+                [sys.executable, peers.__file__, PEERS[name], model, data, f"{out}.onnx"]
+            )
+        command = [str(Path(sys.executable).with_name("quant-ncnn")), "quantize", model]
+        return measure([*command, "--data", data, "--out", out, *PREPROCESSING, *OURS[name]])
+
+    def race(self, turns: int) -> None:
+        """`fast`, the peers and the bare forward passes take turns, since machines drift."""
+        samples = [peers.load_photo(path) for path in self._photos]
+        for _ in range(turns):
+            for name in (FAST, *PEERS):
+                self._costs.setdefault(name, []).append(self._run(name))
+                if name == FAST:
+                    param, cores = self._out(FAST) / "float.param", psutil.cpu_count() or 1
+                    one, every = (scoring.in_ncnn(param, threads) for threads in (1, cores))
+                    self._passes.append(
+                        (scoring.seconds(one, samples), scoring.seconds(every, samples))
+                    )
+
+    def print_results(self, evaluation: Sequence[Path], skipped: Sequence[str]) -> None:
+        samples = [peers.load_photo(path) for path in evaluation]
+        expected = scoring.logits(scoring.in_onnxruntime(self._model), samples)
+        header(self._title, "SQNR", "Agreement", "Int8 layers", "Size", "Speed", "Time", "Memory")
+        for name in (x for x in (*OURS, *PEERS) if not set(skipped) & {*OURS.get(x, ())}):
+            costs, out = self._costs.get(name) or [self._run(name)], self._out(name)
+            cells = [""] * 5
+            if name in OURS:
+                model = scoring.in_ncnn(out / "model.param")
+                sizes = [(out / f"{x}.bin").stat().st_size for x in ("model", "float")]
+                faster = scoring.speedup(scoring.in_ncnn(out / "float.param"), model, samples[0])
+                cells[2:] = _int8_layers(out), f"{sizes[0] / sizes[1]:.3f}", f"{faster:.2f}"
+            elif PEERS[name] == "onnxruntime":
+                model = scoring.in_onnxruntime(out.with_suffix(".onnx"))
+            if PEERS.get(name) != "ppq":
+                sqnr, agreement = scoring.accuracy(expected, scoring.logits(model, samples))
+                cells[:2] = f"{sqnr:.1f} dB", f"{agreement:.1f}%"
+            seconds = statistics.median(cost.seconds for cost in costs)
+            row(name, *cells, f"{seconds:.0f} s", f"{max(x.peak_mib for x in costs):,} MiB")
+
+    def print_ratios(self) -> None:
+        fast = self._costs[FAST]
+        header(f"{self._title}, `--effort fast`", "Ratio")
+        for name in PEERS:
+            ratios = (a.seconds / b.seconds for a, b in zip(self._costs[name], fast, strict=True))
+            row(f"Times as fast as {name}", spread(ratios))
+        stages = [x.lines["Checking each layer..."] - x.lines["Calibrating..."] for x in fast]
+        for index, threads in enumerate(("one thread", "all cores")):
+            ratios = (a / b[index] for a, b in zip(stages, self._passes, strict=True))
+            row(f"Calibration, over the float passes on {threads}", spread(ratios))
+        more = self._run(FAST, repeats=10)
+        row("Ten times the photos: time", spread(more.seconds / x.seconds for x in fast))
+        row("Ten times the photos: memory", spread(more.peak_mib / x.peak_mib for x in fast))
+
+
+def _int8_layers(out: Path) -> str:
+    layers = json.loads((out / "report.json").read_text())["layers"]
+    return f"{sum(layer['precision'] == 'int8' for layer in layers)} of {len(layers)}"
