@@ -76,9 +76,7 @@ def main() -> None:
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
-    print(
-        "| Model | Input | Float | torch's int8 | Ours | Speed over torch's | State dict, of float |"
-    )
+    print("| Model | Input | Float | torch's int8 | Ours | Speed over torch's | Size, of float |")
     print("|---" * 7 + "|")
     for name, model, inputs, peer in cases():
         model, inputs = model.eval().to(arguments.device), [x.to(arguments.device) for x in inputs]

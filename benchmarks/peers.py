@@ -23,7 +23,7 @@ def load_photo(path: Path) -> NDArray[np.float32]:
     left, top = (width - CROP) // 2, (height - CROP) // 2
     image = image.resize((width, height), Image.Resampling.BILINEAR)
     pixels = np.asarray(image.crop((left, top, left + CROP, top + CROP)))
-    return ((pixels - MEAN) / STD).transpose(2, 0, 1)[None].astype(np.float32, order="C")
+    return np.ascontiguousarray(((pixels - MEAN) / STD).transpose(2, 0, 1)[None], np.float32)
 
 
 def with_onnxruntime(model: str, photos: list[Path], out: str) -> None:

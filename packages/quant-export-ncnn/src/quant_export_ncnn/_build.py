@@ -29,6 +29,7 @@ from ._onnx.source import Source
 from ._ppq.engine import MOST_SAMPLES, plan_by_ppq
 from ._report import Report, ScalesFrom, Verification
 from ._runtime.client import Net, Runtime
+from ._runtime.memory import give_back_memory
 from ._search.bench import Outputs
 from ._search.steps import EFFORTS
 from ._table.read import read_table
@@ -108,6 +109,7 @@ class Build:
         kept = self._survey.kept
         if self._scales_from != "native":  # They are only measured on.
             kept = kept[: EFFORTS["default"].samples]
+        give_back_memory()
         choice = Choice(model, self.conversion.net, plain, kept, events)
         if self._scales_from == "native":
             choice.search(wishes)
@@ -128,6 +130,7 @@ class Build:
         samples = (held or judged[1]) if judged else choice.set_aside
         data = judged[0] if judged else self._samples.data
         events.stage("Verifying in ncnn", len(samples) if isinstance(samples, list) else data.total)
+        give_back_memory()
         scores = self._verify(shipped, samples)
         verification = Verification(
             data=data.title,

@@ -82,15 +82,16 @@ class Choice:
             if finding.miscomputed:
                 plan.keep_float(name, "ncnn's int8 kernel gave a wrong result for it on this CPU")
 
+        self._runtime.trim()
         profiler = Profiler(model, self._net, samples)
         profiler.alone(int8, plan.names)
-        profiler.time(int8, plan.names, _SPEED_ROUNDS if wishes.prefer == "speed" else count)
         self.profiles = profiler.layers
         for layer in on_trial:
             if not (figure := self.profiles[layer.name].effect_db) >= _LEAST_DYNAMIC_DB:
                 why = f"ncnn's int8 form of it alone would take the output to {figure:.0f} dB"
                 plan.keep_float(layer.name, why)
         if wishes.prefer == "speed":
+            profiler.time(int8, plan.names, _SPEED_ROUNDS)
             self._keep_fastest(samples[0])
         if wishes.budget.goals:
             events.stage("Meeting the budget")
@@ -101,6 +102,8 @@ class Choice:
             int8 = self._unfused()
         with int8:
             profiler.together(int8)
+            if wishes.prefer != "speed":
+                profiler.time(int8, self.plan.names, count)
         return profiler
 
     def _unfused(self) -> Net:

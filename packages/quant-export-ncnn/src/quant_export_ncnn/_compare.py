@@ -86,9 +86,9 @@ def _measure(
     profiler = Profiler(model, original.net, survey.kept[:_LAYER_SAMPLES])
     int8 = model.load_variant(runtime, model.graph.with_replaced(replacements), "their layers")
     profiler.alone(int8, replacements)
-    profiler.time(int8, replacements, _LAYER_SAMPLES)
     if len(replacements) == len(model.origins) - len(plan.float_reasons):
         profiler.together(int8)
+    profiler.time(int8, replacements, _LAYER_SAMPLES)
     names = [port.blob for port in model.outputs]
     shapes = {blob: score.shape for blob, score in scores.items()}
     report = _reporting.new_report(

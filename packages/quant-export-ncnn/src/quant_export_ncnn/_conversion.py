@@ -29,6 +29,7 @@ class Truth:
     title: str
     outputs: Sequence[str]
     run: Callable[[Sample], Sequence[Array]]
+    unload: Callable[[], None]
     blame: str
     advice: str
 
@@ -59,7 +60,7 @@ class Conversion:
         self.worst_sqnr_db = math.inf
         self.output_shapes: dict[str, Shape] = {}
         self._sizes: set[object] = set()
-        self._check(samples)
+        self._check(samples, last=True)
 
     def checking(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Check each new size, since ncnn does not refuse one that the model cannot take."""
@@ -77,8 +78,11 @@ class Conversion:
         self.truth = replace(self.truth, blame=blame, advice=advice)
         self._check(samples[:CHECKED_SAMPLES])
 
-    def _check(self, samples: Sequence[Sample]) -> None:
+    def _check(self, samples: Sequence[Sample], last: bool = False) -> None:
+        """If these are likely the `last`, the truth makes room for the float model."""
         model, wanted = self.model, [self.truth.run(sample) for sample in samples]
+        if last:
+            self.truth.unload()
         runs = self.net.runtime.map(lambda x: model.trace(self.net, x, model.output_blobs), samples)
         for results in zip(samples, wanted, list(runs), strict=True):
             self._compare(*results)

@@ -144,11 +144,12 @@ def convert_ncnn(
     runtime: Runtime, source: NcnnSource, samples: Sequence[Sample], param: Path
 ) -> Conversion:
     """Write `param` and its .bin, with the rewrites that int8 needs, checked on `samples`."""
-    given = source.model
+    given, original = source.model, Original(runtime, source)
     truth = Truth(
         title="the given model",
         outputs=[port.blob for port in given.outputs],
-        run=Original(runtime, source).run,
+        run=original.run,
+        unload=original.net.unload,
         blame=f"We read {source.path} otherwise than ncnn does",
         advice="Check that each fractional param has a decimal point.",
     )

@@ -30,6 +30,7 @@ def convert_onnx(
         title="ONNX Runtime",
         outputs=signature.outputs,
         run=reference.run,
+        unload=reference.unload,
         blame=f"pnnx converted {source.path} wrongly",
         advice="Simplify the model (onnxslim), or export it without its post-processing.",
     )

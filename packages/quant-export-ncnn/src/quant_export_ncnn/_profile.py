@@ -102,6 +102,7 @@ class Profiler:
         """Each layer alone, in float and, for those `names`, in `int8`."""
         inputs = [blob for layer in self._weighted for blob in layer.inputs]
         blobs = self._model.trace(self._net, self._samples[0], inputs)
+        self._net.unload()  # To make room for the one that is timed.
         for layer, profile in zip(self._weighted, self.layers.values(), strict=True):
             nets = [self._timed, int8][: 1 + (layer.name in names)]
             feed = {blob: blobs[blob] for blob in layer.inputs}

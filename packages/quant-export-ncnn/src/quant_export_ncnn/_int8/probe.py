@@ -31,11 +31,6 @@ class Finding:
     kernel: Meter = field(default_factory=Meter)
     asked: Meter = field(default_factory=Meter)
 
-    def absorb(self, other: "Finding") -> None:
-        self.modelled.absorb(other.modelled)
-        self.kernel.absorb(other.kernel)
-        self.asked.absorb(other.asked)
-
     @property
     def miscomputed(self) -> bool:
         """Whether ncnn's kernel adds an error greater than quantization itself."""
@@ -60,11 +55,15 @@ def probe(
     simulation = model.load_variant(float_net.runtime, graph, "the simulated model", exact=True)
     wanted = [blob for x in layers for blob in (*x.inputs, *x.outputs)]
 
-    def check(layer: Layer, blobs: Mapping[str, Array], sample: Sample) -> Finding:
+    def check(layer: Layer, blobs: Mapping[str, Array], sample: Sample) -> None:
         def run(net: Net, x: Array) -> Array:
             return model.run_alone(net, layer, {layer.inputs[0]: x}, sample)[0]
 
-        given, exact, finding = blobs[layer.inputs[0]], blobs[layer.outputs[0]], Finding()
+        given, exact, finding = (
+            blobs[layer.inputs[0]],
+            blobs[layer.outputs[0]],
+            findings[layer.name],
+        )
         # Rounded beforehand, so that both versions see the same integers.
         on_grid = plan.int8[layer.name].grid.rounded(given)
         actual, expected = run(int8_net, on_grid), run(simulation, on_grid)
@@ -74,16 +73,12 @@ def probe(
         finding.kernel.add(expected, actual)
         if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
             finding.asked.add(run(float_net, x), actual)
-        return finding
 
-    def check_all(sample: Sample) -> list[Finding]:
-        blobs = model.trace(float_net, sample, wanted)
-        return [check(layer, blobs, sample) for layer in layers]
-
-    with simulation, one_torch_thread():
-        for found in float_net.runtime.map(check_all, samples):
-            for total, finding in zip(findings.values(), found, strict=True):
-                total.absorb(finding)
+    with simulation, one_torch_thread():  # In one child, which then holds three models.
+        for sample in samples:
+            blobs = model.trace(float_net, sample, wanted)
+            for layer in layers:
+                check(layer, blobs, sample)
     return findings
 
 

@@ -23,6 +23,9 @@ class Reference:
                 f"{source.restore_names(str(error))} Export a valid model of standard ONNX ops."
             ) from None
 
+    def unload(self) -> None:
+        self._session.unload()
+
     def accepts(self, sample: Sample) -> bool:
         try:
             self._session.run(self._source.feed(sample), sample.name)

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from .._ncnn.graph import Array
 from .child import Child
+from .memory import give_back_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -78,6 +79,12 @@ class Runtime:
             elif child.loaded:
                 child.ask("ncnn", "freeing the models", "clear")
                 child.loaded.clear()
+
+    def trim(self) -> None:
+        """Give back what this process and its children have freed."""
+        give_back_memory()
+        for child in self._children.values():
+            child.ask("ncnn", "freeing memory", "trim")
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         """On all cores, but in order, so that no sum depends on their number."""

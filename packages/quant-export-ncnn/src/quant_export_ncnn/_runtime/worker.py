@@ -1,6 +1,5 @@
 """The child process. Every array to or from ncnn has the batch as its first axis."""
 
-import ctypes
 import importlib
 import json
 import os
@@ -13,6 +12,7 @@ from typing import Any
 import ncnn
 
 from .._ncnn.graph import Array
+from .memory import give_back_memory
 from .wire import Message, Wire
 
 _LEAST_ROUNDS = 3
@@ -50,8 +50,11 @@ class Server:
     def clear(self, _: Sequence[Array]) -> Message:
         self._mats.clear()
         self._models.clear()
-        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
+        give_back_memory()
+        return Message({})
+
+    def trim(self, _: Sequence[Array]) -> Message:
+        give_back_memory()
         return Message({})
 
     def run_ncnn(

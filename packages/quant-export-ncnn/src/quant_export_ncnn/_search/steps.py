@@ -87,6 +87,7 @@ class Search:
         self._reshape("the photos' own levels", self._reaches, pixels=True)
         self._try_free_shapings()
 
+        found = first
         if not keep_ranges:
             bench.events.stage("Searching ranges against the output")
             runs = effort.runs * (len(bench.fitting) + len(bench.judged))
@@ -96,6 +97,8 @@ class Search:
 
         bench.events.stage("Equalizing and correcting")
         self._reshape("equalized channels", self._reaches, dense=True)
+        if self._reaches != found and not keep_ranges:  # Wide ranges gain the most from that.
+            self._reshape("searched ranges with equalized channels", found, dense=True)
         self._correct_biases()
         for refit in (False, True)[: 2 * effort.in_turn]:
             bench.events.stage("Fitting the layers in turn", len(self._layers))
