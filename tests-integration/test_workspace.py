@@ -67,7 +67,7 @@ def test_no_documented_command_asks_an_index_for_our_names():
     ]
     assert len(installs) >= 4
     assert [
-        line for line in installs if re.search(r"(?<!/)quant[-_](?![\w-]+ @ git\+)", line)
+        line for line in installs if re.search(r"(?<!/)quant[-_](?![\w,\[\]-]+ @ git\+)", line)
     ] == []
 
 

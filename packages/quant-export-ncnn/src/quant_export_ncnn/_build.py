@@ -122,6 +122,7 @@ class Build:
         if adoption and isinstance(source, Source) and source.requests:
             adoption.plan = choice.plan
             adoption.account_for(model, source.requests, self._job.exact, events.warn)
+        self._runtime.trim()
         param = write_graph(lower(model.graph, choice.plan), self.folder / "model.param")
         shipped = self._runtime.load_ncnn(param, "the int8 model")  # As users will load it.
         table = make_table(model.graph, choice.plan, plain)
@@ -130,7 +131,6 @@ class Build:
         samples = (held or judged[1]) if judged else choice.set_aside
         data = judged[0] if judged else self._samples.data
         events.stage("Verifying in ncnn", len(samples) if isinstance(samples, list) else data.total)
-        give_back_memory()
         scores = self._verify(shipped, samples)
         verification = Verification(
             data=data.title,
