@@ -103,6 +103,7 @@ class Profiler:
         inputs = [blob for layer in self._weighted for blob in layer.inputs]
         blobs = self._model.trace(self._net, self._samples[0], inputs)
         self._net.unload()  # To make room for the one that is timed.
+        self._runtime.trim(spare_first=True)
         for layer, profile in zip(self._weighted, self.layers.values(), strict=True):
             nets = [self._timed, int8][: 1 + (layer.name in names)]
             feed = {blob: blobs[blob] for blob in layer.inputs}

@@ -80,10 +80,10 @@ class Runtime:
                 child.ask("ncnn", "freeing the models", "clear")
                 child.loaded.clear()
 
-    def trim(self) -> None:
-        """Give back what this process and its children have freed."""
+    def trim(self, spare_first: bool = False) -> None:
+        """Give back what this process and its children have freed. Taking it again is slow."""
         give_back_memory()
-        for child in self._children.values():
+        for child in list(self._children.values())[spare_first:]:
             child.ask("ncnn", "freeing memory", "trim")
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
