@@ -4,6 +4,7 @@ A value's key is the leading bits of its float32 form, so bins never move. Only 
 to the greatest magnitude are stored, and the first of them also takes everything smaller.
 """
 
+import functools
 import math
 from typing import Literal, get_args
 
@@ -23,7 +24,7 @@ _MANTISSA_BITS = 9  # A step of a symmetric 8-bit grid then spans at least four 
 _DROPPED_BITS = 23 - _MANTISSA_BITS
 _KEYS_PER_SIGN = 1 << (8 + _MANTISSA_BITS)
 _BINS = 24 << _MANTISSA_BITS  # 24 octaves: magnitudes down to 6e-8 of the greatest.
-_CHUNK = 1 << 18  # Keeps the keys in a CPU's cache.
+_CHUNK = 1 << 21  # Keeps the keys in a CPU's cache, yet is far longer than their counts.
 _DEVICE_CHUNK = 1 << 26  # Only bounds the scratch memory.
 
 
@@ -152,13 +153,18 @@ class HistogramObserverKL(HistogramObserver):
 
 
 def _count_keys(x: Tensor) -> Tensor:
-    """int64 ``[2, keys]``. Unlike `bincount`, `index_add_` does not wait for a device."""
-    counts = torch.zeros(2 * _KEYS_PER_SIGN, dtype=torch.int64, device=x.device)
-    one = counts.new_ones(1)
-    for chunk in torch.split(in_memory_order(x), _CHUNK if readable(x) else _DEVICE_CHUNK):
-        keys = (chunk.float().view(torch.int32) >> _DROPPED_BITS).bitwise_and_(len(counts) - 1)
-        counts.index_add_(0, keys, one.expand(len(keys)))
-    return counts.view(2, -1)
+    """int64 ``[2, keys]``."""
+    chunks = torch.split(in_memory_order(x), _CHUNK if readable(x) else _DEVICE_CHUNK)
+    return functools.reduce(Tensor.add_, map(_count_chunk, chunks)).view(2, -1)
+
+
+def _count_chunk(values: Tensor) -> Tensor:
+    size = 2 * _KEYS_PER_SIGN
+    keys = (values.float().view(torch.int32) >> _DROPPED_BITS).bitwise_and_(size - 1)
+    if readable(values):  # It is faster, but would wait for a device.
+        return torch.bincount(keys, minlength=size)
+    counts = keys.new_zeros(size, dtype=torch.int64)
+    return counts.index_add_(0, keys, counts.new_ones(1).expand(len(keys)))
 
 
 def _key(magnitude: float) -> int:
