@@ -1,5 +1,6 @@
 """Effort, budgets, and the layers that find their own scales."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -182,15 +183,24 @@ def test_bad_wishes_are_refused(options, message, path, samples, out):
         quantize(uneven(path), samples, out, **options)
 
 
-@pytest.mark.filterwarnings("ignore::quant_export_ncnn.QuantizeWarning")
-@pytest.mark.parametrize(("whole", "expected"), [([2, 1, 3], ["body"]), ([1, 2, 3], [])])
+@pytest.mark.parametrize(
+    ("whole", "expected"),
+    [
+        ([2, 1, 3], ["body"]),
+        ([1, 2, 3], []),
+        ([1.01, 1, 3], []),
+        ([1, 1, 1.01], ["stem", "body", "head"]),
+    ],
+)
 def test_prefer_speed_goes_by_the_times(whole, expected, classifier, samples, out, monkeypatch):
     def time(self, nets, feed, outputs, rounds=0):
         is_body = next(iter(feed.values())).shape[1] == 8
         return whole if len(nets) == 3 else [2, 3 if is_body else 1]
 
     monkeypatch.setattr("quant_export_ncnn._runtime.client.Runtime.time", time)
-    assert floats(quantize(classifier, samples, out, effort="fast", prefer="speed")) == expected
+    with warnings.catch_warnings(action="ignore"):  # That no layer became int8.
+        report = quantize(classifier, samples, out, effort="fast", prefer="speed")
+    assert floats(report) == expected
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU", "RNN"])

@@ -23,7 +23,9 @@ _PROBE_SAMPLES = 4
 _BUDGET_LAYER_SAMPLES = 12  # A budget ranks the layers, and so needs steadier figures.
 _LEAST_DYNAMIC_DB = 30.0
 _SPEED_ROUNDS = 20
-_NEAR_TIE = 0.97  # A smaller lead over float could be noise.
+# By these the times of all, the faster and none of the layers in int8 are weighed. A smaller lead
+# could be noise, and should cost neither size nor the promise to be no slower than float.
+_HANDICAPS = (1.03, 1.05, 1.0)
 
 
 class Choice:
@@ -121,6 +123,6 @@ class Choice:
             for index, x in enumerate(plans)
         ]
         seconds = self._runtime.time(nets, model.feed(sample), model.output_blobs, _SPEED_ROUNDS)
-        seconds[-1] *= _NEAR_TIE
-        self.plan = plans[seconds.index(min(seconds))]
+        weighed = [x * handicap for x, handicap in zip(seconds, _HANDICAPS, strict=True)]
+        self.plan = plans[weighed.index(min(weighed))]
         self._runtime.clear()
