@@ -23,7 +23,8 @@ nox.options.default_venv_backend = "none"  # One environment, uv's, so that torc
 
 
 def uv_run(session: nox.Session, *command: str) -> None:
-    session.run("uv", "run", "--compile-bytecode", *command, env={"VIRTUAL_ENV": None})
+    # nox would merge the two streams, and progress would end up among a benchmark's tables.
+    session.run("uv", "run", "--compile-bytecode", *command, env={"VIRTUAL_ENV": None}, stderr=None)
 
 
 def pytest(session: nox.Session, folder: str, marked: str = "not long") -> None:
