@@ -51,6 +51,12 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "onnx", "ncnn", "numpy"}
 
 
+def test_the_conversion_need_not_wait_for_torch():
+    script = "import sys, quant_export_ncnn._pipeline, quant_export_ncnn._from_onnx; "
+    script += "sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
 def test_quantize_then_run(command, tmp_path, out):
     model = make_classifier(tmp_path / "m.onnx", names=("[red]stem\x1b[2J", "body", "head"))
     photos = photo_folder(tmp_path / "photos")

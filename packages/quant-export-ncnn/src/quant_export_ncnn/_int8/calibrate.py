@@ -35,6 +35,10 @@ class _Watch:
         self._lock = threading.Lock()
         self._waiting: list[Array] = []
 
+    @property
+    def is_busy(self) -> bool:
+        return self._lock.locked()
+
     def add(self, values: Array) -> None:
         """Small blobs wait for more, since a call costs as much as 100,000 values do."""
         with self._lock:
@@ -75,16 +79,17 @@ def calibrate(
     wanted = model.graph.in_order([*watches, *model.output_blobs])
 
     def record(blobs: Feed) -> str | None:
-        """Up to the first blob that is not finite, which it returns."""
-        for blob, values in blobs.items():
+        """Returns the first blob that is not finite."""
+        bad = {x for x in blobs if x not in watches and not np.isfinite(blobs[x]).all()}
+        left = [blob for blob in blobs if blob in watches]
+        while left:
+            # Threads that kept to one order would queue behind each other.
+            left.remove(blob := next((x for x in left if not watches[x].is_busy), left[0]))
             try:
-                if blob in watches:
-                    watches[blob].add(values)
-                elif not np.isfinite(values).all():
-                    return blob
+                watches[blob].add(blobs[blob])
             except NonFiniteError:
-                return blob
-        return None
+                bad.add(blob)
+        return next((blob for blob in blobs if blob in bad), None)
 
     def observe(sample: Sample) -> None:
         with net.lending(model.feed(sample), wanted, sample.name) as blobs:

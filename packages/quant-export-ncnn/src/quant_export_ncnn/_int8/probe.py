@@ -11,7 +11,8 @@ from .._meter import Meter, one_torch_thread
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 from .._onnx.rounding import Rounding
-from .._runtime.client import Net
+from .._runtime.client import Net, Runtime
+from .._runtime.memory import give_back_memory
 from .plan import Int8Layer, Plan
 
 _ROUNDING_DB = 40  # Float rounding stays far above this, approximate reciprocals included.
@@ -22,19 +23,14 @@ class Finding:
     """One layer's results.
 
     Attributes:
-        modelled: What int8 arithmetic should give, against its float output.
         kernel: Its int8 output against what int8 arithmetic should give.
         asked: Its int8 output against what a Q/DQ model computes from the same input.
+        miscomputed: Whether ncnn's kernel adds an error greater than quantization itself.
     """
 
-    modelled: Meter = field(default_factory=Meter)
     kernel: Meter = field(default_factory=Meter)
     asked: Meter = field(default_factory=Meter)
-
-    @property
-    def miscomputed(self) -> bool:
-        """Whether ncnn's kernel adds an error greater than quantization itself."""
-        return self.kernel.db < _ROUNDING_DB and not self.kernel.noise <= self.modelled.noise
+    miscomputed: bool = False
 
 
 def probe(
@@ -50,36 +46,51 @@ def probe(
     if not layers:
         return findings
     float_net, int8_net = nets
-    rounded = {x.name: [_with_rounded_weights(x, plan.int8[x.name])] for x in layers}
-    graph = model.graph.with_replaced(rounded)
-    simulation = model.load_variant(float_net.runtime, graph, "the simulated model", exact=True)
-    wanted = [blob for x in layers for blob in (*x.inputs, *x.outputs)]
+    simulation = _simulation(model, plan, float_net.runtime)
+    give_back_memory()  # That of its weights, since each child is about to hold three models.
 
-    def check(layer: Layer, blobs: Mapping[str, Array], sample: Sample) -> None:
-        def run(net: Net, x: Array) -> Array:
-            return model.run_alone(net, layer, {layer.inputs[0]: x}, sample)[0]
+    def run(net: Net, layer: Layer, given: Array, sample: Sample) -> Array:
+        return model.run_alone(net, layer, {layer.inputs[0]: given}, sample)[0]
 
-        given, exact, finding = (
-            blobs[layer.inputs[0]],
-            blobs[layer.outputs[0]],
-            findings[layer.name],
-        )
+    def check(layer: Layer, given: Array, sample: Sample) -> Finding:
         # Rounded beforehand, so that both versions see the same integers.
-        on_grid = plan.int8[layer.name].grid.rounded(given)
-        actual, expected = run(int8_net, on_grid), run(simulation, on_grid)
-        if actual.shape != exact.shape:
-            actual = np.full_like(exact, np.nan)
-        finding.modelled.add(exact, expected)
+        on_grid, finding = plan.int8[layer.name].grid.rounded(given), Finding()
+        actual, expected = (run(net, layer, on_grid, sample) for net in (int8_net, simulation))
+        if actual.shape != expected.shape:
+            actual = np.full_like(expected, np.nan)
         finding.kernel.add(expected, actual)
         if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
-            finding.asked.add(run(float_net, x), actual)
+            finding.asked.add(run(float_net, layer, x, sample), actual)
+        return finding
 
-    with simulation, one_torch_thread():  # In one child, which then holds three models.
+    def check_all(sample: Sample) -> list[Finding]:
+        blobs = model.trace(float_net, sample, (x.inputs[0] for x in layers))
+        return [check(x, blobs[x.inputs[0]], sample) for x in layers]
+
+    def quantization_noise(layer: Layer) -> float:
+        meter, grid = Meter(), plan.int8[layer.name].grid
         for sample in samples:
-            blobs = model.trace(float_net, sample, wanted)
-            for layer in layers:
-                check(layer, blobs, sample)
+            blobs = model.trace(float_net, sample, [*layer.inputs, *layer.outputs])
+            expected = run(simulation, layer, grid.rounded(blobs[layer.inputs[0]]), sample)
+            meter.add(blobs[layer.outputs[0]], expected)
+        return meter.noise
+
+    with simulation, one_torch_thread():
+        for found in float_net.runtime.map(check_all, samples):
+            for total, finding in zip(findings.values(), found, strict=True):
+                total.kernel.absorb(finding.kernel)
+                total.asked.absorb(finding.asked)
+        for layer, total in zip(layers, findings.values(), strict=True):
+            if total.kernel.db < _ROUNDING_DB:
+                total.miscomputed = not total.kernel.noise <= quantization_noise(layer)
     return findings
+
+
+def _simulation(model: FloatModel, plan: Plan, runtime: Runtime) -> Net:
+    layers = (x for x in model.graph if x.name in plan.int8)
+    rounded = {x.name: [_with_rounded_weights(x, plan.int8[x.name])] for x in layers}
+    graph = model.graph.with_replaced(rounded)
+    return model.load_variant(runtime, graph, "the simulated model", exact=True)
 
 
 def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) -> Array | None:

@@ -37,6 +37,8 @@ class Server:
         if exact:
             net.opt.use_fp16_storage = net.opt.use_fp16_packed = False
             net.opt.use_fp16_arithmetic = False
+            # Winograd's larger tiles round more, and take twice the memory for little speed.
+            net.opt.use_winograd43_convolution = net.opt.use_winograd63_convolution = False
         if net.load_param(param) or net.load_model(bin):
             raise RuntimeError("the files do not load")
         self._models[key] = net
