@@ -18,6 +18,7 @@ from quant_export_ncnn._int8.plan import Plan, round_filters
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._search.moments import patches
+from quant_export_ncnn._search.sites import Shaping, Site
 from toys import Toy, noise
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
@@ -72,6 +73,14 @@ def test_any_order_gives_the_same_bytes_and_vulkan_gets_no_pad_values(path, tmp_
     assert toys.contents(tmp_path / "a") == toys.contents(tmp_path / "b")
     pads = [{x.get("18") for _, x in toys.param_lines(tmp_path / n / "model.param")} for n in "av"]
     assert pads == [{None, "1.27000000e+02"}, {None}]
+
+
+def test_an_input_that_is_never_negative_gets_every_step_whatever_its_range():
+    layer = Layer("InnerProduct", "fc", ["x"], ["y"], {0: 1, 2: 2}, {"weight": np.ones(2)})
+    site = Site("x", [layer])
+    site.observe(np.array([[0, 1]], np.float32))
+    grids = [site.grid(reach, Shaping(shift=True)) for reach in np.geomspace(1, 9, 999).tolist()]
+    assert {grid.zero for grid in grids} == {127}
 
 
 def test_a_rare_large_value_that_carries_the_signal_is_not_clipped(path, tmp_path):

@@ -85,7 +85,7 @@ class Site:
         zero = 0
         if shaping.shift and (shaping.pad_values or not any(map(w.is_padded, self.layers))):
             other = min(reach, _MARGIN * float(most[int(not flip)].max()))
-            zero = int(qmax * (reach - other) / (reach + other))
+            zero = int((reach - other) / (reach + other) * qmax)  # Dividing first keeps 1 exact.
             zero = zero if qmax + zero >= qmax * _LEAST_GAIN else 0
         scale = float(np.float32((qmax + zero) / reach))
         needed = np.maximum(long / (qmax + zero), short / max(qmax - zero, 0.5)) * scale
