@@ -40,6 +40,10 @@ def quantize(model, data, out, effort="fast"):
     return json.loads(measured)["peak_mib"]
 
 
+def judge(model, out):
+    return json.loads(python(SHARED / "judge.py", model, out / "model.param", out / "model.bin"))
+
+
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
@@ -64,9 +68,7 @@ def test_the_demo_prints_predictions_size_and_speed(demo):
 def test_the_independent_judge_finds_33_db_with_every_layer_int8(demo, tmp_path):
     out = tmp_path
     assert quantize(demo[0], SHARED / "photos/calibration", out, "default") < 4096
-    scores = json.loads(
-        python(SHARED / "judge.py", demo[0], out / "model.param", out / "model.bin")
-    )
+    scores = judge(demo[0], out)
     assert scores["sqnr_db"] >= 33
     assert scores["int8_share"] == 1
     assert scores["size_ratio"] <= 0.28
@@ -83,9 +85,10 @@ def test_ten_times_the_photos_need_no_more_memory_and_give_the_same_bytes(
     photos = sorted((SHARED / "photos/calibration").iterdir(), reverse=True)
     (tmp_path / "list.txt").write_text("\n".join(map(str, photos * 10)))
     out, peak = on_100_photos
-    assert peak < 1536 + 400 * (len(os.sched_getaffinity(0)) - 2)  # Each core holds the model.
+    ceiling = 1536 + 400 * (len(os.sched_getaffinity(0)) - 2)  # Each core holds the model.
+    assert peak < ceiling
     # Keeping the 900 further samples would take 517 MiB. Runs differ by a few dozen.
-    assert quantize(demo[0], tmp_path / "list.txt", tmp_path) < peak + 150
+    assert quantize(demo[0], tmp_path / "list.txt", tmp_path) < min(peak + 150, ceiling)
     for name in ("model.param", "model.bin", "model.table", "float.param", "float.bin"):
         assert (tmp_path / name).read_bytes() == (out / name).read_bytes()
 
@@ -99,7 +102,7 @@ def test_ppq_gives_18_db_and_its_table_the_same_model(demo, tmp_path):
     subprocess.run([*command, first, *data, "--engine", "ppq"], check=True)
     subprocess.run([*command, again, "--table", first / "model.table"], check=True)
     files = [first / "model.param", first / "model.bin"]
-    scores = json.loads(python(SHARED / "judge.py", demo[0], *files))
+    scores = judge(demo[0], first)
     assert scores["sqnr_db"] >= 18
     assert scores["int8_share"] == 1
     assert [(again / file.name).read_bytes() for file in files] == [x.read_bytes() for x in files]
