@@ -97,7 +97,7 @@ class Search:
 
         bench.events.stage("Equalizing and correcting")
         self._reshape("equalized channels", self._reaches, dense=True)
-        if self._reaches != found and not keep_ranges:  # Wide ranges gain the most from that.
+        if self._reaches != found:  # Wide ranges gain the most from that.
             self._reshape("searched ranges with equalized channels", found, dense=True)
         self._correct_biases()
         for refit in (False, True)[: 2 * effort.in_turn]:
