@@ -1,0 +1,115 @@
+"""What users stored with a release still opens, and what they wrote against it still runs."""
+
+import functools
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import quant_dbr
+import stored
+from quant_calib_runner import calibrate, compute_amax, disable_calibration, load_stats
+from quant_export_ncnn import quantize, run
+from quant_export_ncnn._commands import app
+
+RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
+X = stored.batches()[0]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+def assert_result(release, name, actual):
+    expected = np.load(release / "results.npz")[name]
+    # Another CPU adds floats in another order, and a flipped rounding is a step in 127.
+    tolerance = np.abs(expected).max() / 500
+    np.testing.assert_allclose(torch.as_tensor(actual).detach(), expected, atol=tolerance, rtol=0)
+
+
+def test_an_output_folder_runs_with_its_preprocessing(release):
+    [outputs] = run(release / "folder", stored.photo(0))
+    assert_result(release, "folder", outputs.popitem()[1])
+
+
+def keys(value, path=""):
+    if isinstance(value, dict):
+        return {x for key, item in value.items() for x in keys(item, f"{path}.{key}")} | {path}
+    items = value if isinstance(value, list) else ()
+    return {x for item in items for x in keys(item, path)} | {path}
+
+
+def test_its_float_model_and_table_build_again_and_the_report_keeps_its_keys(release, tmp_path):
+    folder, photos = release / "folder", [stored.photo(index) for index in range(6)]
+    build = functools.partial(quantize, folder / "float.param", photos, tmp_path, mean=128, std=64)
+    assert keys(json.loads((folder / "report.json").read_text())) <= keys(build(min_sqnr=10))
+    again = build(table=folder / "model.table")
+    assert {layer["precision"] for layer in again["layers"]} == {"int8"}
+    assert again["outputs"][0]["sqnr_db"] > 30
+
+
+def test_saved_statistics_give_their_scales(release):
+    load_stats(layer := stored.calibrated_layer(), release / "statistics.safetensors")
+    compute_amax(layer)
+    disable_calibration(layer)
+    assert_result(release, "statistics", layer(X))
+
+
+def test_a_checkpoint_resumes(release, tmp_path):
+    path, seen = shutil.copy(release / "checkpoint.safetensors", tmp_path), []
+    layer = stored.calibrated_layer()
+    calibrate(layer, stored.batches(), checkpoint=path, callback=seen.append)
+    assert [progress.batches for progress in seen] == [4, 5, 6]
+    assert_result(release, "statistics", layer(X))
+
+
+def test_a_converted_model_loads(release):
+    model = quant_dbr.load(stored.Net().eval(), release / "converted.safetensors")
+    assert_result(release, "converted", model(X))
+
+
+def converted_otherwise():
+    model = stored.prepared(stored.Net(), "max")
+    calibrate(model, [3 * X])
+    return quant_dbr.convert(model)
+
+
+BLANK = {
+    "quantizer": stored.quantizer,
+    "folding_layer": stored.folding_layer,
+    "prepared": lambda: stored.prepared(stored.Net(), "max"),
+    "converted": converted_otherwise,
+}
+
+
+@pytest.mark.parametrize("name", BLANK)
+def test_a_state_dict_loads_strictly(release, name):
+    module = BLANK[name]().eval()
+    module.load_state_dict(torch.load(release / f"{name}.pt"))
+    assert_result(release, name, module(X))
+
+
+def test_every_call_still_binds_as_it_did(release):
+    now = stored.signatures()
+    for name, before in json.loads((release / "surface.json").read_text())["signatures"].items():
+        assert set(before) <= set(now[name]), name
+        by_position = [x for x in before if x.startswith("POSITIONAL")]
+        assert now[name][: len(by_position)] == by_position, name
+        added = set(now[name]) - set(before)
+        assert [x for x in added if "=" not in x and not x.startswith("VAR")] == [], name
+
+
+def test_every_option_still_means_what_it_did(release):
+    before, now = json.loads((release / "surface.json").read_text())["options"], stored.options(app)
+    for name, option in before.items():
+        assert set(option["choices"]) <= set(now[name]["choices"]) or not now[name]["choices"], name
+        assert now[name]["required"] <= option["required"], name
+        for key in ("default", "flag", "multiple"):
+            assert now[name][key] == option[key], name
+    commands = {name.split()[0] for name in before}
+    added = [name for name in now.keys() - before.keys() if name.split()[0] in commands]
+    assert [name for name in added if now[name]["required"]] == []
