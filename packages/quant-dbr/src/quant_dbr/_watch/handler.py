@@ -111,7 +111,7 @@ class Handler(nn.Module):
 def handler_of(model: nn.Module, function: str) -> Handler:
     model = unwrapped(model)
     place: Place | None = vars(model).get(PLACE)
-    if place is None or place.handler.root is not model:
+    if place is None or not isinstance(place.handler, Handler) or place.handler.root is not model:
         raise DbrError(
             f"{function}() needs the model that prepare() or convert() returned, whole; got a "
             f"{'part of one' if place else type(model).__name__ + ' that is neither'}."

@@ -8,11 +8,19 @@ from typing import NamedTuple
 
 from torch import nn
 
+import quant_qat_modules as qat
+
 from .scope import Run
 
 LAYER = "_quant_layer"  # Marks a layer that is handled whole, with its path.
 _OUTER = Run.within.__code__
 _HANDLING = Run.__torch_function__.__code__
+_QUANTIZED_FORWARDS = {
+    vars(kind)["forward"].__code__
+    for name in qat.__all__
+    for kind in getattr(getattr(qat, name), "__mro__", ())
+    if "forward" in vars(kind)
+}
 
 
 class Origin(NamedTuple):
@@ -29,7 +37,10 @@ def origin() -> Origin:
     caller, layer = None, None
     while frame is not None and frame.f_code is not _OUTER:
         home: str = frame.f_globals.get("__name__") or ""
-        if frame.f_code.co_name == "forward" and home.startswith(("torch.nn.", "quant_qat_")):
+        # Not for every `forward`, since reading a frame's locals keeps its tensors alive.
+        if frame.f_code.co_name == "forward" and (
+            home.startswith("torch.nn.") or frame.f_code in _QUANTIZED_FORWARDS
+        ):
             module = frame.f_locals.get("self")
             layer = vars(module).get(LAYER, layer) if isinstance(module, nn.Module) else layer
         is_plumbing = home.startswith("torch.") and not home.startswith("torch.nn.modules.")

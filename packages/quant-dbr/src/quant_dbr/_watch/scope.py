@@ -8,20 +8,30 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-if TYPE_CHECKING:
-    from .handler import Handler
-
 PLACE = "_quant_place"
 SITES = "quant_sites"
 _ORIGINAL = "_quant_original_class"
+
+
+class Listener(Protocol):
+    """What a run needs of the `Handler` that it shows each call to."""
+
+    only: Container[Any] | None
+
+    def handle(self, run: "Run", func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def context(self) -> AbstractContextManager[Any]: ...
+
+    def finish(self, result: Any, inputs: Any, is_output: bool) -> Any: ...
 
 
 @dataclass(eq=False)
@@ -33,7 +43,7 @@ class Place:
         eager: Whether it has sites, which the compiler must not trace past.
     """
 
-    handler: "Handler"
+    handler: Listener
     path: str
     closed: bool = False
     eager: bool = False
