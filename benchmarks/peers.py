@@ -43,7 +43,7 @@ def with_onnxruntime(model: str, photos: list[Path], out: str) -> None:
 
 def with_ppq(model: str, photos: list[Path], out: str) -> None:
     """As mmdeploy sets it up. It ends with a table, which still has to become a model."""
-    from quant_export_ncnn._ppq import shims
+    from quant_export_ncnn._scales.ppq import shims
 
     shims.before_import()
     import ppq

@@ -171,7 +171,7 @@ def record(folder, app):
 
 
 if __name__ == "__main__":
-    from quant_export_ncnn._commands import app
+    from quant_export_ncnn._cli.commands import app
 
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     record(Path(__file__).resolve().parent / sys.argv[1], app)

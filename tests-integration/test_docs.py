@@ -15,7 +15,7 @@ from torch import nn
 from quant_calib_runner import calibrate
 from quant_dbr import prepare
 from quant_export_ncnn import quantize
-from quant_export_ncnn._cli import main
+from quant_export_ncnn._cli.main import main
 from quant_observers import get_qconfig
 
 ROOT = Path(__file__).parent.parent

@@ -13,7 +13,7 @@ import quant_dbr
 import stored
 from quant_calib_runner import calibrate, compute_amax, disable_calibration, load_stats
 from quant_export_ncnn import quantize, run
-from quant_export_ncnn._commands import app
+from quant_export_ncnn._cli.commands import app
 
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
 X = stored.batches()[0]

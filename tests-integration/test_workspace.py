@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from quant_export_ncnn._commands import app
+from quant_export_ncnn._cli.commands import app
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {

@@ -1,7 +1,7 @@
 import pytest
 
 import toys
-from quant_export_ncnn._cli import main
+from quant_export_ncnn._cli.main import main
 from toys import quantize
 
 

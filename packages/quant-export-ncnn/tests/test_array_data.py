@@ -13,8 +13,8 @@ from hypothesis.extra import numpy as numpy_st
 
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._data.dataset import Dataset
-from quant_export_ncnn._data.survey import Survey
-from quant_export_ncnn._interface import Input
+from quant_export_ncnn._data.reservoir import Survey
+from quant_export_ncnn._ncnn.ports import Input
 from toys import contents, noise, quantize
 
 IMAGE = Input(name="x", shape=(1, 3, 4, 5), dtype="float32", batch_axis=0)

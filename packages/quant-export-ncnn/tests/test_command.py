@@ -39,7 +39,7 @@ def test_the_public_names():
 
 
 def test_help_imports_nothing_heavy():
-    script = "from quant_export_ncnn._cli import main; main(['quantize', '--help'])"
+    script = "from quant_export_ncnn._cli.main import main; main(['quantize', '--help'])"
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-c", script],
         capture_output=True,
@@ -52,7 +52,8 @@ def test_help_imports_nothing_heavy():
 
 
 def test_the_conversion_need_not_wait_for_torch():
-    script = "import sys, quant_export_ncnn._pipeline, quant_export_ncnn._from_onnx; "
+    script = "import sys, quant_export_ncnn._pipeline.quantize; "
+    script += "import quant_export_ncnn._frontends.onnx.frontend; "
     script += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 

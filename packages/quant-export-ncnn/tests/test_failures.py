@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 from quant_export_ncnn import QuantizeError
-from quant_export_ncnn._output import publish
 from quant_export_ncnn._runtime.child import Child
+from quant_export_ncnn._support.output import publish
 from toys import Toy, noise, quantize
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
@@ -35,7 +35,7 @@ def earlier(baseline, out):
 
 def start(model, data, out, scratch, prelude=""):
     scratch.mkdir()
-    script = f"{prelude}\nfrom quant_export_ncnn._cli import main; main()"
+    script = f"{prelude}\nfrom quant_export_ncnn._cli.main import main; main()"
     return subprocess.Popen(
         [sys.executable, "-c", script, "quantize", model, "--data", data, "--out", out],
         stderr=subprocess.PIPE,
@@ -67,7 +67,7 @@ def test_each_way_that_pnnx_can_end(
     fake = tmp_path / "pnnx"
     fake.write_text(f"#!/bin/sh\n{script}\n")
     fake.chmod(0o755)
-    monkeypatch.setattr("quant_export_ncnn._onnx.pnnx.find_executable", lambda: fake)
+    monkeypatch.setattr("quant_export_ncnn._frontends.onnx.pnnx.find_executable", lambda: fake)
     with pytest.raises(QuantizeError, match=message):
         quantize(classifier, samples, earlier)
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quant_export_ncnn import QuantizeError, run
-from quant_export_ncnn._from_ncnn import load_graph
+from quant_export_ncnn._frontends.ncnn import load_graph
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from toys import contents, in_ncnn, noise, quantize, sqnr, table_rows

@@ -8,10 +8,10 @@ from PIL import Image
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run
 from quant_export_ncnn._data.files import find_files
+from quant_export_ncnn._data.images import read_photo
 from quant_export_ncnn._data.ncnn_calls import ncnn_calls
-from quant_export_ncnn._data.photos import read_photo
 from quant_export_ncnn._data.preprocess import PhotoOptions, plan_preprocess
-from quant_export_ncnn._interface import Input
+from quant_export_ncnn._ncnn.ports import Input
 from toys import Toy, contents, photo_folder, picture, quantize, shipped_sqnr, sqnr
 
 OPTIONS = {"resize": 20, "crop": 16, "mean": (120, 110, 100), "std": (60, 50, 40)}

@@ -11,7 +11,7 @@ from onnxruntime import quantization
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning
-from quant_export_ncnn._cli import main
+from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._ncnn.substitute import substitute

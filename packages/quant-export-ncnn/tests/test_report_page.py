@@ -10,7 +10,7 @@ import pytest
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, compare, quantize
-from quant_export_ncnn._cli import main
+from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 
 
@@ -64,7 +64,7 @@ def test_the_page_says_when_and_where_int8_is_slower(classifier, samples, out, m
     def time(self, nets, feed, outputs, rounds=0):
         return [2, 9 if next(iter(feed.values())).shape[1] == 8 else 3]
 
-    monkeypatch.setattr("quant_export_ncnn._runtime.client.Runtime.time", time)
+    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Runtime.time", time)
     quantize(classifier, samples, out, effort="fast")
     assert re.search(
         r"no faster on this CPU: it slows 3 layers, most of all \w+ \(body", Page(out).text

@@ -7,7 +7,7 @@ from toys import quantize
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("client.usable_cores", 1), ("client.usable_cores", 3), ("child.new_shared_memory", None)],
+    [("engine.usable_cores", 1), ("engine.usable_cores", 3), ("child.new_shared_memory", None)],
 )
 def test_other_machines_write_the_same_bytes(
     name, value, classifier, samples, baseline, out, monkeypatch

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize
-from quant_export_ncnn._cli import main
-from quant_export_ncnn._int8.input_grid import InputGrid
+from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.plan import Plan, round_filters
+from quant_export_ncnn._int8.qparams import InputGrid
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._search.moments import patches
-from quant_export_ncnn._search.sites import Shaping, Site
+from quant_export_ncnn._search.equalize import Shaping, Site
+from quant_export_ncnn._search.hessian import patches
 from toys import Toy, noise
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
@@ -206,7 +206,7 @@ def test_prefer_speed_goes_by_the_times(whole, expected, classifier, samples, ou
         is_body = next(iter(feed.values())).shape[1] == 8
         return whole if len(nets) == 3 else [2, 3 if is_body else 1]
 
-    monkeypatch.setattr("quant_export_ncnn._runtime.client.Runtime.time", time)
+    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Runtime.time", time)
     with warnings.catch_warnings(action="ignore"):  # That no layer became int8.
         report = quantize(classifier, samples, out, effort="fast", prefer="speed")
     assert floats(report) == expected

@@ -2,7 +2,7 @@
 
 from ._api import compare, export, get_table, quantize, run
 from ._errors import QuantizeError, QuantizeWarning
-from ._report import Report
+from ._report.schema import Report
 
 __all__ = [
     "QuantizeError",

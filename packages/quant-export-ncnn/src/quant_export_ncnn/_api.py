@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._errors import QuantizeWarning, file_errors
-from ._events import Events
 from ._options import EffortName, Engine, Method, Preference, Target
-from ._report import Report
+from ._report.schema import Report
+from ._support.events import Events
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -90,8 +90,8 @@ def quantize(
         QuantizeError: With the cause and what to do about it.
     """
     from ._data.preprocess import PhotoOptions
-    from ._job import Budget, Job, Wishes
-    from ._pipeline import run_job
+    from ._pipeline.job import Budget, Job, Wishes
+    from ._pipeline.quantize import run_job
 
     job = Job(
         model=Path(model),
@@ -137,8 +137,8 @@ def compare(
 
     Each .param has its .bin beside it. The other arguments are those of `quantize`.
     """
-    from ._compare import compare_models
     from ._data.preprocess import PhotoOptions
+    from ._pipeline.compare import compare_models
 
     params = Path(float_param), Path(int8_param)
     photos = PhotoOptions(
@@ -171,9 +171,9 @@ def export(
     Raises:
         QuantizeError: Also where ncnn could not compute what the model simulates.
     """
-    from ._job import Job
-    from ._pipeline import run_job
-    from ._torch_model import write_onnx
+    from ._frontends.torch import write_onnx
+    from ._pipeline.job import Job
+    from ._pipeline.quantize import run_job
 
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder:
         path = Path(folder, "model.onnx")
@@ -221,8 +221,8 @@ def get_table(
     Returns:
         The report of a model built with these scales, up to its last layers with weights.
     """
-    from ._job import Wishes
     from ._mmdeploy.command import TableJob, write_table
+    from ._pipeline.job import Wishes
 
     job = TableJob(
         onnx=Path(onnx_path),
@@ -239,7 +239,7 @@ def get_table(
 
 
 def _run(work: Callable[[Events], Report], progress: bool) -> Report:
-    from ._terminal import ProgressDisplay
+    from ._support.terminal import ProgressDisplay
 
     events = ProgressDisplay() if progress else Events()
     try:
@@ -267,7 +267,7 @@ def run(
     Raises:
         QuantizeError: With the cause and what to do about it.
     """
-    from ._inference import infer
+    from ._pipeline.run import infer
 
     def warn(message: str) -> None:
         warnings.warn(message, QuantizeWarning, stacklevel=2)

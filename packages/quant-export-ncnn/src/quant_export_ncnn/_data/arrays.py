@@ -13,9 +13,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from .. import _limits
 from .._errors import QuantizeError, one_line
 from .._ncnn.graph import Array
+from .._support import limits
 
 
 @contextlib.contextmanager
@@ -56,7 +56,7 @@ class StoredArray:
                 f"{self.name} is truncated: it has {self.size:,} of {needed:,} bytes. "
                 "Save it again."
             )
-        if self.fortran and needed > _limits.UNSTREAMED_BYTES:
+        if self.fortran and needed > limits.UNSTREAMED_BYTES:
             raise QuantizeError(
                 f"{self.name} is in Fortran order, for which the limit is 1 GiB. "
                 "Save numpy.ascontiguousarray(array) instead."

@@ -12,13 +12,13 @@ import numpy as np
 from PIL import Image
 
 from .._errors import QuantizeError, one_line
-from .._interface import Input
 from .._ncnn.graph import Array
-from .._runtime.client import usable_cores
+from .._ncnn.ports import Input
+from .._runtime.engine import usable_cores
 from .arrays import open_arrays
 from .files import find_files, is_array_file
 from .fitting import Sample, fitted_shape, pick, require_fit, split_batch
-from .photos import read_photo, to_rgb
+from .images import read_photo, to_rgb
 from .preprocess import Preprocess
 
 Data = str | os.PathLike[str] | Image.Image | Iterable[Any]

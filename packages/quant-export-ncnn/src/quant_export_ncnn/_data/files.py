@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from .._errors import QuantizeError, one_line
-from .._text import read_text
-from . import photos
+from .._support.text import read_text
+from . import images
 
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
-_DATA_SUFFIXES = photos.SUFFIXES | ARRAY_SUFFIXES
+_DATA_SUFFIXES = images.SUFFIXES | ARRAY_SUFFIXES
 _JUNK_FOLDERS = {"__MACOSX", "@eaDir"}  # Resource forks and thumbnails, named like the photos.
 
 
@@ -27,7 +27,7 @@ def find_files(path: Path, warn: Callable[[str], None]) -> list[Path]:
         )
     if path.is_dir():
         files = _read_folder(path, warn)
-    elif path.suffix.lower() in _DATA_SUFFIXES | photos.UNREADABLE_SUFFIXES:
+    elif path.suffix.lower() in _DATA_SUFFIXES | images.UNREADABLE_SUFFIXES:
         files = [path]
     else:
         files = read_list(path, path.parent)
@@ -43,7 +43,7 @@ def find_files(path: Path, warn: Callable[[str], None]) -> list[Path]:
 def _read_folder(folder: Path, warn: Callable[[str], None]) -> list[Path]:
     found = list(_walk(folder, set()))
     files = [file for file in found if file.suffix.lower() in _DATA_SUFFIXES]
-    if unreadable := [file for file in found if file.suffix.lower() in photos.UNREADABLE_SUFFIXES]:
+    if unreadable := [file for file in found if file.suffix.lower() in images.UNREADABLE_SUFFIXES]:
         warn(
             f"Skipped {len(unreadable)} photos in formats that cannot be read, such as "
             f"{unreadable[0]}. Convert them to JPEG or PNG to use them."

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .. import _limits
 from .._errors import QuantizeError
-from .._interface import Input, format_shape
 from .._ncnn.graph import Array
+from .._ncnn.ports import Input, format_shape
+from .._support import limits
 
 T = TypeVar("T")
 
@@ -76,9 +76,9 @@ def require_fit(shape: tuple[int, ...], spec: Input, name: str) -> tuple[int, ..
             f"{format_shape(spec.shape)}. {advice}"
         )
     values = math.prod(size for axis, size in enumerate(fitted) if axis != spec.batch_axis)
-    if values > _limits.SAMPLE_VALUES:
+    if values > limits.SAMPLE_VALUES:
         raise QuantizeError(
-            f"{name} has {values:,} values a sample, and the limit is {_limits.SAMPLE_VALUES:,}. "
+            f"{name} has {values:,} values a sample, and the limit is {limits.SAMPLE_VALUES:,}. "
             "Cut it into smaller samples."
         )
     return fitted

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from .. import _limits
 from .._errors import QuantizeError, require_sizes
-from .._interface import Input, format_shape
 from .._ncnn.graph import Array
+from .._ncnn.ports import Input, format_shape
+from .._support import limits
 
 LETTERBOX_GREY = 114  # What the YOLO family is trained with.
 
@@ -71,12 +71,12 @@ class Preprocess:
     def _reshape(self, image: Image.Image, name: str) -> Image.Image:
         scaled = self._scaled(Size(*image.size))
         final = Size(self.width or scaled.width, self.height or scaled.height)
-        too_large = math.prod(final) * len(self.mean) > _limits.SAMPLE_VALUES
-        if too_large or math.prod(scaled) > _limits.PHOTO_PIXELS:
+        too_large = math.prod(final) * len(self.mean) > limits.SAMPLE_VALUES
+        if too_large or math.prod(scaled) > limits.PHOTO_PIXELS:
             width, height = final if too_large else scaled
             raise QuantizeError(
                 f"{name} would become {width} x {height} pixels, which is past the limit of "
-                f"{_limits.SAMPLE_VALUES:,} values a sample. Give a smaller --resize or --shape."
+                f"{limits.SAMPLE_VALUES:,} values a sample. Give a smaller --resize or --shape."
             )
         image = image.resize(scaled, Image.Resampling.BILINEAR)
         if self.fit == "letterbox":

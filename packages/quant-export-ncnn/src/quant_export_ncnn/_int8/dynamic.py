@@ -9,7 +9,7 @@ import torch
 from quant_observers import quantize
 
 from .._ncnn.graph import Array, Layer
-from .grids import INT8_PER_CHANNEL
+from .._ncnn.qspec import INT8_PER_CHANNEL
 
 _RECURRENT = ("LSTM", "GRU", "RNN")
 # The weights that have a row in a table, in the order of those rows.

@@ -9,7 +9,7 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer, Param
 from .._ncnn.rewrite import padding_apart
 from .flow import destinations
-from .gains import apply_gains, gain_layers
+from .fold import apply_gains, gain_layers
 from .plan import Plan
 
 _TERM = 8  # The param that makes a layer int8. Above 100, its output is int8 too.

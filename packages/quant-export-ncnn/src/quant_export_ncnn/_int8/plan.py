@@ -14,11 +14,11 @@ from quant_observers import get_qconfig, quantize
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .calibrate import only_observing
+from .._ncnn.qspec import INT8_PER_CHANNEL
+from .._scales.calibrate import only_observing
 from .flow import never_negative
-from .grids import INT8_PER_CHANNEL
 from .headroom import INT32_LIMIT, WINOGRAD_LIMIT, winograd_safe_steps, worst_sums
-from .input_grid import InputGrid
+from .qparams import InputGrid
 
 # Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
 # Winograd, which is about twice as fast on CPUs without dot-product instructions.

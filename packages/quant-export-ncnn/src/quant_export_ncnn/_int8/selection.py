@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from .._errors import QuantizeError
-from .._float_model import FloatModel
+from .._model.float_model import FloatModel
 from .._ncnn.graph import Layer
 from .._ncnn.weighted import STATIC_INT8
 from .dynamic import DYNAMIC_INT8

@@ -10,17 +10,17 @@ import onnx_ir as ir
 
 from .._data.files import find_files
 from .._errors import QuantizeError, file_errors, one_line
-from .._events import Events
-from .._from_ncnn import load_float_graph
-from .._interface import format_shape
-from .._job import Job, Wishes
+from .._frontends.ncnn import load_float_graph
+from .._frontends.onnx.source import holds_scales, load_onnx
 from .._ncnn.graph import Array
-from .._onnx.source import holds_scales, load_onnx
-from .._output import publish, require_apart, require_writable
-from .._pipeline import converted
-from .._ppq.engine import MOST_SAMPLES
-from .._report import Report
-from .._table.text import format_table
+from .._ncnn.ports import format_shape
+from .._ncnn.table import format_table
+from .._pipeline.job import Job, Wishes
+from .._pipeline.quantize import converted
+from .._report.schema import Report
+from .._scales.ppq.engine import MOST_SAMPLES
+from .._support.events import Events
+from .._support.output import publish, require_apart, require_writable
 from .config import Config, input_size, load_config
 from .graphs import cut_for_calibration, prepare_for_table
 from .keying import Scales, as_in_a_table, require_keys

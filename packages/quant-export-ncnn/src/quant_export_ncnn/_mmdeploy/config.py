@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import QuantizeError, one_line, require_sizes
-from .._extras import require_extra
+from .._support.extras import require_extra
 
 _LIBRARIES = {
     "PackInputs": "mmpretrain",

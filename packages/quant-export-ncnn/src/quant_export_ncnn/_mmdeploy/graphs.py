@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from .._frontends.onnx.origins import as_filters
 from .._ncnn.graph import Array
-from .._onnx.origins import as_filters
-from .._table.text import safe_names
+from .._ncnn.table import safe_names
 
 
 def _constant(value: ir.Value | None) -> Array | None:

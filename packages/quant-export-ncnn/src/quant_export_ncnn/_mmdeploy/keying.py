@@ -7,15 +7,15 @@ import numpy as np
 import onnx_ir as ir
 
 from .._errors import QuantizeError, listed
-from .._float_model import FloatModel
+from .._frontends.onnx.origins import find_origins, match_origins
 from .._int8.flow import never_negative
 from .._int8.plan import Plan, rescaled, with_scales
+from .._int8.table import make_table, per_group
+from .._model.float_model import FloatModel
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .._onnx.origins import find_origins, match_origins
-from .._table.read import plan_from_rows
-from .._table.text import Rows, safe_names, weight_key
-from .._table.write import make_table, per_group
+from .._ncnn.table import Rows, safe_names, weight_key
+from .._scales.table import plan_from_rows
 from .graphs import table_filters
 
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.files import find_files, read_list
-from .._data.photos import SUFFIXES
+from .._data.images import SUFFIXES
 from .._errors import QuantizeError, one_line
 from .._ncnn.graph import Array
-from .._text import read_text
+from .._support.text import read_text
 from .config import Config, datasets, kind_of
 
 

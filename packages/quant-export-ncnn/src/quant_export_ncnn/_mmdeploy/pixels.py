@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch.nn import functional
 
-from .. import _limits
 from .._ncnn.graph import Array
+from .._support import limits
 
 Size = tuple[int, int]  # Width first, as in the configs.
 INTERPOLATIONS = {
@@ -23,7 +23,7 @@ def size_of(pixels: Array) -> Size:
 
 
 def _require_sane(size: Size) -> None:
-    if min(size) < 1 or size[0] * size[1] > _limits.SAMPLE_VALUES:
+    if min(size) < 1 or size[0] * size[1] > limits.SAMPLE_VALUES:
         raise ValueError(f"the photo would become {size[0]} x {size[1]}")
 
 

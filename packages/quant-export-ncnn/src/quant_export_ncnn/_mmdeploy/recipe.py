@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._data.photos import read_photo
+from .._data.images import read_photo
 from .._errors import QuantizeError, one_line
 from .._ncnn.graph import Array
 from . import pixels as px

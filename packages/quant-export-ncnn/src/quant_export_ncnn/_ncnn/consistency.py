@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from .. import _limits
+from .._support import limits
 from . import weighted as w
 from .graph import Graph, Layer
 
@@ -26,8 +26,8 @@ def _fault(layer: Layer) -> str | None:
     is_source = layer.type in ("Input", "MemoryData")
     if is_source == bool(layer.inputs) or not layer.outputs:
         return f"cannot have {len(layer.inputs)} inputs and {len(layer.outputs)} outputs"
-    if layer.type == "Input" and _stated_values(layer) > _limits.SAMPLE_VALUES:
-        return f"states a size past the limit of {_limits.SAMPLE_VALUES:,} values"
+    if layer.type == "Input" and _stated_values(layer) > limits.SAMPLE_VALUES:
+        return f"states a size past the limit of {limits.SAMPLE_VALUES:,} values"
     for role, array in layer.arrays.items():
         is_trained = role.startswith(("weight", "bias")) and role != "weight_scales"
         if is_trained and not np.isfinite(array).all():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .._text import read_text
+from .._support.text import read_text
 from .graph import Array, Graph, Layer
 from .layout import Slot, slots
 from .param import format_param, parse_param

@@ -7,11 +7,11 @@ from typing import Any
 
 from .._errors import QuantizeError
 from .._int8.plan import Plan
-from .._job import Budget
-from .._profile import Profile
-from .._report import BudgetEntry
-from .._verify import OutputScore
-from .bench import Bench, Outputs
+from .._measure.evaluator import Bench, Outputs
+from .._measure.outputs import OutputScore
+from .._measure.sensitivity import Profile
+from .._pipeline.job import Budget
+from .._report.schema import BudgetEntry
 
 REASON = "the accuracy budget needs it"
 _MOST_RETURNS = 24  # How many float layers are tried in int8 again.

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from .._measure.evaluator import Bench
 from .._ncnn.graph import Array
-from .bench import Bench
-from .sites import Shaping, Site
+from .equalize import Shaping, Site
 
 _LEAST_SPAN = 1.8  # Between the widest range that is tried and the narrowest.
 

@@ -7,17 +7,17 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._int8.flow import never_negative
-from .._int8.grids import INT8
-from .._int8.input_grid import InputGrid
 from .._int8.lower import unfused
 from .._int8.plan import Int8Layer, Plan, round_filters
+from .._int8.qparams import InputGrid
+from .._measure.evaluator import Bench
 from .._ncnn.graph import Array, Graph, Layer, up_to
-from .._report import SearchStep
-from .bench import Bench
-from .moments import Mean, Moments, matrix_bytes
+from .._ncnn.qspec import INT8
+from .._report.schema import SearchStep
+from .equalize import Shaping, Site, find_sites, grids_by_layer
+from .gptq import compensated, debiased, regridded
+from .hessian import Mean, Moments, matrix_bytes
 from .ranges import search_ranges
-from .sites import Shaping, Site, find_sites, grids_by_layer
-from .weights import compensated, debiased, regridded
 
 _MATRIX_BYTES, _PASS_BYTES = 2**27 * 3 // 2, 2**29  # For one layer, and for one pass over the data.
 _LEAST_GAIN_DB = 0.05

@@ -1,0 +1,1 @@
+"""From each kind of model to a float ncnn model."""

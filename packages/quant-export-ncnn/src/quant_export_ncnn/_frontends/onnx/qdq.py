@@ -1,0 +1,141 @@
+"""Take the Q/DQ nodes out of a model, and keep what they asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from ..._ncnn.graph import Array
+from .constants import DEQUANTIZE, QUANTIZE, Constants, constant_node
+from .origins import as_filters
+from .rounding import REARRANGING, Rounding, before, rounding_of
+from .unround import Unrounder
+
+_WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+# Rounding before these gives what rounding after them does.
+_COMMUTING = REARRANGING | {"MaxPool", "GlobalMaxPool", "Relu", "Dropout", "Pad"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """A node whose input or weights the file rounds.
+
+    Attributes:
+        peaks: For each output channel, its greatest weight in steps. NaN if it has several steps.
+    """
+
+    node: str
+    input: Rounding | None
+    peaks: Array | None
+
+
+@dataclass
+class Requests:
+    """Attributes:
+    nodes: By the name of each node's output.
+    elsewhere: The roundings that something other than a weighted node reads.
+    input_ranges: By name, for the inputs of the model that are rounded at once.
+    """
+
+    nodes: dict[str, Request] = field(default_factory=dict)
+    elsewhere: list[str] = field(default_factory=list)
+    input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+
+
+def strip(model: ir.Model) -> Requests:
+    """Leave a float model with the rounded weights. A ValueError says what cannot be read."""
+    graph, requests = model.graph, Requests()
+    constants = Constants(model.opset_imports)
+    constants.mark(graph)
+    nodes = [node for node in graph if not constants.has(node.outputs[0])]
+    roundings = {x: rounding_of(x, constants) for x in nodes if x.op_type == QUANTIZE}
+    for node in nodes:
+        if node.op_type == DEQUANTIZE:
+            _require_pair(node, constants)
+        elif node.op_type in _WEIGHTED and constants.has(node.inputs[1]):
+            source = _quantizer_of(node.inputs[0], constants)
+            request = Request(node.name or "", roundings.get(source), _peaks(node, constants))  # type: ignore[arg-type]
+            if request.input or request.peaks is not None:
+                requests.nodes[node.outputs[0].name or ""] = request
+    for node, rounding in roundings.items():
+        if _has_other_reader(node, requests, constants):
+            requests.elsewhere.append(rounding.name)
+        if (origin := before(node.inputs[0], {"Clip", "Cast"})) in graph.inputs:
+            ends = rounding.step * rounding.low, rounding.step * rounding.high
+            requests.input_ranges[origin.name or ""] = float(ends[0].min()), float(ends[1].max())
+
+    _fold_constants(graph, nodes, constants)
+    Unrounder(graph, constants, model.opset_imports[""]).run(nodes, roundings)
+    RemoveUnusedNodesPass()(model)
+    return requests
+
+
+def _commutes(node: ir.Node, constants: Constants) -> bool:
+    fill = node.inputs[2] if node.op_type == "Pad" and len(node.inputs) > 2 else None
+    is_zero = fill is None or (constants.has(fill) and not constants.of(fill).any())
+    return node.op_type in _COMMUTING and is_zero and not node.attributes.get_float("value")
+
+
+def _quantizer_of(value: ir.Value | None, constants: Constants) -> ir.Node | None:
+    while value is not None and (node := value.producer()):
+        if node.op_type != DEQUANTIZE and not _commutes(node, constants):
+            return node if node.op_type == QUANTIZE else None
+        value = node.inputs[0]
+    return None
+
+
+def _require_pair(node: ir.Node, constants: Constants) -> None:
+    source = _quantizer_of(node.inputs[0], constants)
+    if source is None:
+        raise ValueError(f"its node {node.name!r} reads integers that no QuantizeLinear wrote")
+    if not all(map(np.array_equal, constants.grid(node), constants.grid(source))):
+        raise ValueError(f"its nodes {source.name!r} and {node.name!r} have different scales")
+
+
+def _has_other_reader(node: ir.Node, requests: Requests, constants: Constants) -> bool:
+    for value in node.outputs:
+        if value.is_graph_output():
+            return True
+        for reader, index in value.uses():
+            request = requests.nodes.get(reader.outputs[0].name or "")
+            if reader.op_type == DEQUANTIZE or _commutes(reader, constants):
+                if _has_other_reader(reader, requests, constants):
+                    return True
+            elif reader.op_type not in ("Shape", QUANTIZE) and (index or request is None):
+                return True
+    return False
+
+
+def _peaks(node: ir.Node, constants: Constants) -> Array | None:
+    source = before(node.inputs[1], REARRANGING)
+    dequantize = source.producer()
+    if dequantize is None or dequantize.op_type != DEQUANTIZE:
+        return None
+    values = constants.of(source)
+    steps = np.broadcast_to(constants.grid(dequantize, values.shape)[0], values.shape)
+    values, steps = (
+        as_filters(node, constants.of(node.inputs[1], {source: array})) for array in (values, steps)
+    )
+    peaks = np.rint(np.abs(values).max(1) / steps[:, 0])
+    return np.where((steps == steps[:, :1]).all(1), peaks, np.nan)
+
+
+def _ancestors(value: ir.Value | None) -> Iterator[ir.Node]:
+    if value is not None and (node := value.producer()):
+        yield node
+        for source in node.inputs:
+            yield from _ancestors(source)
+
+
+def _fold_constants(graph: ir.Graph, nodes: list[ir.Node], constants: Constants) -> None:
+    """Each constant that went through a DequantizeLinear, under the name that it was stored by."""
+    for value in dict.fromkeys(x for node in nodes for x in node.inputs if constants.has(x)):
+        if value is not None and any(x.op_type == DEQUANTIZE for x in _ancestors(value)):
+            stored = value
+            while (maker := stored.producer()) and maker.inputs and maker.inputs[0] is not None:
+                stored = maker.inputs[0]
+            folded = constant_node(constants.of(value), stored.name)
+            graph.insert_before(graph[0], folded)
+            value.replace_all_uses_with(folded.outputs[0])

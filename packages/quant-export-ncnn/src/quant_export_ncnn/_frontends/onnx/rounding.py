@@ -1,0 +1,72 @@
+"""The grid that a QuantizeLinear, with any clip before it, gives an activation."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from ..._ncnn.graph import Array
+from ..._ncnn.qspec import INT8
+from .constants import Constants
+
+QMAX = INT8.qmax
+REARRANGING = {
+    *("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
+    *("Slice", "Split"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Rounding:
+    """The grid of an activation. Each array has one value, or one per channel.
+
+    Attributes:
+        name: That of its QuantizeLinear.
+        low: The least value, in steps from zero.
+    """
+
+    name: str
+    step: Array
+    low: Array
+    high: Array
+
+    @property
+    def fits(self) -> bool:
+        """Whether ncnn's grid has the same steps. It only lacks -128."""
+        return len(self.step) == 1 and self.low[0] >= -QMAX - 1 and self.high[0] <= QMAX
+
+    @property
+    def nearest_step(self) -> float:
+        reach = self.step * np.maximum(-self.low, self.high)
+        return float(self.step[0] if self.fits else np.float32(reach.max() / QMAX))
+
+
+def before(value: ir.Value | None, through: set[str]) -> ir.Value:
+    while value is not None and (node := value.producer()) and node.op_type in through:
+        value = node.inputs[0]
+    assert value is not None
+    return value
+
+
+def clip_limits(node: ir.Node | None, constants: Constants) -> tuple[float, float] | None:
+    """Those of a Relu, or of a Clip between two constants."""
+    if node is None or node.op_type not in ("Relu", "Clip"):
+        return None
+    low = 0.0 if node.op_type == "Relu" else node.attributes.get_float("min", -np.inf)
+    limits = [low, node.attributes.get_float("max", np.inf)]
+    for index, value in enumerate(node.inputs[1:]):
+        if value is not None:
+            if not constants.has(value):
+                return None
+            limits[index] = float(constants.of(value).item())
+    return limits[0], limits[1]
+
+
+def rounding_of(node: ir.Node, constants: Constants) -> Rounding:
+    if not all(constants.has(x) for x in node.inputs[1:] if x is not None):
+        raise ValueError(f"its node {node.name!r} finds its scale as the model runs")
+    step, zero = constants.grid(node)
+    low, high = (end - zero for end in constants.ends(node))
+    if limits := clip_limits(before(node.inputs[0], {"Cast"}).producer(), constants):
+        low, high = (np.rint(np.clip(limit / step, low, high)) for limit in limits)
+    return Rounding(node.name or node.outputs[0].name or "", step, low, high)

@@ -1,0 +1,59 @@
+"""Other sizes at which a model with dynamic axes runs, found by trying them in ONNX Runtime."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ..._data.fitting import Sample
+from ..._ncnn.ports import format_shapes
+
+_Axes = Sequence[tuple[int, int]]  # (input, axis) pairs that keep one size.
+_Rule = Callable[[int, int], int]  # From the size and the group's position to the new size.
+
+# pnnx takes any size that is equal in both examples for a constant, so they must differ widely.
+_FAR: Sequence[_Rule] = (
+    lambda size, _: size // 2 if size >= 512 else size * 2,
+    lambda size, _: size + 64,
+    lambda size, _: size // 2,
+)
+# Odd sizes and another aspect ratio where the model allows them: rounding shows there.
+_UNLIKE: Sequence[_Rule] = (
+    lambda size, position: (size + 10 * (2 * position + 1)) | 1,
+    lambda size, position: size + 32 * (2 * position + 1),
+    lambda size, position: size + 64 * (2 * position + 1),
+    lambda size, _: (size + 10) | 1,
+    lambda size, _: size + 32,
+    lambda size, _: size * 3,
+)
+
+
+def other_sizes(
+    sample: Sample, free_axes: Sequence[_Axes], runs: Callable[[Sample], bool]
+) -> list[Sample]:
+    """One resized sample for pnnx and one that it does not see, or as many as the model takes."""
+
+    def first(groups: Sequence[_Axes], rules: Sequence[_Rule], *seen: Sample) -> Sample | None:
+        known = [other.shapes for other in (sample, *seen)]
+        trials = (_resized(sample, groups, rule) for rule in rules)
+        return next((trial for trial in trials if trial.shapes not in known and runs(trial)), None)
+
+    far = first(free_axes, _FAR)
+    if not far and len(free_axes) > 1:
+        # Some axes are dynamic only in name, such as the channels.
+        free_axes = [group for group in free_axes if first([group], _FAR)]
+        far = first(free_axes, _FAR)
+    if not far:
+        return []
+    unlike = first(free_axes, _UNLIKE, far)
+    return [far, unlike] if unlike else [far]
+
+
+def _resized(sample: Sample, groups: Sequence[_Axes], rule: _Rule) -> Sample:
+    """Repeat or cut the values, which keeps them valid, token ids included."""
+    arrays = list(sample.arrays)
+    for position, group in enumerate(groups):
+        for index, axis in group:
+            size = max(rule(arrays[index].shape[axis], position), 1)
+            arrays[index] = arrays[index].take(np.arange(size), axis, mode="wrap")
+    shapes = format_shapes(array.shape for array in arrays)
+    return Sample(f"{sample.name} resized to {shapes}", tuple(arrays))

@@ -1,0 +1,219 @@
+"""Read the user's ONNX file, and write the plain copy that pnnx and ONNX Runtime are given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from ..._data.fitting import Sample
+from ..._errors import QuantizeError, one_line
+from ..._model.origin import Origin
+from ..._ncnn.graph import Array
+from ..._ncnn.ports import Input, ShapeOption
+from ..._support import limits
+from .constants import DEQUANTIZE, QUANTIZE
+from .normalize import (
+    all_values,
+    lengthen_small_tables,
+    linearize_gemms,
+    normalize,
+    pin_batch,
+    simplify_dynamic_reshapes,
+)
+from .origins import find_origins
+from .resizes import InterpParams, find_resizes
+from .signature import Signature, read_signature
+
+if TYPE_CHECKING:
+    from .qdq import Requests
+
+_NEWEST_OPSET = 26  # pnnx has its own ONNX Runtime, which crashes it on a newer one.
+_IR_VERSION = 10
+_QUANTIZED_OP = re.compile(
+    r"Quant|Dequant|QLinear|Integer|NBits|Bnb4|^Q(Gemm|Attention|Ordered)", re.ASCII
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """The user's model. In `copy` it is one float32 file with plain names.
+
+    Attributes:
+        plain_inputs: The inputs' names in `copy`.
+        node_outputs: By a node's name in `copy`, the real name of its first output.
+        requests: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
+        simulation: A copy that still has them.
+    """
+
+    path: Path
+    copy: Path
+    signature: Signature
+    origins: list[Origin]
+    resizes: list[InterpParams | None]
+    real_names: Mapping[str, str]
+    plain_inputs: list[str]
+    node_outputs: Mapping[str, str]
+    requests: Requests | None = None
+    simulation: Path | None = None
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.signature.inputs
+
+    def feed(self, sample: Sample) -> list[Array]:
+        """The sample, repeated to fill a fixed batch."""
+        batch = self.signature.batch
+        return [np.repeat(array, batch, 0) if batch > 1 else array for array in sample.arrays]
+
+    def restore_names(self, message: str) -> str:
+        """Put the user's names back into what a program said about the copy."""
+        message = message.replace(str(self.copy), str(self.path))
+        return re.sub(r"\b(node|value)_\d+\b", lambda m: self.real_names.get(m[0], m[0]), message)
+
+
+def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
+    model = load_onnx(path)
+    has_scales = holds_scales(model, path)
+    requests = simulation = None
+    try:
+        normalize(model)
+        if has_scales:
+            (simulation := folder / "simulation.onnx").write_bytes(_serialize(model, path))
+            requests = _strip(model, path)
+        lengthen_small_tables(model.graph)
+        origins = find_origins(model.graph)
+        signature = read_signature(model.graph, shape)
+        pin_batch(model.graph, signature)
+        linearize_gemms(model.graph)
+        resizes = []
+        if signature.free_axes:
+            simplify_dynamic_reshapes(model)
+            resizes = find_resizes(model.graph)
+        RemoveUnusedNodesPass()(model)
+        real_names = _make_names_plain(model)
+        serialized = _serialize(model, path)
+    except (ValueError, RuntimeError, TypeError) as error:
+        cause = _root_cause(error)
+        raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
+    copy = folder / "model.onnx"
+    copy.write_bytes(serialized)
+    inputs = [value.name or "" for value in model.graph.inputs]
+    outputs = {x.name or "": real_names.get(x.outputs[0].name or "", "") for x in model.graph}
+    return Source(
+        path, copy, signature, origins, resizes, real_names, inputs, outputs, requests, simulation
+    )
+
+
+def load_onnx(path: Path) -> ir.Model:
+    if not path.is_file():
+        found = "is a folder" if path.is_dir() else "does not exist"
+        raise QuantizeError(f"The model {path} {found}. Give the path of an .onnx or .param file.")
+    _refuse_large(path, path.stat().st_size)
+    try:
+        model = ir.load(path, format="protobuf")
+        if not model.graph.inputs or not model.graph.outputs or "" not in model.opset_imports:
+            raise ValueError("it has no inputs, no outputs or no opset")
+    except OSError:
+        raise
+    except Exception as error:  # protobuf and onnx-ir have no base class in common.
+        raise QuantizeError(
+            f"{path} is truncated or not an ONNX model ({_root_cause(error)}). "
+            "Export or download it again."
+        ) from error
+    _load_external_data(model, path)
+    return model
+
+
+def _root_cause(error: BaseException) -> str:
+    """onnx-ir wraps an error once for each level of the model."""
+    return _root_cause(error.__cause__) if error.__cause__ else one_line(error)
+
+
+def _refuse_large(path: Path, size: int) -> None:
+    if size > limits.MODEL_BYTES:
+        raise QuantizeError(
+            f"{path} holds {size / 2**30:.1f} GiB, and the limit is 2 GiB. "
+            "Export the model in parts."
+        )
+
+
+def holds_scales(model: ir.Model, path: Path) -> bool:
+    graphs = (model.graph, *(function.graph for function in model.functions.values()))
+    found = [
+        x for graph in graphs for x in graph.all_nodes() if _QUANTIZED_OP.search(str(x.op_type))
+    ]
+    for node in found:
+        if node.op_type not in (QUANTIZE, DEQUANTIZE) or node.graph not in graphs:
+            raise QuantizeError(
+                f"{path} computes with integers: its node {node.name!r} is a {node.op_type}. Give "
+                "the float model, or one in Q/DQ form with fixed scales (QuantFormat.QDQ)."
+            )
+    return bool(found)
+
+
+def _strip(model: ir.Model, path: Path) -> Requests:
+    from .qdq import strip  # It brings torch, which a float model can do without so far.
+
+    try:
+        return strip(model)
+    except (ValueError, RuntimeError) as error:
+        raise QuantizeError(
+            f"Cannot take the scales from {path}: {one_line(error)}. Export it with float inputs "
+            "and outputs and fixed integer grids, or give the float model with --data."
+        ) from error
+
+
+def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
+    return [value.const_value for value in all_values(model) if value.const_value is not None]
+
+
+def _load_external_data(model: ir.Model, path: Path) -> None:
+    tensors = _constants(model)
+    _refuse_large(path, sum(tensor.nbytes for tensor in tensors))
+    try:
+        ir.external_data.load_to_model(model)
+    except (OSError, ValueError) as error:
+        files = sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)})
+        raise QuantizeError(
+            f"Cannot read the external data of {path}: {one_line(error)}. Put complete copies of "
+            f"{one_line(', '.join(files))} in the model's folder."
+        ) from error
+
+
+def _make_names_plain(model: ir.Model) -> dict[str, str]:
+    """pnnx reads meaning into names and copies some into files that cannot hold them."""
+    real_names = {}
+    for index, node in enumerate(model.graph.all_nodes()):
+        real_names[f"node_{index}"] = node.name or node.op_type
+        node.name = f"node_{index}"
+    values = [value for value in all_values(model) if value.name]
+    for index, value in enumerate(values):
+        real_names[f"value_{index}"] = value.name or ""
+        value.name = f"\0{index}"  # First out of the way: the model may use our names too.
+    for index, value in enumerate(values):
+        value.name = f"value_{index}"
+    return real_names
+
+
+def _serialize(model: ir.Model, path: Path) -> bytes:
+    # Again, since widening float16 doubles the size.
+    _refuse_large(path, sum(tensor.nbytes for tensor in _constants(model)))
+    model.ir_version = _IR_VERSION
+    proto = ir.to_proto(model)
+    if (opset := model.opset_imports[""]) > _NEWEST_OPSET:
+        try:
+            proto = onnx.version_converter.convert_version(proto, _NEWEST_OPSET)
+        except (RuntimeError, onnx.version_converter.ConvertError) as error:
+            raise QuantizeError(
+                f"{path} uses opset {opset}, which pnnx cannot read ({one_line(error)}). "
+                f"Export it with opset {_NEWEST_OPSET} or lower."
+            ) from error
+    return bytes(proto.SerializeToString())

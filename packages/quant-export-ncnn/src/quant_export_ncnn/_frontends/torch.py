@@ -1,0 +1,181 @@
+"""A calibrated or trained PyTorch model as Q/DQ ONNX. Its quantizers are known by the protocol."""
+
+import copy
+import logging
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quant_observers import ObserverError, Quantizer, QuantSpec
+
+from .._errors import QuantizeError, one_line
+from .._support.extras import require_extra
+
+_USE_PRESET = "Prepare and calibrate the model with get_qconfig('ncnn')."
+
+
+def write_onnx(model: nn.Module, example: Any, dynamic_shapes: Any, path: Path) -> list[Any]:
+    """Return the example as data. `model` is not changed."""
+    require_extra("torch", "onnxscript", "export()")
+    names, inputs = _arguments(example)
+    model = _copy(model)
+
+    def call(*tensors: Tensor) -> Any:
+        return model(**dict(zip(names, tensors, strict=True))) if names else model(*tensors)
+
+    with torch.no_grad():
+        _settle(model, partial(call, *inputs))
+        first = _first_sample(call, inputs)
+        args, kwargs = ((), dict(zip(names, first, strict=True))) if names else (first, {})
+        program = _export(model, args, kwargs, dynamic_shapes)
+    _name_by_module(program.model.graph)
+    program.save(path, external_data=False)
+    order = [value.name for value in program.model.graph.inputs]
+    return [dict(zip(names, inputs, strict=True)) if names and set(order) <= set(names) else inputs]
+
+
+def _arguments(example: Any) -> tuple[list[str], tuple[Tensor, ...]]:
+    names = list(example) if isinstance(example, Mapping) else []
+    values = example.values() if names else example if isinstance(example, tuple) else [example]
+    if not values or not all(isinstance(x, Tensor) for x in values):
+        raise QuantizeError(
+            "example_inputs must be a tensor, or a tuple or dict of tensors: ncnn takes nothing "
+            "else. Wrap the model in a module that supplies its other arguments."
+        )
+    return names, tuple((x.float() if x.is_floating_point() else x).detach().cpu() for x in values)
+
+
+def _copy(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise QuantizeError(
+            f"export() takes a torch.nn.Module; got {type(model).__name__}. For an ONNX file, use "
+            "quantize()."
+        )
+    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return _copy(model.module)
+    if "_orig_mod" in model._modules:  # From torch.compile.
+        return _copy(model._modules["_orig_mod"])
+    values = (x for module in model.modules() for x in vars(module).values())
+    memo = {id(x): x.detach() for x in values if isinstance(x, Tensor) and not x.is_leaf}
+    try:
+        with torch.inference_mode(False):
+            return copy.deepcopy(model, memo).cpu().float().eval()
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise QuantizeError(
+            f"{type(model).__name__} cannot be copied: {one_line(error)}. Remove what it holds "
+            "that cannot be pickled."
+        ) from error
+
+
+def _settle(model: nn.Module, run: Any) -> None:
+    """Fix every scale, and check those of the quantizers that the example reaches."""
+    members: dict[str, Any] = {n: m for n, m in model.named_modules() if isinstance(m, Quantizer)}
+    weights: dict[str, list[Tensor]] = {}
+    reached = []
+
+    def before(name: str, quantizer: Any, _: Any) -> None:
+        reached.append(name)
+        _require_ncnn_grid(name, quantizer)
+        try:
+            if not getattr(quantizer, "for_weight", False):
+                quantizer.enable_observer(False)
+                quantizer.calculate_qparams()
+        except ObserverError as error:
+            raise QuantizeError(
+                f"{name!r} has no scale: {one_line(error)}. Calibrate the model before export()."
+            ) from error
+
+    def after(name: str, quantizer: Any, _: Any, output: Tensor) -> None:
+        if getattr(quantizer, "for_weight", False):
+            weights.setdefault(name, []).append(output)
+
+    hooks = []
+    for name, quantizer in members.items():
+        if quantizer.fake_quant_enabled:
+            hooks.append(quantizer.register_forward_pre_hook(partial(before, name)))
+            hooks.append(quantizer.register_forward_hook(partial(after, name)))
+        else:
+            quantizer.enable_observer(False)
+    try:
+        run()
+    except Exception as error:
+        error.add_note("This happened as export() ran the model on example_inputs.")
+        raise
+    for hook in hooks:
+        hook.remove()
+    if not reached:
+        raise QuantizeError(
+            "The model has no quantizer that rounds. Pass the calibrated or trained model, not the "
+            "float or the converted one."
+        )
+    # ONNX would round a weight that is halfway to the even step, and fold a BatchNorm with other
+    # float errors. Given weights that are rounded already, it keeps the very integers.
+    for name, (rounded, *later) in weights.items():
+        if all(torch.equal(rounded, other) for other in later):
+            members[name].enable_observer(False)
+            members[name].register_buffer("rounded", rounded.contiguous())
+            members[name].register_forward_pre_hook(lambda quantizer, _: (quantizer.rounded,))
+
+
+def _require_ncnn_grid(name: str, quantizer: Any) -> None:
+    spec = getattr(quantizer, "spec", None)
+    if not isinstance(spec, QuantSpec):
+        return  # Its Q/DQ nodes will tell.
+    faults = {
+        "a scale per token": getattr(quantizer, "per_token", False),
+        "a zero point": not spec.symmetric,
+        "a scale per channel": spec.axis is not None and not getattr(quantizer, "for_weight", True),
+    }
+    if found := [fault for fault, present in faults.items() if present]:
+        raise QuantizeError(f"{name!r} has {found[0]}, which ncnn cannot run. {_USE_PRESET}")
+
+
+def _first_sample(call: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """ncnn takes one sample. The first axis is a batch if the first output follows it."""
+    sizes = {len(x) if x.ndim > 1 else 0 for x in inputs}
+    if len(sizes) > 1 or (size := sizes.pop()) < 2:
+        return inputs
+    first = tuple(x[:1] for x in inputs)
+    try:
+        leaves = torch.utils._pytree.tree_leaves
+        whole, alone = (leaves(call(*tensors))[0] for tensors in (inputs, first))
+    except Exception:
+        return inputs
+    return first if whole.shape == (size, *alone.shape[1:]) and len(alone) == 1 else inputs
+
+
+def _export(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            return torch.onnx.export(
+                model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, verbose=False
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise QuantizeError(
+            f"torch cannot export {type(model).__name__}: {one_line(error.__cause__ or error)}. "
+            "ncnn runs a fixed graph, so export a part without branches that depend on the data."
+        ) from error
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _name_by_module(graph: Any) -> None:
+    """So that errors and the report use the names that the user knows."""
+    counts: Counter[str] = Counter()
+    for node in graph:
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear"):
+            scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "").split("', '")
+            if len(scopes) > 2:
+                counts[path := scopes[-2]] += 1
+                node.name = path if counts[path] == 1 else f"{path}#{counts[path]}"

@@ -1,0 +1,109 @@
+"""A plan as the table with which ncnn2int8 comes nearest to it, and goes wrong nowhere."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from .._errors import listed
+from .._ncnn import weighted as w
+from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.table import weight_key
+from .dynamic import TABLE_ROLES
+from .flow import never_negative, origin
+from .headroom import winograd_safe_steps
+from .plan import Int8Layer, Plan
+
+_LOSES_PARAMS = {
+    *("Einsum", "Cast", "Packing", "SELU", "Shrink", "Flip", "StatisticsPooling"),
+    *("Spectrogram", "InverseSpectrogram"),
+}
+
+
+@dataclass
+class Table:
+    """Attributes:
+    rows: The scales, by key.
+    differences: By layer, how ncnn2int8's model would depart from the plan.
+    faults: What ncnn2int8 would break in this model, whatever the table.
+    """
+
+    rows: dict[str, Array] = field(default_factory=dict)
+    differences: dict[str, str] = field(default_factory=dict)
+    faults: list[str] = field(default_factory=list)
+
+
+def make_table(graph: Graph, plan: Plan, plain: Plan) -> Table:
+    """For the int8 layers of `plan`, with their scales in `plain`, from before any search."""
+    table, unsigned = Table(), never_negative(graph)
+    layers = [layer for layer in graph if layer.name in plan.int8]
+    # ncnn2int8 rounds a blob for all its readers with the scale of the first.
+    shared: dict[str, float] = {}
+    for layer in layers:
+        blob = origin(graph, layer.inputs[0])
+        shared[blob] = min(shared.get(blob, np.inf), plain.int8[layer.name].input_scale)
+    input_rows = {}
+    for layer in layers:
+        if _is_miscomputed(layer):
+            table.differences[layer.name] = "left float: ncnn miscomputes it as a grouped layer"
+            continue
+        chosen, input_scale = plain.int8[layer.name], shared[origin(graph, layer.inputs[0])]
+        scales, notes = _weight_scales(layer, chosen, layer.inputs[0] in unsigned)
+        if plan.int8[layer.name] is not chosen:
+            notes.insert(0, "the scales of --effort fast, since a table holds no weights or biases")
+        if input_scale != chosen.input_scale:
+            notes.append("the input scale of another layer that reads the same blob")
+        table.rows[weight_key(layer.name)] = scales
+        input_rows[layer.name] = np.array([input_scale], np.float32)
+        if notes:
+            table.differences[layer.name] = "; ".join(notes)
+    _add_dynamic(table, graph, plan)
+    table.rows |= input_rows
+    if broken := [repr(x.name) for x in graph if x.type in _LOSES_PARAMS and x.params]:
+        table.faults.append(f"ncnn2int8 drops the params of {listed(broken)}")
+    return table
+
+
+def _is_miscomputed(layer: Layer) -> bool:
+    is_grouped = layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer)
+    return is_grouped and layer.integer(0) // w.groups(layer) % 8 == 0
+
+
+def _weight_scales(layer: Layer, chosen: Int8Layer, unsigned: bool) -> tuple[Array, list[str]]:
+    scales, notes = chosen.weight_scales, []
+    if chosen.winograd_off:
+        filters, steps = torch.from_numpy(w.filters(layer)), torch.from_numpy(1 / scales)
+        scales = (1 / winograd_safe_steps(filters, steps, unsigned)).numpy()
+        notes.append("smaller weight scales, since a table cannot turn Winograd off")
+    if layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer):
+        by_group = per_group(scales, w.filters(layer), w.groups(layer))
+        if not np.array_equal(by_group.repeat(len(scales) // len(by_group)), scales):
+            notes.append("one weight scale per group, not per channel")
+        scales = by_group
+    return scales, notes
+
+
+def per_group(scales: Array, filters: Array, groups: int) -> Array:
+    """The least in each group. That of an all-zero filter says nothing."""
+    used = np.where(filters.any(1), scales, np.inf).reshape(groups, -1)
+    return np.nan_to_num(used.min(1), posinf=1.0)  # type: ignore[no-any-return]
+
+
+def _add_dynamic(table: Table, graph: Graph, plan: Plan) -> None:
+    stopped: dict[str, str] = {}  # ncnn2int8 gives up on a type at the first layer without rows.
+    for layer in graph:
+        int8 = plan.dynamic.get(layer.name)
+        if layer.type in ("Gemm", "SDPA") and int8 is None:
+            table.differences[layer.name] = f"int8, since ncnn2int8 makes every {layer.type} so"
+        elif layer.type not in TABLE_ROLES:
+            continue
+        elif int8 is None:
+            stopped.setdefault(layer.type, layer.name)
+        elif layer.type in stopped:
+            table.differences[layer.name] = (
+                f"left float, since ncnn2int8 skips each {layer.type} after the float "
+                f"{stopped[layer.type]}"
+            )
+        else:
+            for index, role in enumerate(TABLE_ROLES[layer.type]):
+                table.rows[weight_key(layer.name, index)] = int8.arrays[f"scales_{role}"]

@@ -1,0 +1,113 @@
+"""The float ncnn model, with what ties it to the model that it came from."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NoReturn
+
+import numpy as np
+
+from .._data.fitting import Sample
+from .._errors import QuantizeError
+from .._ncnn.files import write_graph
+from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.ports import Port, make_feed
+from .._ncnn.rewrite import streamline
+from .._ncnn.substitute import substitute
+from .._runtime.engine import Feed, Net, Runtime
+from .origin import Origin
+
+
+@dataclass(frozen=True)
+class FloatModel:
+    graph: Graph
+    param: Path
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    origins: Mapping[str, Sequence[Origin]]  # For every weighted layer, by name.
+    factors: Mapping[str, float] = field(default_factory=dict)  # Folded into a layer's weights.
+
+    @property
+    def output_blobs(self) -> list[str]:
+        return self.graph.in_order(port.blob for port in self.outputs)
+
+    def load(self, runtime: Runtime) -> Net:
+        return runtime.load_ncnn(self.param, "the float model", exact=True)
+
+    def load_variant(self, runtime: Runtime, graph: Graph, title: str, exact: bool = False) -> Net:
+        """Its files last until the next variant with this title."""
+        param = self.param.with_name(f"{title.replace(' ', '-')}.param")
+        return runtime.load_ncnn(write_graph(graph, param), title, exact=exact)
+
+    def feed(self, sample: Sample) -> Feed:
+        return make_feed(self.inputs, sample.arrays)
+
+    def trace(self, net: Net, sample: Sample, blobs: Iterable[str]) -> dict[str, Array]:
+        """The values of any blobs, by name."""
+        feed = self.feed(sample)
+        wanted = self.graph.in_order(blob for blob in blobs if blob not in feed)
+        return {**feed, **net.run(feed, wanted, sample.name)}
+
+    def run_alone(self, net: Net, layer: Layer, blobs: Feed, sample: Sample) -> list[Array]:
+        """The layer's outputs from these `blobs`, in any variant that has its blobs."""
+        feed, where = {x: blobs[x] for x in layer.inputs}, f"{sample.name}, {self.describe(layer)}"
+        return list(net.run(feed, layer.outputs, where).values())
+
+    def cut(self, layer: Layer, after: bool = False) -> list[str]:
+        """The blobs from which the model can run on, starting at this layer or `after` it."""
+        start = after + next(i for i, x in enumerate(self.graph) if x.name == layer.name)
+        needed = {blob for x in self.graph.layers[start:] for blob in x.inputs}
+        needed.update(port.blob for port in self.outputs)
+        made = (x for x in self.graph.layers[:start] if x.type != "MemoryData")
+        inputs = (x for x in self.graph.layers[start:] if x.type == "Input")
+        return [blob for x in (*made, *inputs) for blob in x.outputs if blob in needed]
+
+    def describe(self, layer: Layer) -> str:
+        """The layer by the names that the user can find."""
+        if origins := self.origins.get(layer.name):
+            return f"{origins[0].node!r} ({layer.type} {layer.name})"
+        return f"{layer.name!r} ({layer.type})"
+
+    def blame_non_finite(self, net: Net, sample: Sample, seen_at: str) -> NoReturn:
+        """Follow NaN or infinity back from the blob `seen_at` to the layer that made it."""
+        producer = self.graph.producer
+        computed = [blob for blob, layer in producer.items() if layer.type != "Input"]
+        blobs = net.run(self.feed(sample), computed, sample.name)
+        bad = [blob for blob in computed if not np.isfinite(blobs[blob]).all()]
+        where = f"The output {seen_at} of the given model has"
+        if bad:
+            layer = producer[seen_at if seen_at in bad else bad[0]]
+            while earlier := [blob for blob in layer.inputs if blob in bad]:
+                layer = producer[earlier[0]]
+            before = layer
+            while before.inputs and before.name not in self.origins:
+                before = producer[before.inputs[0]]
+            after = f", after {self.describe(before)}," if before is not layer else ""
+            where = f"The layer {self.describe(layer)}{after} gives"
+        raise QuantizeError(
+            f"{where} NaN or infinity on {sample.name}, before any quantization. "
+            "Check that sample and the preprocessing, or repair the model."
+        )
+
+
+def require_known_types(runtime: Runtime, graph: Graph, complaint: str) -> None:
+    if missing := runtime.missing_types(layer.type for layer in graph):
+        raise QuantizeError(
+            f"{complaint}: {', '.join(missing)}. Export it without them, and compute them in the "
+            "application."
+        )
+
+
+def streamlined(model: FloatModel, needed: Collection[str] = ()) -> FloatModel:
+    """Rewritten for int8, and written to its `param`. `needed` is as for `substitute`."""
+    plain = substitute(model.graph, needed)
+    graph = streamline(plain)
+    before = {layer.name: layer.arrays.get("weight") for layer in plain}
+    factors = {
+        layer.name: float(np.abs(new).max() / np.abs(old).max())
+        for layer in graph
+        if (old := before.get(layer.name)) is not None
+        and (new := layer.arrays["weight"]) is not old
+        and new.any()
+    }
+    return replace(model, graph=graph, param=write_graph(graph, model.param), factors=factors)

@@ -1,0 +1,115 @@
+"""What a report comes to, in words: the verdict, and what to try next."""
+
+import shlex
+from collections.abc import Collection, Iterator
+
+from .schema import LayerEntry, Report
+
+POOR_DB, FAIR_DB, GOOD_DB = 10.0, 20.0, 30.0
+MADE_UP = "random inputs"
+
+
+def layer_name(layer: LayerEntry) -> str:
+    known = [*layer["onnx_nodes"][:1], *layer["onnx_weights"][:1]]
+    return f"{layer['ncnn_name']} ({', '.join(known) or layer['type']})"
+
+
+def worst_layers(report: Report) -> list[tuple[float, LayerEntry]]:
+    """The int8 layers, by the SQNR that the output has when each alone is int8."""
+    int8 = (x for x in report["layers"] if x["precision"] == "int8")
+    scored = [(figure, x) for x in int8 if (figure := x["effect_sqnr_db"]) is not None]
+    return sorted(scored, key=lambda pair: pair[0])
+
+
+def slower_layers(report: Report) -> list[tuple[float, LayerEntry]]:
+    """Those that int8 slows, by the milliseconds that it adds."""
+    pairs = zip(report["timing"]["layers"], report["layers"], strict=True)
+    added = [((t["int8_ms"] or 0) - (t["float_ms"] or 0), x) for t, x in pairs]
+    slower = [(ms, x) for ms, x in added if ms > 0 and x["precision"] == "int8"]
+    return sorted(slower, key=lambda pair: -pair[0])
+
+
+def int8_share(report: Report) -> float:
+    """Of the weights."""
+    int8 = sum(x["weights"] for x in report["layers"] if x["precision"] == "int8")
+    return int8 / max(sum(x["weights"] for x in report["layers"]), 1)
+
+
+def verdict(report: Report) -> tuple[str, str]:
+    """A grade of good, fair or poor, and a sentence."""
+    figure = min(output["sqnr_db"] for output in report["outputs"])
+    if all(layer["precision"] == "float" for layer in report["layers"]):
+        return "poor", "No layer is int8: this is the float model."
+    if report["verification"]["data"] == MADE_UP:
+        return "fair", "The model was checked on random inputs only, so its accuracy is unknown."
+    if figure >= GOOD_DB:
+        return "good", "The int8 model is close to the float one."
+    if figure >= FAIR_DB:
+        return "fair", "The int8 model loses a little. Check it with your own metric."
+    if figure >= POOR_DB:
+        return "poor", "The int8 model loses enough to change some results."
+    return "poor", "The int8 model is probably not usable."
+
+
+def next_steps(report: Report) -> Iterator[str]:
+    figure = min(output["sqnr_db"] for output in report["outputs"])
+    calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
+    if figure < GOOD_DB and report["verification"]["data"] != MADE_UP:
+        if report["preprocessing"] and figure < FAIR_DB:
+            yield "Check that the preprocessing below is the one that the model was trained with."
+        if worst := worst_layers(report):
+            name = worst[0][1]["ncnn_name"]
+            how = f"add --keep-float {shlex.quote(name)}" if is_ours else "drop its table rows"
+            yield f"{layer_name(worst[0][1])} costs the most. To leave it float, {how}."
+        if report["scales_from"] in ("ppq", "table"):
+            yield "Try our own calibration: give --data, without --engine ppq or --table."
+        elif calibration and calibration["effort"] != "best":
+            more = "default" if calibration["effort"] == "fast" else "best"
+            yield f"Try --effort {more}, which takes longer and is never worse than fast."
+        if calibration and calibration["samples"] < 100:
+            yield f"Calibrate on a hundred samples or more, not {calibration['samples']}."
+        if is_ours and not report["budget"]:
+            yield f"Add --min-sqnr {GOOD_DB:g} to find the fewest layers that must stay float."
+    if timing["int8_ms"] >= timing["float_ms"] and (slower := slower_layers(report)):
+        option = ", or add --prefer speed" if is_ours else ""
+        yield (
+            f"int8 is no faster on this CPU: it slows {len(slower)} layers, most of all "
+            f"{layer_name(slower[0][1])}. Measure on the target device{option}."
+        )
+    floats = [x for x in report["layers"] if x["float_reason"]]
+    if floats and int8_share(report) < 0.7:
+        largest = max(floats, key=lambda layer: layer["weights"])
+        yield (
+            f"Only {int8_share(report):.0%} of the weights are int8. The largest float layer is "
+            f"{layer_name(largest)}, because {largest['float_reason']}."
+        )
+    if report["verification"]["used_in_calibration"] or report["verification"]["data"] == MADE_UP:
+        yield "Before you ship, measure on real samples that were not used here (--eval-data)."
+
+
+def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
+    """Warnings of a poor result. `unproven` are the outputs that the float check found empty."""
+    if all(layer["precision"] == "float" for layer in report["layers"]):
+        yield "No layer became int8: the written model is the float one."
+    data = report["verification"]["data"]
+    for output in report["outputs"]:
+        name = repr(output["onnx_name"])
+        if (figure := output["qdq_sqnr_db"]) is not None and figure < POOR_DB:
+            yield (
+                f"On {data}, the output {name} has an SQNR of only {figure:.1f} dB against the "
+                "Q/DQ model. Check it on real samples, with --eval-data."
+            )
+        if data == MADE_UP:
+            continue
+        if output["onnx_name"] in unproven and (check := report["float_check"]):
+            yield (
+                f"The output {name} is about zero on all {check['samples']} samples compared with "
+                f"{check['against']}, so its conversion is unproven. Use samples that the model "
+                "responds to."
+            )
+        elif output["sqnr_db"] < POOR_DB:
+            yield (
+                f"The output {name} has an SQNR of only {output['sqnr_db']:.1f} dB, so the int8 "
+                "model is probably not usable. Check the preprocessing, then try --keep-float on "
+                "the worst layers."
+            )

@@ -1,0 +1,167 @@
+"""The short account of a report that the command prints."""
+
+import itertools
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from .advice import int8_share, layer_name, slower_layers, worst_layers
+from .schema import Port, Preprocessing, Report
+
+_WORST_LAYERS = 3
+
+
+def summarize(report: Report) -> list[tuple[str, str]]:
+    """Lines of a heading and a text. The heading is empty where a line continues the last."""
+    sections = {
+        "Input": _inputs(report),
+        "Accuracy": _accuracy(report),
+        "Size": _size(report),
+        "Speed": _speed(report),
+        "Layers": _layers(report),
+        "Worst layers": _worst_layers(report),
+        "Not as asked": _differences(report),
+        "Left float": _float_layers(report),
+    }
+    return _headed(sections)
+
+
+def summarize_table(report: Report) -> list[tuple[str, str]]:
+    """Only what holds for the model that ncnn2int8 will make too."""
+    return _headed(
+        {
+            "Input": _inputs(report),
+            "Accuracy": _output_figures(report),
+            "Layers": itertools.islice(_layers(report), 1),
+            "Worst layers": itertools.islice(
+                _worst_layers(report), len(worst_layers(report)[:_WORST_LAYERS])
+            ),
+            "Left float": _float_layers(report),
+        }
+    )
+
+
+def _headed(sections: Mapping[str, Iterable[str]]) -> list[tuple[str, str]]:
+    return [
+        ("" if index else heading, line)
+        for heading, lines in sections.items()
+        for index, line in enumerate(lines)
+    ]
+
+
+def _names(port: Port) -> str:
+    return " = ".join(dict.fromkeys((port["ncnn_name"], port["onnx_name"])))
+
+
+def _inputs(report: Report) -> Iterator[str]:
+    for entry in report["inputs"]:
+        shape = "x".join(str(size or "?") for size in entry["shape"])
+        low, high = entry["range"]
+        yield f"{_names(entry)}, {shape}, values {low:.4g} to {high:.4g}"
+    if recipe := report["preprocessing"]:
+        yield describe_preprocessing(recipe)
+
+
+def describe_preprocessing(recipe: Preprocessing) -> str:
+    steps: list[str] = [recipe["channels"]]
+    if recipe["resize"]:
+        steps.append(f"short side {recipe['resize']}")
+    if recipe["height"] or recipe["width"]:
+        steps.append(f"{recipe['fit']} to {recipe['height'] or '?'}x{recipe['width'] or '?'}")
+    for name, values in (("mean", recipe["mean"]), ("std", recipe["std"])):
+        steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
+    return ", ".join(steps)
+
+
+def _output_figures(report: Report) -> Iterator[str]:
+    for entry in report["outputs"]:
+        line = f"{_names(entry)}, SQNR {entry['sqnr_db']:.1f} dB"
+        if entry["agreement_percent"] is not None:
+            line += f", top-1 agreement {entry['agreement_percent']:.1f}%"
+        if entry["qdq_sqnr_db"] is not None:
+            line += f"; {entry['qdq_sqnr_db']:.1f} dB against the Q/DQ model"
+        yield line
+
+
+def _accuracy(report: Report) -> Iterator[str]:
+    yield from _output_figures(report)
+    used, calibration = report["verification"], report["calibration"]
+    if calibration and used["used_in_calibration"]:
+        yield (
+            f"int8 against float, on {used['samples']} of the {calibration['samples']} calibration "
+            "samples (--eval-data takes others)"
+        )
+    else:
+        yield f"int8 against float, on the {used['samples']} samples of {used['data']}"
+    for goal in report["budget"]:
+        yield f"{goal['option']} {goal['least']:g} is met: {goal['reached']:.4g}"
+    if check := report["float_check"]:
+        yield (
+            f"float ncnn against {check['against']}: {check['worst_sqnr_db']:.0f} dB at worst, "
+            f"on {check['samples']} samples"
+        )
+
+
+def readable_size(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def _size(report: Report) -> Iterator[str]:
+    before, after = report["size"]["float_bytes"], report["size"]["int8_bytes"]
+    share = after / before if before else 1
+    yield f"{readable_size(before)} -> {readable_size(after)} ({share:.2f} of float)"
+
+
+def _speed(report: Report) -> Iterator[str]:
+    before, after = report["timing"]["float_ms"], report["timing"]["int8_ms"]
+    yield f"{before:.3g} ms -> {after:.3g} ms ({before / after:.2f}x) on this CPU, one thread"
+    if after >= before:
+        yield "int8 is no faster here; measure on the target device"
+        for added, layer in slower_layers(report)[:_WORST_LAYERS]:
+            yield f"  +{added:.2g} ms  {layer_name(layer)}"
+
+
+def _layers(report: Report) -> Iterator[str]:
+    layers = report["layers"]
+    count = sum(layer["precision"] == "int8" for layer in layers)
+    yield f"{count} of {len(layers)} in int8, with {int8_share(report):.0%} of the weights"
+    measures = {
+        "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
+        "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),
+    }
+    if taken := [text.format(count) for text, count in measures.items() if count]:
+        yield f"so that no sum can overflow: {', '.join(taken)}"
+    if count := sum(layer["table_difference"] is not None for layer in layers):
+        yield f"model.table cannot express {count} of them exactly; report.json says how"
+    for fault in report["table_faults"]:
+        yield f"do not give model.table to ncnn2int8: {fault}"
+
+
+def _worst_layers(report: Report) -> Iterator[str]:
+    worst = worst_layers(report)[:_WORST_LAYERS]
+    for sqnr, layer in worst:
+        yield f"{sqnr:.1f} dB  {layer_name(layer)}"
+    if worst:
+        samples = report["verification"]["layer_samples"]
+        line = f"the output when each alone is int8, on {samples} samples"
+        option = f"; to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
+        yield line + option * bool(report["scales_from"])
+
+
+def _differences(report: Report) -> Iterator[str]:
+    for layer in report["layers"]:
+        if difference := layer["qdq_difference"]:
+            figure = "" if layer["qdq_sqnr_db"] is None else f"{layer['qdq_sqnr_db']:.1f} dB  "
+            yield f"{figure}{layer_name(layer)}: {difference}"
+    if report["qdq"] and (count := len(report["qdq"]["unrounded"])):
+        yield f"{count} rounded tensors also go to layers that take floats; report.json names them"
+
+
+def _float_layers(report: Report) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for layer in report["layers"]:
+        if layer["float_reason"]:
+            by_reason[layer["float_reason"]].append(layer_name(layer))
+    for reason, names in by_reason.items():
+        yield f"because {reason}:"
+        yield from (f"  {name}" for name in names)

@@ -1,0 +1,105 @@
+"""Replace files all together, or not at all."""
+
+import contextlib
+import os
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from .._errors import QuantizeError
+
+
+def require_writable(folder: Path, names: Sequence[str], option: str) -> None:
+    """Fail before the work rather than after it, and leave no trace."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise QuantizeError(
+            f"Cannot write to {folder}: {existing} is a file. Choose another {option}."
+        )
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise QuantizeError(
+            f"Cannot write to {folder}: permission denied. Choose another {option}."
+        )
+    for name in names:
+        if (folder / name).is_dir():
+            raise QuantizeError(
+                f"{folder / name} is a folder. Move it, or choose another {option}."
+            )
+
+
+def require_apart(outputs: Sequence[Path], inputs: Iterable[Path | None], option: str) -> None:
+    for given in inputs:
+        for output in outputs:
+            if given and given.exists() and output.exists() and output.samefile(given):
+                raise QuantizeError(f"{given} would be written over. Choose another {option}.")
+
+
+def publish(files: Mapping[Path, Path]) -> None:
+    """Make each key a copy of its value. Other files in those folders are left alone."""
+    folders = list(dict.fromkeys(target.parent for target in files))
+    created = {path for x in folders for path in (x, *x.parents) if not path.exists()}
+    try:
+        with contextlib.ExitStack() as stack:
+            staging = {}
+            for folder in folders:
+                folder.mkdir(parents=True, exist_ok=True)
+                name = stack.enter_context(tempfile.TemporaryDirectory("", ".quant-ncnn-", folder))
+                staging[folder] = Path(name)
+            staged = {to: _copy(file, staging[to.parent] / to.name) for to, file in files.items()}
+            with _signals_held():
+                _swap(staged)
+    except BaseException as error:
+        for path in sorted(created, reverse=True):
+            with contextlib.suppress(OSError):
+                path.rmdir()
+        if isinstance(error, OSError):
+            raise QuantizeError(
+                f"Cannot write to {' or '.join(map(str, folders))}: {error.strerror or error}. "
+                "What was there is unchanged. Make room, or choose another place."
+            ) from error
+        raise
+
+
+def _copy(file: Path, copy: Path) -> Path:
+    shutil.copyfile(file, copy)
+    with copy.open("rb+") as written:
+        os.fsync(written.fileno())  # Some file systems report a full disk only now.
+    return copy
+
+
+def _swap(staged: Mapping[Path, Path]) -> None:
+    """All old files leave before any new one comes, so even a power cut cannot mix the two."""
+    old = [target for target in staged if os.path.lexists(target)]
+    moves = [(path, staged[path].with_name(f".{path.name}.old")) for path in old]
+    moves += [(file, target) for target, file in staged.items()]
+    if len(staged) == 1:
+        moves = moves[-1:]
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            source.replace(target)
+            undo.callback(target.replace, source)
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def _signals_held() -> Iterator[None]:
+    """Deliver Ctrl-C or a termination only after the block."""
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python runs handlers on the main thread alone.
+        return
+    held: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda arrived, _: held.append(arrived))
+        for number in (signal.SIGINT, signal.SIGTERM)
+        if signal.getsignal(number) is not None
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for arrived in held:
+            signal.raise_signal(arrived)

@@ -1,1 +1,0 @@
-"""Calibration tables, in the format of ncnn2table and ncnn2int8."""
