@@ -71,7 +71,7 @@ def test_quantize_then_run(command, tmp_path, out):
     report = json.loads((out / "report.json").read_text())
     for fact in (
         f"SQNR {report['outputs'][0]['sqnr_db']:.1f} dB, top-1 agreement",
-        "on 1 of the 5 calibration samples",
+        "that also chose the scales and the search steps: too few to hold any out",
         "BGR, short side 18, crop to 16x16",
         "of float)",
         "on this CPU",

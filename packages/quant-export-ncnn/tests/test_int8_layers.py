@@ -31,8 +31,8 @@ def built_from_table(out):
     for layer in read_graph(out / "float.param"):
         if layer.name in rows:
             scales = {
-                "weight_scales": rows[f"{layer.name}_param_0"],
-                "input_scale": rows[layer.name],
+                "weight_inv_scales": rows[f"{layer.name}_param_0"],
+                "input_inv_scale": rows[layer.name],
             }
             layer = replace(layer, arrays=layer.arrays | scales).with_params({8: 1})
         layers.append(layer)
@@ -162,8 +162,8 @@ def test_extreme_scales_are_written_without_loss(path, out, size):
     assert len(rows) == 4
     for layer in read_graph(out / "model.param").layers[1:]:
         assert not 1e-6 < rows[layer.name] < 1e8
-        assert rows[layer.name] == layer.arrays["input_scale"]
-        assert (rows[f"{layer.name}_param_0"] == layer.arrays["weight_scales"]).all()
+        assert rows[layer.name] == layer.arrays["input_inv_scale"]
+        assert (rows[f"{layer.name}_param_0"] == layer.arrays["weight_inv_scales"]).all()
     assert shipped_sqnr(path, out, data[0]) > GOOD_DB
 
 

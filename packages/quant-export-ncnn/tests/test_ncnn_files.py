@@ -71,8 +71,8 @@ def test_int8_weights_of_any_length_are_padded_as_ncnn_expects(tmp_path, count):
     arrays = {
         "weight": np.full(count, 2, np.int8),
         "bias": ones,
-        "weight_scales": ones,
-        "input_scale": ones,
+        "weight_inv_scales": ones,
+        "input_inv_scale": ones,
     }
     layer = Layer("InnerProduct", "fc", ("in0",), ("out0",), {0: 1, 1: 1, 2: count, 8: 2}, arrays)
     param = write_graph(Graph([INPUT, layer]), tmp_path / "m.param")

@@ -138,6 +138,7 @@ def test_the_wrong_files_are_refused(baseline, samples, tmp_path, out):
     save(tmp_path).rename(tmp_path / "model.param")
     with pytest.raises(QuantizeError, match=r"There is no file .*model\.bin"):
         quantize(tmp_path / "model.param", samples, out)
+    (tmp_path / "net.bin").rename(tmp_path / "model.bin")
     with pytest.raises(QuantizeError, match=r"model\.param would be written over"):
         quantize(tmp_path / "model.param", samples, tmp_path)
 
@@ -153,7 +154,9 @@ def test_weights_round_trip_through_the_files(tmp_path_factory, sizes):
         weight = noise(outputs * taps, seed=index) * 20
         arrays = {"weight": weight.astype(np.int8) if is_int8 else weight}
         arrays |= {"bias": noise(outputs)} if has_bias else {}
-        arrays |= {"weight_scales": noise(outputs), "input_scale": noise(1)} if is_int8 else {}
+        arrays |= (
+            {"weight_inv_scales": noise(outputs), "input_inv_scale": noise(1)} if is_int8 else {}
+        )
         params = {0: outputs, 1: int(has_bias), 2: weight.size, 8: 2 * is_int8}
         layers.append(
             Layer("InnerProduct", "fc", layers[-1].outputs, (str(index),), params, arrays)

@@ -46,7 +46,7 @@ def test_the_files_own_integers_are_shipped_without_data(path, out, capsys):
     assert "dB against the Q/DQ model" in capsys.readouterr().out
     [_, layer] = read_graph(out / "model.param")
     assert layer.arrays["weight"].tolist() == weights.ravel().tolist()
-    assert layer.arrays["weight_scales"] == pytest.approx(1 / steps)
+    assert layer.arrays["weight_inv_scales"] == pytest.approx(1 / steps)
     assert toys.shipped_sqnr(path, out, 2 * noise(3, 16, 16)) > 70
 
 

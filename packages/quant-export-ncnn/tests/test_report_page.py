@@ -64,7 +64,7 @@ def test_the_page_says_when_and_where_int8_is_slower(classifier, samples, out, m
     def time(self, nets, feed, outputs, rounds=0):
         return [2, 9 if next(iter(feed.values())).shape[1] == 8 else 3]
 
-    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Runtime.time", time)
+    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Engine.time", time)
     quantize(classifier, samples, out, effort="fast")
     assert re.search(
         r"no faster on this CPU: it slows 3 layers, most of all \w+ \(body", Page(out).text
@@ -85,7 +85,7 @@ def test_compare_finds_the_layer_that_another_tool_gave_a_bad_scale(
 ):
     graph = read_graph(baseline / "model.param")
     [head] = [layer for layer in graph if layer.type == "InnerProduct"]
-    head.arrays["input_scale"][:] *= 50
+    head.arrays["input_inv_scale"][:] *= 50
     theirs, photos = (
         write_graph(graph, tmp_path / "theirs.param"),
         toys.photo_folder(tmp_path / "photos"),

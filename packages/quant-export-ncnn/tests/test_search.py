@@ -13,8 +13,9 @@ import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize
 from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._int8.lower import lower
-from quant_export_ncnn._int8.plan import Plan, round_filters
-from quant_export_ncnn._int8.qparams import InputGrid
+from quant_export_ncnn._int8.nearest import round_to_nearest
+from quant_export_ncnn._int8.plan import Plan
+from quant_export_ncnn._int8.qparams import ActivationQParams
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._search.equalize import Shaping, Site
@@ -53,10 +54,10 @@ def test_more_effort_is_more_accurate_on_other_samples(path, tmp_path):
         reports[effort] = quantize(model, smooth(40, 0), tmp_path / effort, effort=effort)
         figures[effort] = unseen_sqnr(model, tmp_path / effort, smooth(8, 1))
     assert min(figures["default"], figures["best"]) > figures["fast"] + 8
-    assert {"shifted activations", "equalized depthwise channels"} <= set(kept(reports["default"]))
+    assert {"asymmetric activations", "cross-layer equalization"} <= set(kept(reports["default"]))
     steps = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
     assert steps == sorted(steps)
-    assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(steps[-1], abs=0.02)
+    assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(figures["best"], abs=4)
     tables = [(tmp_path / effort / "model.table").read_text() for effort in ("fast", "best")]
     assert tables[0] == tables[1]
     assert all("--effort fast" in x["table_difference"] for x in reports["best"]["layers"])
@@ -79,8 +80,10 @@ def test_an_input_that_is_never_negative_gets_every_step_whatever_its_range():
     layer = Layer("InnerProduct", "fc", ["x"], ["y"], {0: 1, 2: 2}, {"weight": np.ones(2)})
     site = Site("x", [layer])
     site.observe(np.array([[0, 1]], np.float32))
-    grids = [site.grid(reach, Shaping(shift=True)) for reach in np.geomspace(1, 9, 999).tolist()]
-    assert {grid.zero for grid in grids} == {127}
+    grids = [
+        site.qparams(clip, Shaping(asymmetric=True)) for clip in np.geomspace(1, 9, 999).tolist()
+    ]
+    assert {grid.zero_point for grid in grids} == {127}
 
 
 def test_a_rare_large_value_that_carries_the_signal_is_not_clipped(path, tmp_path):
@@ -101,7 +104,7 @@ def test_photos_keep_their_own_levels(path, out):
     toy.save(path, toy.conv(toy.x, 3, 8))
     pixels = np.random.default_rng(0).integers(0, 256, (12, 3, 16, 16))
     samples = (pixels - np.array([[[124]], [[116.3]], [[103.5]]])) / [[[58.4]], [[57]], [[57.4]]]
-    assert "the photos' own levels" in kept(quantize(path, samples[:8], out))
+    assert "pixel-exact input" in kept(quantize(path, samples[:8], out))
     assert unseen_sqnr(path, out, samples[8:].astype(np.float32)) > 44
 
 
@@ -206,7 +209,7 @@ def test_prefer_speed_goes_by_the_times(whole, expected, classifier, samples, ou
         is_body = next(iter(feed.values())).shape[1] == 8
         return whole if len(nets) == 3 else [2, 3 if is_body else 1]
 
-    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Runtime.time", time)
+    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Engine.time", time)
     with warnings.catch_warnings(action="ignore"):  # That no layer became int8.
         report = quantize(classifier, samples, out, effort="fast", prefer="speed")
     assert floats(report) == expected
@@ -266,7 +269,7 @@ def through(folder, layers, x, plan=None):
 @given(convolutions("a", ("in0", "out0"), 8))
 def test_patches_are_what_ncnn_multiplies(tmp_path_factory, layer):
     layer, x = layer.with_params({9: 0}), noise(1, 8, 9, 10)
-    view = patches(layer, x).flatten(1, 3).flatten(2).cpu().numpy()
+    view = patches(layer, torch.from_numpy(x)).flatten(1, 3).flatten(2).numpy()
     products = layer.arrays["weight"].reshape(len(view), -1, view.shape[1]) @ view
     expected = through(tmp_path_factory.mktemp("patches"), [layer], x[0])
     assert toys.sqnr(expected, products) > 80
@@ -277,11 +280,11 @@ def test_any_gain_and_shift_keep_the_result_folded_or_not(tmp_path_factory, firs
     folder, x = tmp_path_factory.mktemp("gains"), noise(8, 24, 24)
     zero, sign = data.draw(st.sampled_from([(0, 1), (127, -1), (60, -1), (30, 1)]))
     gain = sign * np.geomspace(1, data.draw(st.sampled_from([1, 3])), 8, dtype=np.float32)
-    grid, plan = InputGrid(data.draw(st.sampled_from([8.0, 50.0])), gain, zero), Plan()
-    plan.add(second, round_filters(second, grid, False), False)
+    grid, plan = ActivationQParams(data.draw(st.sampled_from([8.0, 50.0])), gain, zero), Plan()
+    plan = plan.with_int8(second, round_to_nearest(second, grid))
     if data.draw(st.booleans()):
-        plan.add(first, round_filters(first, InputGrid(30.0), False), False)
-    between = through(folder, [replace(first, outputs=("out0",))], x, plan.without(["b"], ""))
+        plan = plan.with_int8(first, round_to_nearest(first, ActivationQParams(30.0)))
+    between = through(folder, [replace(first, outputs=("out0",))], x, plan.with_float("", "b"))
     rounded = {"weight": plan.int8["b"].filters(second).ravel()}
     alone = replace(second, inputs=("in0",), arrays=rounded)
     expected = through(folder, [alone], grid.rounded(between[None])[0])

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from quant_export_ncnn import QuantizeError, QuantizeWarning
-from quant_export_ncnn._frontends.ncnn import load_ncnn_source
+from quant_export_ncnn._frontends.ncnn import NcnnFrontend
+from quant_export_ncnn._runtime.engine import Engine
 from quant_export_ncnn._int8.dynamic import as_dynamic
 from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.table import make_table
@@ -34,13 +35,14 @@ def six_decimals(rows):
 def read(baseline, tmp_path_factory):
     """From a table's bytes to the scales of each int8 layer, and the warnings."""
     folder = tmp_path_factory.mktemp("tables")
-    model = load_ncnn_source(baseline / "float.param", None, folder / "copy.param").model
+    with Engine() as engine:
+        model = NcnnFrontend(engine, baseline / "float.param", None, folder).given
 
     def call(data, **reasons):
         (folder / "t.table").write_bytes(data if isinstance(data, bytes) else data.encode())
         said = []
-        plan = read_table(folder / "t.table", model, reasons, said.append)
-        return {k: [x.input_scale, *x.weight_scales] for k, x in plan.int8.items()}, said
+        plan = read_table(folder / "t.table", model, Plan(float_reasons=reasons), said.append)
+        return {k: [x.qparams.inv_scale, *x.inv_scales] for k, x in plan.int8.items()}, said
 
     return call
 
@@ -61,7 +63,7 @@ def test_any_names_and_scales_come_back_exactly(pairs):
     rows = {key: np.float32(row) for key, (_, row) in zip(keys, pairs, strict=True)}
     parsed = parse_table(format_table(rows), keys)
     assert not parsed.faults
-    assert {k: x.tolist() for k, x in parsed.scales.items()} == {
+    assert {k: x.tolist() for k, x in parsed.inv_scales.items()} == {
         k: x.tolist() for k, x in rows.items()
     }
 

@@ -6,11 +6,12 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ._errors import QuantizeWarning, file_errors
-from ._options import EffortName, Engine, Method, Preference, Target
+from ._errors import QuantizeWarning, as_path, file_errors
+from ._options import Budget, EffortName, EngineName, Method, Options, Preference, TargetName
 from ._report.schema import Report
 from ._support.events import Events
 
@@ -38,16 +39,18 @@ def quantize(
     keep_float: str | Sequence[str] = (),
     eval_data: StrPath | Iterable[Any] | None = None,
     table: StrPath | None = None,
-    engine: Engine = "native",
+    engine: EngineName = "native",
     method: Method | None = None,
     equalize: bool = False,
     effort: EffortName = "default",
-    target: Target = "cpu",
+    target: TargetName = "cpu",
     prefer: Preference = "size",
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     metric: Callable[[list[dict[str, Any]], list[dict[str, Any]]], float] | None = None,
     min_metric: float | None = None,
+    jobs: int | None = None,
+    device: str | None = None,
     progress: bool = False,
 ) -> Report:
     """Turn a model into a verified int8 ncnn model, as `quant-ncnn quantize` does.
@@ -68,7 +71,8 @@ def quantize(
         bgr: Whether the model takes blue first.
         shape: The sizes of a dynamic input, or of several by name.
         keep_float: ONNX or ncnn names of layers to leave float. * and ? are wildcards.
-        eval_data: Samples to measure on, in any form of `data`. By default, some of `data`.
+        eval_data: Samples to measure on, in any form of `data`. By default, some of `data` are
+            held out.
         table: A calibration table to take the scales from: ours, ncnn2table's or ppq's.
         engine: With "ppq", ppq finds the scales. That needs the extra of the same name.
         method: The rule for each input's range, which the search then leaves alone.
@@ -76,11 +80,14 @@ def quantize(
         effort: How long to search for better scales and integers than one pass gives.
         target: With "vulkan", no layer pads with a value, which would send it to the CPU.
         prefer: With "speed", the layers that int8 makes slower on this CPU stay float.
-        min_sqnr: Leave the fewest and cheapest layers float that give every output this SQNR.
+        min_sqnr: Leave layers float until every output has this SQNR.
         min_agreement: The same for the percentage of samples with the float model's top-1.
         metric: Given the float and the int8 outputs, each a dict by name for every sample, it
             returns a figure for which higher is better.
         min_metric: The least figure that will do.
+        jobs: How many samples may be in work at once. By default one for each core, within the
+            memory. It does not change the result.
+        device: Where weights are fitted and ppq runs. By default on CUDA, if that works.
         progress: Whether to show progress on standard error.
 
     Returns:
@@ -90,32 +97,34 @@ def quantize(
         QuantizeError: With the cause and what to do about it.
     """
     from ._data.preprocess import PhotoOptions
-    from ._pipeline.job import Budget, Job, Wishes
-    from ._pipeline.quantize import run_job
+    from ._frontends.files import open_file
+    from ._pipeline.job import Job
+    from ._pipeline.quantize import quantize_into
 
     job = Job(
-        model=Path(model),
+        model=partial(open_file, as_path("The model", model), shape, None),
         data=data,
         eval_data=eval_data,
-        table=None if table is None else Path(table),
+        table=None if table is None else as_path("--table", table),
         photos=PhotoOptions(
             resize=resize, crop=crop, letterbox=letterbox, mean=mean, std=std, bgr=bgr
         ),
-        shape=shape,
         keep_float=[keep_float] if isinstance(keep_float, str) else list(keep_float),
-        wishes=Wishes(
+        options=Options(
             engine=engine,
             method=method,
             equalize=equalize,
             effort=effort,
             target=target,
             prefer=prefer,
+            jobs=jobs,
+            device=device and str(device),
             budget=Budget(
                 min_sqnr=min_sqnr, min_agreement=min_agreement, metric=metric, min_metric=min_metric
             ),
         ),
     )
-    return _run(lambda events: run_job(job, Path(out), events), progress)
+    return _run(partial(quantize_into, as_path("--out", out), job), progress)
 
 
 def compare(
@@ -131,6 +140,7 @@ def compare(
     std: float | Sequence[float] | None = None,
     bgr: bool = False,
     shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    jobs: int | None = None,
     progress: bool = False,
 ) -> Report:
     """Write report.json and report.html for any float ncnn model and an int8 one made from it.
@@ -140,13 +150,12 @@ def compare(
     from ._data.preprocess import PhotoOptions
     from ._pipeline.compare import compare_models
 
-    params = Path(float_param), Path(int8_param)
+    params = as_path("The float model", float_param), as_path("The int8 model", int8_param)
     photos = PhotoOptions(
         resize=resize, crop=crop, letterbox=letterbox, mean=mean, std=std, bgr=bgr
     )
-    return _run(
-        lambda events: compare_models(params, data, Path(out), photos, shape, events), progress
-    )
+    folder, jobs = as_path("--out", out), Options(jobs=jobs).jobs
+    return _run(partial(compare_models, params, data, folder, photos, shape, jobs), progress)
 
 
 def export(
@@ -156,6 +165,7 @@ def export(
     *,
     eval_data: StrPath | Iterable[Any] | None = None,
     dynamic_shapes: Any = None,
+    jobs: int | None = None,
     progress: bool = False,
 ) -> Report:
     """Write a calibrated or trained PyTorch model for ncnn, with its own scales and integers.
@@ -166,25 +176,23 @@ def export(
         out_dir: The folder for the files that `quantize` writes.
         eval_data: Samples to measure on in their place: arrays, in any form that `quantize` takes.
         dynamic_shapes: As for `torch.onnx.export`.
+        jobs: As for `quantize`.
         progress: Whether to show progress on standard error.
 
     Raises:
         QuantizeError: Also where ncnn could not compute what the model simulates.
     """
-    from ._frontends.torch import write_onnx
+    from ._frontends.torch.frontend import TorchModel
     from ._pipeline.job import Job
-    from ._pipeline.quantize import run_job
+    from ._pipeline.quantize import quantize_into
 
+    out, options = as_path("out_dir", out_dir), Options(jobs=jobs)
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder:
-        path = Path(folder, "model.onnx")
+        traced = TorchModel(model, example_inputs, dynamic_shapes, Path(folder))
         job = Job(
-            model=path,
-            data=write_onnx(model, example_inputs, dynamic_shapes, path),
-            eval_data=eval_data,
-            title=type(model).__name__,
-            exact=True,
+            model=traced.open, data=traced.example, eval_data=eval_data, options=options, exact=True
         )
-        return _run(lambda events: run_job(job, Path(out_dir), events), progress)
+        return _run(partial(quantize_into, out, job), progress)
 
 
 def get_table(
@@ -198,8 +206,9 @@ def get_table(
     dataset_type: str = "val",
     *,
     ncnn_param: StrPath | None = None,
-    engine: Engine = "native",
+    engine: EngineName = "native",
     method: Method | None = None,
+    jobs: int | None = None,
     progress: bool = False,
 ) -> Report:
     """Write a table for ncnn2int8 from OpenMMLab's configs, as mmdeploy's `get_table` does.
@@ -216,26 +225,28 @@ def get_table(
         ncnn_param: A float ncnn model, with its .bin beside it, to key the table for instead.
         engine: As for `quantize`.
         method: As for `quantize`.
+        jobs: As for `quantize`.
         progress: Whether to show progress on standard error.
 
     Returns:
         The report of a model built with these scales, up to its last layers with weights.
     """
     from ._mmdeploy.command import TableJob, write_table
-    from ._pipeline.job import Wishes
 
     job = TableJob(
-        onnx=Path(onnx_path),
+        onnx=as_path("--onnx", onnx_path),
         deploy_cfg=deploy_cfg,
         model_cfg=model_cfg,
-        out_onnx=Path(output_onnx_path),
-        out_table=Path(output_quant_table_path),
-        image_dir=None if image_dir is None else Path(image_dir),
+        out_onnx=as_path("--out-onnx", output_onnx_path),
+        out_table=as_path("--out-table", output_quant_table_path),
+        image_dir=None if image_dir is None else as_path("--image-dir", image_dir),
         dataset_type=dataset_type,
-        ncnn_param=None if ncnn_param is None else Path(ncnn_param),
-        wishes=Wishes(engine=engine, method=method, device=device and str(device), effort="fast"),
+        ncnn_param=None if ncnn_param is None else as_path("--ncnn-param", ncnn_param),
+        options=Options(
+            engine=engine, method=method, effort="fast", jobs=jobs, device=device and str(device)
+        ),
     )
-    return _run(lambda events: write_table(job, events), progress)
+    return _run(partial(write_table, job), progress)
 
 
 def _run(work: Callable[[Events], Report], progress: bool) -> Report:
@@ -272,4 +283,4 @@ def run(
     def warn(message: str) -> None:
         warnings.warn(message, QuantizeWarning, stacklevel=2)
 
-    return [outputs for _, outputs in infer(Path(folder), data, use_float, warn)]
+    return [outputs for _, outputs in infer(as_path("The folder", folder), data, use_float, warn)]

@@ -1,9 +1,11 @@
 import contextlib
 import errno
 import operator
+import os
 import signal
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -33,6 +35,13 @@ def one_line(text: object, limit: int = 400) -> str:
 def listed(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:
     more = [f"and {len(items) - most} more"] * (len(items) > most)
     return separator.join([*items[:most], *more])
+
+
+def as_path(option: str, given: str | os.PathLike[str]) -> Path:
+    """To `Path`, an empty text is the working directory, but it comes from an unset variable."""
+    if not os.fspath(given).strip():
+        raise QuantizeError(f"{option} is empty. Give a path; the working directory is '.'.")
+    return Path(given)
 
 
 def require_sizes(option: str, given: Any) -> list[int]:

@@ -1,9 +1,111 @@
-"""The values that options can have, for the functions and the command alike."""
+"""What the user can ask for, checked before any work is done."""
 
-from typing import Literal
+import math
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+from ._errors import QuantizeError
+from ._support.extras import require_extra
 
 EffortName = Literal["fast", "default", "best"]
-Engine = Literal["native", "ppq"]
+EngineName = Literal["native", "ppq"]
 Method = Literal["kl", "percentile", "mse", "max"]
 Preference = Literal["size", "speed"]
-Target = Literal["cpu", "vulkan"]
+TargetName = Literal["cpu", "vulkan"]
+Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    min_sqnr: float | None = None
+    min_agreement: float | None = None
+    metric: Metric | None = None
+    min_metric: float | None = None
+
+    def __post_init__(self) -> None:
+        if (self.metric is None) != (self.min_metric is None):
+            raise QuantizeError("metric and min_metric go together. Give both, or neither.")
+        if self.metric is not None and not callable(self.metric):
+            raise QuantizeError(f"metric={self.metric!r} must be a function of both outputs.")
+        for name, least in self.goals.items():
+            if not isinstance(least, int | float) or not math.isfinite(least):
+                raise QuantizeError(f"{name} needs a finite number; got {least!r}.")
+        percent = self.min_agreement or 0
+        if not 0 <= percent <= 100:
+            raise QuantizeError(f"--min-agreement is a percentage; got {percent}.")
+        if 0 < percent <= 1:
+            raise QuantizeError(
+                f"--min-agreement is a percentage, and any model agrees on {percent:g}% of the "
+                f"samples. For {percent:.4g} of them, give --min-agreement {100 * percent:.4g}."
+            )
+
+    @property
+    def goals(self) -> dict[str, float]:
+        asked = {
+            "--min-sqnr": self.min_sqnr,
+            "--min-agreement": self.min_agreement,
+            "min_metric": self.min_metric,
+        }
+        return {name: least for name, least in asked.items() if least is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The fields are named as the command's options are."""
+
+    engine: EngineName = "native"
+    method: Method | None = None
+    equalize: bool = False
+    effort: EffortName = "default"
+    target: TargetName = "cpu"
+    prefer: Preference = "size"
+    budget: Budget = field(default_factory=Budget)
+    jobs: int | None = None
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        kinds = {"engine": EngineName, "effort": EffortName, "target": TargetName}
+        kinds |= {"prefer": Preference} | ({} if self.method is None else {"method": Method})
+        for name, kind in kinds.items():
+            if (value := getattr(self, name)) not in get_args(kind):
+                known = ", ".join(get_args(kind))
+                raise QuantizeError(f"--{name} must be one of {known}; got {value!r}.")
+        if self.engine == "ppq":
+            require_extra("ppq", "ppq", "--engine ppq")
+        elif self.equalize:
+            raise QuantizeError(
+                "--equalize is for --engine ppq. Drop it: our engine equalizes where that helps."
+            )
+        jobs = self.jobs
+        if jobs is not None and not (hasattr(jobs, "__index__") and operator.index(jobs) > 0):
+            raise QuantizeError(f"--jobs needs a whole number above 0; got {jobs!r}.")
+        if self.device is not None and not re.fullmatch(r"[a-z]+(:\d+)?", self.device):
+            raise QuantizeError(f"--device needs cpu, cuda or cuda:N; got {self.device!r}.")
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Attributes:
+    samples: How many are kept for the search, within `sample_bytes`.
+    layer_samples: On how many each layer's effect is measured.
+    candidates: How many ranges are tried for each input.
+    runs: How often, per sample, part of the model runs to try them.
+    sequential: Whether layers are also fitted one after another, to the errors before them.
+    """
+
+    samples: int
+    sample_bytes: int
+    layer_samples: int = 4
+    candidates: int = 0
+    runs: int = 0
+    sequential: bool = False
+
+
+EFFORTS: dict[EffortName, Effort] = {
+    "fast": Effort(32, 2**27, layer_samples=2),
+    "default": Effort(128, 2**28, candidates=4, runs=32),
+    "best": Effort(512, 2**29, candidates=6, runs=200, sequential=True),
+}

@@ -12,9 +12,10 @@ from rich.text import Text
 from typer import Argument, Option
 
 from .. import _api
-from .._errors import QuantizeError, QuantizeWarning
-from .._options import EffortName, Engine, Method, Preference, Target
+from .._errors import QuantizeError, QuantizeWarning, as_path, file_errors
+from .._options import EffortName, EngineName, Method, Preference, TargetName
 from .._report.text import summarize, summarize_table
+from .._support.output import Outputs
 from .._support.terminal import plain_console, printable, say
 
 T = TypeVar("T")
@@ -26,6 +27,11 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+
+def _path_option(text: str) -> Any:
+    """Paths arrive as text, since as a `Path` an empty one could not be told from "."."""
+    return Option(help=text, metavar="PATH")
 
 
 def _photo_option(text: str, *names: str, metavar: str | None = None) -> Any:
@@ -53,21 +59,37 @@ def _aim_option(text: str, metavar: str | None = None) -> Any:
     return Option(help=text, metavar=metavar, rich_help_panel="Accuracy and speed")
 
 
-def _scale_option(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Scales")
+def _scale_option(text: str, *names: str, metavar: str | None = None) -> Any:
+    return Option(*names, help=text, metavar=metavar, rich_help_panel="Scales")
 
 
-EngineOption = Annotated[Engine, _scale_option("What finds them. ppq needs the extra [ppq].")]
+EngineOption = Annotated[EngineName, _scale_option("What finds them. ppq needs the extra [ppq].")]
 MethodOption = Annotated[Method | None, _scale_option("A fixed rule for each input's range.")]
+Jobs = Annotated[
+    int | None,
+    Option(
+        help="Samples in work at once. By default, what the cores and memory allow.",
+        metavar="N",
+        rich_help_panel="Resources",
+    ),
+]
+Device = Annotated[
+    str | None,
+    Option(
+        help="Where torch computes. By default on CUDA, if that works.",
+        metavar="cpu|cuda[:N]",
+        rich_help_panel="Resources",
+    ),
+]
 LogLevel = Literal["CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "NOTSET"]
 
 
 @app.command()
 def quantize(
-    model: Annotated[Path, Argument(help="An ONNX model, float or Q/DQ, or a float ncnn .param.")],
-    out: Annotated[Path, Option(help="The folder to write the model and its report to.")],
+    model: Annotated[str, Argument(help="An ONNX model, float or Q/DQ, or a float ncnn .param.")],
+    out: Annotated[str, _path_option("The folder to write the model and its report to.")],
     data: Annotated[
-        Path | None, Option(help=f"Calibration samples: {_DATA_FORMS} Given scales need none.")
+        str | None, _path_option(f"Calibration samples: {_DATA_FORMS} Given scales need none.")
     ] = None,
     resize: Resize = None,
     crop: Crop = None,
@@ -77,10 +99,11 @@ def quantize(
     bgr: Bgr = False,
     shape: Shapes = None,
     eval_data: Annotated[
-        Path | None, Option(help="Measure on these samples rather than on some of --data.")
+        str | None, _path_option("Measure on these samples rather than on some of --data.")
     ] = None,
     table: Annotated[
-        Path | None, _scale_option("Take them from this table: ours, ncnn2table's or ppq's.")
+        str | None,
+        _scale_option("Take them from this table: ours, ncnn2table's or ppq's.", metavar="PATH"),
     ] = None,
     engine: EngineOption = "native",
     method: MethodOption = None,
@@ -89,7 +112,7 @@ def quantize(
     ] = False,
     effort: Annotated[EffortName, _aim_option("How long to search for accuracy.")] = "default",
     min_sqnr: Annotated[
-        float | None, _aim_option("Leave the fewest layers float that reach this SQNR.", "DB")
+        float | None, _aim_option("Leave layers float until this SQNR is reached.", "DB")
     ] = None,
     min_agreement: Annotated[
         float | None, _aim_option("The same for top-1 agreement with float.", "PERCENT")
@@ -103,7 +126,9 @@ def quantize(
     prefer: Annotated[
         Preference, _aim_option("speed leaves float what int8 slows on this CPU.")
     ] = "size",
-    target: Annotated[Target, _aim_option("vulkan avoids what would leave the GPU.")] = "cpu",
+    target: Annotated[TargetName, _aim_option("vulkan avoids what would leave the GPU.")] = "cpu",
+    jobs: Jobs = None,
+    device: Device = None,
 ) -> None:
     """Calibrate, write and verify an int8 ncnn model."""
     report = _api.quantize(
@@ -122,17 +147,21 @@ def quantize(
         prefer=prefer,
         min_sqnr=min_sqnr,
         min_agreement=min_agreement,
+        jobs=jobs,
+        device=device,
         progress=True,
     )
-    _show(summarize(report), f"{out / 'model.param'}, with model.bin and report.html beside it")
+    _show(
+        summarize(report), f"{Path(out, 'model.param')}, with model.bin and report.html beside it"
+    )
 
 
 @app.command()
 def compare(
-    float_param: Annotated[Path, Argument(help="The float ncnn .param, with its .bin beside it.")],
-    int8_param: Annotated[Path, Argument(help="The int8 one that any tool made from it.")],
-    data: Annotated[Path, Option(help=f"Samples: {_DATA_FORMS}")],
-    out: Annotated[Path, Option(help="The folder to write the report to.")],
+    float_param: Annotated[str, Argument(help="The float ncnn .param, with its .bin beside it.")],
+    int8_param: Annotated[str, Argument(help="The int8 one that any tool made from it.")],
+    data: Annotated[str, _path_option(f"Samples: {_DATA_FORMS}")],
+    out: Annotated[str, _path_option("The folder to write the report to.")],
     resize: Resize = None,
     crop: Crop = None,
     letterbox: Letterbox = False,
@@ -140,41 +169,45 @@ def compare(
     std: Std = None,
     bgr: Bgr = False,
     shape: Shapes = None,
+    jobs: Jobs = None,
 ) -> None:
     """Show where an int8 ncnn model loses accuracy and time."""
     options = _input_options(resize, crop, letterbox, mean, std, bgr, shape)
-    report = _api.compare(float_param, int8_param, data, out, **options, progress=True)
-    _show(summarize(report), str(out / "report.html"))
+    report = _api.compare(float_param, int8_param, data, out, **options, jobs=jobs, progress=True)
+    _show(summarize(report), str(Path(out, "report.html")))
 
 
 @app.command()
 def table(
-    onnx: Annotated[Path, Option(help="The float ONNX model.")],
-    deploy_cfg: Annotated[Path, Option(help="mmdeploy's config. It is Python, and is executed.")],
-    model_cfg: Annotated[Path, Option(help="The model's config, likewise.")],
-    out_onnx: Annotated[Path, Option(help="Where to write the model that the table is keyed by.")],
-    out_table: Annotated[Path, Option(help="Where to write the table.")],
+    onnx: Annotated[str, _path_option("The float ONNX model.")],
+    deploy_cfg: Annotated[str, _path_option("mmdeploy's config. It is Python, and is executed.")],
+    model_cfg: Annotated[str, _path_option("The model's config, likewise.")],
+    out_onnx: Annotated[str, _path_option("Where to write the model that the table is keyed by.")],
+    out_table: Annotated[str, _path_option("Where to write the table.")],
     image_dir: Annotated[
-        Path | None, Option(help="Calibration photos, in place of those of the val_dataloader.")
+        str | None, _path_option("Calibration photos, in place of those of the val_dataloader.")
     ] = None,
     ncnn_param: Annotated[
-        Path | None, Option(help="Key the table for this float ncnn model instead.")
+        str | None, _path_option("Key the table for this float ncnn model instead.")
     ] = None,
     log_level: Annotated[
         LogLevel, Option(help="Above INFO, only warnings and errors.", case_sensitive=False)
     ] = "INFO",
     engine: EngineOption = "native",
     method: MethodOption = None,
+    jobs: Jobs = None,
+    device: Device = None,
 ) -> None:
     """Write a table for ncnn2int8, in place of mmdeploy's onnx2ncnn_quant_table.py."""
     level = logging.getLevelNamesMapping()[log_level]
     if level > logging.WARNING:
         warnings.simplefilter("ignore", QuantizeWarning)
     report = _api.get_table(
-        *(onnx, deploy_cfg, model_cfg, out_onnx, out_table, image_dir),
+        *(onnx, deploy_cfg, model_cfg, out_onnx, out_table, image_dir, device),
         ncnn_param=ncnn_param,
         engine=engine,
         method=method,
+        jobs=jobs,
         progress=level <= logging.INFO,
     )
     if level <= logging.INFO:
@@ -203,27 +236,30 @@ def _show(lines: Sequence[tuple[str, str]], written: str) -> None:
 
 @app.command()
 def run(
-    folder: Annotated[Path, Argument(help="The folder that `quantize` wrote.")],
-    data: Annotated[Path, Argument(help="A photo, an .npy or .npz, a folder or a list file.")],
+    folder: Annotated[str, Argument(help="The folder that `quantize` wrote.")],
+    data: Annotated[str, Argument(help="A photo, an .npy or .npz, a folder or a list file.")],
     use_float: Annotated[bool, Option("--float", help="Run the float model instead.")] = False,
     save: Annotated[
-        Path | None, Option(help="Write the outputs to this .npz, a row for each sample.")
+        str | None, _path_option("Write the outputs to this .npz, a row for each sample.")
     ] = None,
 ) -> None:
     """Run a written model, with the preprocessing that it was calibrated with."""
     from .._pipeline.run import infer
     from .outputs import describe_output, save_outputs
 
-    console = plain_console()
-    results = []
-    for name, outputs in infer(folder, data, use_float, lambda text: say("Warning", text)):
+    console, results = plain_console(), []
+    path = None if save is None else as_path("--save", save)
+    with file_errors():
+        spare = Outputs({path: "--save"} if path else {}).spare
+    given = as_path("The folder", folder)
+    for name, outputs in infer(given, data, use_float, lambda text: say("Warning", text), spare):
         console.print(printable(name))
         for key, array in outputs.items():
             console.print(printable(f"  {key} {describe_output(array)}"))
-        if save:
+        if path:
             results.append(outputs)
-    if save:
-        save_outputs(results, save)
+    if path:
+        save_outputs(results, path)
 
 
 def _numbers(option: str, text: str, kind: Callable[[str], T]) -> list[T]:

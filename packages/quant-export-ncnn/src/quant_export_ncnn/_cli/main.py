@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import logging
 import signal
 import sys
@@ -45,6 +46,8 @@ def script() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # As standard error does by itself.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _stopping_cleanly(), warnings.catch_warnings():
             # What libraries warn of or log means nothing to the user.

@@ -10,7 +10,7 @@ import numpy as np
 from .._errors import QuantizeError, file_errors
 from .._ncnn.graph import Array
 from .._ncnn.ports import format_shape
-from .._support.output import publish, require_writable
+from .._support.output import publish
 
 _TOP = 5
 
@@ -28,7 +28,6 @@ def describe_output(array: Array) -> str:
 
 def save_outputs(results: Sequence[Mapping[str, Array]], path: Path) -> None:
     with file_errors(), tempfile.TemporaryDirectory() as folder:
-        require_writable(path.parent, [path.name], "--save")
         # Not numpy.savez, to which an output named "file" would be an argument.
         with zipfile.ZipFile(Path(folder, path.name), "w") as archive:
             for key in results[0]:

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from .._errors import QuantizeError, one_line
+from .._errors import QuantizeError, as_path, one_line
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input
-from .._runtime.engine import usable_cores
+from .._support import machine
 from .arrays import open_arrays
 from .files import find_files, is_array_file
 from .fitting import Sample, fitted_shape, pick, require_fit, split_batch
@@ -22,8 +22,7 @@ from .images import read_photo, to_rgb
 from .preprocess import Preprocess
 
 Data = str | os.PathLike[str] | Image.Image | Iterable[Any]
-# Photos in flight. Each is held at full size while it is decoded.
-_DECODERS = max(usable_cores() // 3, 2)
+_MOST_DECODERS = 5  # Each holds a photo at its full size.
 _AHEAD_BYTES, _MOST_AHEAD = 2**26, 100  # Decoded while the model is still being converted.
 
 
@@ -42,8 +41,10 @@ class Dataset:
         recipe: Callable[[], Preprocess],
         warn: Callable[[str], None],
         title: str = "data",
+        reading: Callable[..., None] = lambda *_: None,
     ) -> None:
-        """`recipe` is called only if there are photos."""
+        """`recipe` is called only if there are photos, and `reading` with the files to be read."""
+        self._reading = reading
         self._data = data
         self._inputs = inputs
         self._recipe = recipe
@@ -52,7 +53,9 @@ class Dataset:
         self.total: int | None = None
         if isinstance(data, str | os.PathLike):
             self.title = os.fspath(data)
-            self._files = find_files(Path(data), warn)
+            path = as_path(f"--{title.replace('_', '-')}", data)
+            self._files = find_files(path, warn)
+            reading(path, *self._files)
             if not is_array_file(self._files[0]):
                 self.total = len(self._files)
         elif not isinstance(data, Iterable | Image.Image) and not hasattr(data, "__getitem__"):
@@ -87,7 +90,8 @@ class Dataset:
     def _photo_files(self) -> Iterator[Sample]:
         """Decodes ahead on other threads, while the model runs."""
         self._recipe()  # Here, so that its errors and warnings come once.
-        pool, most = ThreadPoolExecutor(_DECODERS), _DECODERS
+        most, decoders = 1, min(max(machine.usable_cores() // 3, 2), _MOST_DECODERS)
+        pool = ThreadPoolExecutor(decoders)
         ahead: deque[Future[list[Sample]]] = deque()
         try:
             for path in self._files:
@@ -95,7 +99,7 @@ class Dataset:
                 while len(ahead) > most:
                     [sample] = ahead.popleft().result()
                     room = _AHEAD_BYTES // sample.arrays[0].nbytes
-                    most = max(min(room, _MOST_AHEAD), _DECODERS)
+                    most = max(min(room, _MOST_AHEAD), 1)
                     yield sample
             while ahead:
                 yield from ahead.popleft().result()
@@ -139,6 +143,7 @@ class Dataset:
     def _item(self, item: Any, name: str) -> Iterator[Sample]:
         first = item[0] if isinstance(item, tuple | list) and item else item
         if isinstance(first, str | os.PathLike):
+            self._reading(Path(first))
             return self._file(Path(first))
         if isinstance(first, Image.Image):
             try:

@@ -1,8 +1,10 @@
 """Hold arrays to the model's inputs, and cut batches into single samples."""
 
+import functools
 import math
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,12 +24,14 @@ class Sample:
     name: str
     arrays: tuple[Array, ...]
     blank_photo: bool = False  # Of one colour, which a letterbox would hide in `arrays`.
-    float_outputs: dict[str, Array] = field(default_factory=dict, compare=False)
 
-    def remember(self, outputs: Mapping[str, Array]) -> None:
-        """The float model's outputs, to spare a second run, if they take little room."""
-        if 4 * sum(x.nbytes for x in outputs.values()) <= sum(x.nbytes for x in self.arrays):
-            self.float_outputs.update({blob: x.copy() for blob, x in outputs.items()})
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    @property
+    def checksum(self) -> int:
+        return functools.reduce(lambda start, x: zlib.crc32(x.data, start), self.arrays, 0)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:

@@ -12,7 +12,7 @@ _COUNT = 4
 _PHOTO_SIDE, _LENGTH = 224, 64  # For dynamic axes. A model that refuses them asks for --shape.
 
 
-def made_up(
+def random_inputs(
     inputs: Sequence[Input], ranges: Mapping[str, tuple[float, float]]
 ) -> list[tuple[Array, ...]]:
     """Floats stay within the `ranges` that are known, by input name."""

@@ -1,77 +1,89 @@
-"""What the calibration samples were like, and a few of them to verify with."""
+"""Draws from a stream of samples that can be read only once.
 
-import math
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+Each takes those with the lowest checksums: a fair draw, and the same in any order of the data.
+"""
 
-from .._errors import QuantizeError
-from .._ncnn.graph import Array
-from .._ncnn.ports import Input
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
 from .fitting import Sample
+from .shelf import Fetched, Shelf
+
+_LEAST_KEPT = 16  # However large they are.
+# An eighth of the different samples is held out, within these bounds, if it is at most a quarter.
+_LEAST_HELD, _MOST_HELD, _ONE_IN = 8, 64, 8
+ENOUGH_TO_HOLD_OUT = 4 * _LEAST_HELD
 
 
-class Survey:
-    """Watches samples go by, since the data may be readable only once.
+def _shelved(sample: Sample, shelf: Shelf) -> Callable[[], Sample]:
+    fetch, rest = shelf.put(dict(enumerate(sample.arrays))), replace(sample, arrays=())
+    return lambda: replace(rest, arrays=tuple(fetch().values()))
 
-    Attributes:
-        count: How many there were.
-        ranges: The least and greatest value of each input.
-    """
 
-    def __init__(self, inputs: Sequence[Input], most: int = 64, most_bytes: int = 2**27) -> None:
-        self._most, self._most_bytes = most, most_bytes
-        self.count = 0
-        self.ranges = [(math.inf, -math.inf)] * len(inputs)
-        self._kept: dict[int, Sample] = {}
-        self._flat_colours: object = None
-        self._varied = False
+class SampleReservoir:
+    """Keeps up to `most` different samples, within `most_bytes`."""
+
+    def __init__(self, shelf: Shelf, most: int, most_bytes: int) -> None:
+        self._shelf, self._most, self._most_bytes = shelf, most, most_bytes
+        self._kept: dict[int, tuple[Callable[[], Sample], int]] = {}
+        self._too_high = 2**32  # The least checksum that was dropped.
 
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
-            self.count += 1
-            self.ranges = [
-                (min(low, float(array.min())), max(high, float(array.max())))
-                for (low, high), array in zip(self.ranges, sample.arrays, strict=True)
-            ]
-            self._note_variety(sample)
-            self._keep(sample)
+            if (checksum := sample.checksum) < self._too_high and checksum not in self._kept:
+                self._kept[checksum] = _shelved(sample, self._shelf), sample.nbytes
+                while self._is_overfull():
+                    self._too_high = max(self._kept)
+                    del self._kept[self._too_high]
             yield sample
 
+    def drawn(self, samples: Iterable[Sample]) -> Fetched[Sample]:
+        deque(self.watching(samples), maxlen=0)
+        return self.kept
+
     @property
-    def kept(self) -> list[Sample]:
-        """Those with the lowest checksums: a fair draw, and the same in any order of the data."""
-        return [self._kept[checksum] for checksum in sorted(self._kept)]
+    def kept(self) -> Fetched[Sample]:
+        return Fetched([self._kept[checksum][0] for checksum in sorted(self._kept)])
 
-    def require_variety(self, title: str) -> None:
-        if not self._varied:
-            raise QuantizeError(
-                f"All {self.count} samples in {title} are blank: all black, or of one flat colour "
-                "or value. Scales from them would ruin the model. Give real samples."
-            )
-
-    def _note_variety(self, sample: Sample) -> None:
-        if not self._varied:
-            colours = [[]] if sample.blank_photo else [_flat_colour(a) for a in sample.arrays]
-            self._varied = None in colours or self._flat_colours not in (None, colours)
-            self._flat_colours = colours
-
-    def _keep(self, sample: Sample) -> None:
-        checksum = 0
-        for array in sample.arrays:
-            checksum = zlib.crc32(array.data, checksum)
-        self._kept.setdefault(checksum, sample)
-        while len(self._kept) > 1 and (
-            len(self._kept) > self._most
-            or sum(a.nbytes for kept in self._kept.values() for a in kept.arrays) > self._most_bytes
-        ):
-            del self._kept[max(self._kept)]
+    def _is_overfull(self) -> bool:
+        count, size = len(self._kept), sum(size for _, size in self._kept.values())
+        return count > self._most or (count > _LEAST_KEPT and size > self._most_bytes)
 
 
-def _flat_colour(array: Array) -> list[float] | None:
-    """The one value of the array, or of each channel of an image; None if there are more."""
-    views = [array.reshape(1, -1)]
-    if array.ndim >= 3 and array.size > 3:
-        views += [array.reshape(3, -1)] if array.shape[-3] == 3 else []
-        views += [array.reshape(-1, 3).T] if array.shape[-1] == 3 else []
-    flat = (rows[:, 0].tolist() for rows in views if (rows == rows[:, :1]).all())
-    return next(flat, None)
+class Holdout:
+    """Takes some samples out of a stream, with all their repeats, so that they choose nothing."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._held: dict[int, Callable[[], Sample]] = {}
+        self._repeats: Counter[int] = Counter()
+
+    def withholding(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """How many to hold is known only at the end, so the others come late."""
+        different: set[int] = set()
+        for sample in samples:
+            checksum = sample.checksum
+            if len(different) < _ONE_IN * _MOST_HELD:
+                different.add(checksum)
+            if len(self._held) == _MOST_HELD and checksum > max(self._held):
+                yield sample
+                continue
+            if checksum not in self._held:
+                self._held[checksum] = _shelved(sample, self._shelf)
+            self._repeats[checksum] += 1
+            yield from self._released(_MOST_HELD)
+        count = len(different)
+        yield from self._released(
+            max(count // _ONE_IN, _LEAST_HELD) * (count >= ENOUGH_TO_HOLD_OUT)
+        )
+
+    @property
+    def held(self) -> Fetched[Sample]:
+        return Fetched([self._held[checksum] for checksum in sorted(self._held)])
+
+    def _released(self, most: int) -> Iterator[Sample]:
+        spare = set(sorted(self._held)[most:])
+        for checksum in [x for x in self._held if x in spare]:  # In the order that they came.
+            yield from itertools.repeat(self._held.pop(checksum)(), self._repeats.pop(checksum))

@@ -1,4 +1,4 @@
-"""An input grid's gain and zero point, as layers or folded into the layer before."""
+"""An input's channel scales and zero point, as layers or folded into the layer before."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -6,100 +6,90 @@ from dataclasses import replace
 import numpy as np
 
 from .._ncnn import weighted as w
-from .._ncnn.graph import Array, Graph, Layer, Param
+from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.layers import scale_channels, scale_columns
 from .._ncnn.qspec import INT8
-from .qparams import InputGrid
+from .qparams import ActivationQParams
 
-_ADD, _MULTIPLY = 0, 2
-
-
-def gain_layers(grid: InputGrid, name: str, blob: str) -> list[Layer]:
-    """From `blob` to ``<name>_scaled``."""
-    assert grid.gain is not None
-    gain, offset, end = grid.gain, grid.zero / grid.scale, (f"{name}_scaled",)
-    if not grid.over_rows:
-        offsets = np.full_like(gain, offset) if grid.zeros is None else grid.zeros / grid.scale
-        arrays = {"scale": gain, "bias": offsets}
-        return [Layer("Scale", f"{name}_gain", (blob,), end, {0: len(gain), 1: 1}, arrays)]
-    # As one row. A vector would be matched with the rows whenever there are as many.
-    data, product = f"{name}_gains", (f"{name}_product",) if offset else end
-    layers = [
-        Layer("MemoryData", data, (), (data,), {0: len(gain), 1: 1}, {"data": gain}),
-        Layer("BinaryOp", f"{name}_gain", (blob, data), product, {0: _MULTIPLY}),
-    ]
-    shift = Layer("BinaryOp", f"{name}_shift", product, end, {0: _ADD, 1: 1, 2: offset})
-    return [*layers, shift] if offset else layers
+_ByReader = Mapping[str, ActivationQParams]
 
 
-def apply_gains(graph: Graph, grids: Mapping[str, InputGrid]) -> Graph:
-    """`grids` has those with a gain, by the name of the layer that reads them."""
+def scaling_layers(qparams: ActivationQParams, name: str, blob: str) -> list[Layer]:
+    factors, offset = qparams.channel_scale, qparams.zero_point / qparams.inv_scale
+    assert factors is not None
+    if qparams.over_rows:
+        return scale_columns(name, blob, factors, offset)
+    if qparams.zero_points is None:
+        return scale_channels(name, blob, factors, np.full_like(factors, offset))
+    return scale_channels(name, blob, factors, qparams.zero_points / qparams.inv_scale)
+
+
+def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
+    """`by_reader` has the qparams with channel scales, by the name of the layer that they feed."""
     layers = {layer.name: [layer] for layer in graph}
     for layer in graph:
         for blob in layer.outputs:
-            found = set(_grids_of(graph, blob, grids))
-            grid = found.pop()
+            found = set(_wanted(graph, blob, by_reader))
+            qparams = found.pop()
             covered = (
-                layer.type == "Split" and len({*_grids_of(graph, layer.inputs[0], grids)}) == 1
+                layer.type == "Split" and len({*_wanted(graph, layer.inputs[0], by_reader)}) == 1
             )
-            if found or grid is None or covered:
+            if found or qparams is None or covered:
                 continue
-            if folded := _folded(layers[layer.name][-1], grid):
+            if folded := _folded(layers[layer.name][-1], qparams):
                 layers[layer.name][-1] = folded
             else:
                 [*before, reader] = layers[graph.consumer[blob].name]
-                added = gain_layers(grid, reader.name, blob)
+                added = scaling_layers(qparams, reader.name, blob)
                 layers[reader.name] = [*before, *added, replace(reader, inputs=added[-1].outputs)]
     return Graph(part for parts in layers.values() for part in parts)
 
 
-def _grids_of(
-    graph: Graph, blob: str, grids: Mapping[str, InputGrid]
-) -> Iterator[InputGrid | None]:
+def _wanted(graph: Graph, blob: str, by_reader: _ByReader) -> Iterator[ActivationQParams | None]:
     reader = graph.consumer.get(blob)
     if reader is not None and reader.type == "Split":
         for output in reader.outputs:
-            yield from _grids_of(graph, output, grids)
+            yield from _wanted(graph, output, by_reader)
     else:
-        yield grids.get(reader.name) if reader else None
+        yield by_reader.get(reader.name) if reader else None
 
 
-def _folded(layer: Layer, grid: InputGrid) -> Layer | None:
-    assert grid.gain is not None
-    gain, offset, arrays = grid.gain, np.float32(grid.zero / grid.scale), dict(layer.arrays)
-    if layer.type == "LayerNorm" and grid.over_rows and len(arrays.get("gamma", ())) == len(gain):
-        arrays |= {"gamma": arrays["gamma"] * gain, "beta": arrays["beta"] * gain + offset}
-        return replace(layer, arrays=arrays)
-    if layer.type not in w.STATIC_INT8 or "weight" not in arrays or layer.integer(0) != len(gain):
+def _folded(layer: Layer, qparams: ActivationQParams) -> Layer | None:
+    factors, arrays = qparams.channel_scale, layer.arrays
+    assert factors is not None
+    offset, count = np.float32(qparams.zero_point / qparams.inv_scale), len(factors)
+    if layer.type == "LayerNorm" and qparams.over_rows and len(arrays.get("gamma", ())) == count:
+        gamma, beta = arrays["gamma"] * factors, arrays["beta"] * factors + offset
+        return w.with_arrays(layer, gamma=gamma, beta=beta)
+    if layer.type not in w.STATIC_INT8 or "weight" not in arrays or w.outputs(layer) != count:
         return None
-    if (activation := _activation_after(layer, gain, grid)) is None:
+    if (activation := _activation_after(layer, factors, qparams)) is None:
         return None
-    is_int8 = "weight_scales" in arrays
-    factors = np.sign(gain).astype(np.int8) if is_int8 else gain
-    arrays["weight"] = (w.filters(layer) * factors[:, None]).ravel()
-    arrays["bias"] = arrays.get("bias", np.float32(0)) * gain + offset
-    if is_int8:
-        arrays["weight_scales"] = arrays["weight_scales"] / np.abs(gain)
-    params = {
-        k: x for k, x in layer.params.items() if k not in (w.ACTIVATION, w.ACTIVATION_ARGUMENTS)
-    }
-    return replace(layer, params={**params, **activation, w.has_bias(layer): 1}, arrays=arrays)
+    layer = w.with_bias(layer, arrays.get("bias", np.float32(0)) * factors + offset)
+    if "weight_inv_scales" in arrays:  # The integers take only the sign.
+        layer = w.with_arrays(layer, weight_inv_scales=arrays["weight_inv_scales"] / abs(factors))
+        factors = np.sign(factors).astype(np.int8)
+    layer = w.with_arrays(layer, weight=(w.filters(layer) * factors[:, None]).ravel())
+    return w.with_activation(layer, *activation)
 
 
-def _activation_after(layer: Layer, gain: Array, grid: InputGrid) -> dict[int, Param] | None:
-    """The params of an activation that does the same once the gain is in, if there is one."""
-    kind, arguments = layer.integer(w.ACTIVATION), layer.numbers(w.ACTIVATION_ARGUMENTS)
+def _activation_after(
+    layer: Layer, factors: Array, qparams: ActivationQParams
+) -> tuple[int, tuple[float, ...]] | None:
+    """An activation that does the same once the factors are in, if there is one."""
+    (kind, arguments), inv_scale = w.activation(layer), qparams.inv_scale
     if not kind:
-        return {}
-    if kind == w.LEAKY_RELU and not grid.zero and gain.min() > 0:
-        return {w.ACTIVATION: kind, w.ACTIVATION_ARGUMENTS: arguments}
+        return 0, ()
+    if kind == w.LEAKY_RELU and not qparams.zero_point and factors.min() > 0:
+        return kind, arguments
     if kind not in (w.RELU, w.CLIP):
         return None
     # A limit that lies beyond the grid in every channel is the same in all: rounding saturates.
-    limits = np.array(arguments or (0, np.inf), np.float64)[:, None] * gain * grid.scale + grid.zero
+    own = np.array(arguments if kind == w.CLIP else (0, np.inf), np.float64)
+    limits = own[:, None] * factors * inv_scale + qparams.zero_point
     low, high = np.rint(np.sort(limits, 0).clip(INT8.qmin, INT8.qmax))
     if np.ptp(low) or np.ptp(high):
         return None
     if (low[0], high[0]) == (INT8.qmin, INT8.qmax):
-        return {}
-    ends = float(low[0] / grid.scale), float(high[0] / grid.scale)
-    return {w.ACTIVATION: w.CLIP, w.ACTIVATION_ARGUMENTS: ends}
+        return 0, ()
+    return w.CLIP, (float(low[0] / inv_scale), float(high[0] / inv_scale))

@@ -27,13 +27,13 @@ def worst_sums(weights: Tensor, unsigned: bool) -> Tensor:
     return INT8_PER_CHANNEL.qmax * most
 
 
-def winograd_safe_steps(filters: Tensor, steps: Tensor, unsigned: bool) -> Tensor:
-    """Widen the step of each row of float `filters` that could overflow, until it cannot."""
-    steps = steps.clone()
-    rows = torch.arange(len(steps))
+def winograd_safe_scales(filters: Tensor, scales: Tensor, unsigned: bool) -> Tensor:
+    """Widen the scale of each row of float `filters` that could overflow, until it cannot."""
+    scales = scales.clone()
+    rows = torch.arange(len(scales))
     while len(rows):
-        sums = worst_sums(quantize(filters[rows], steps[rows], INT8_PER_CHANNEL), unsigned)
+        sums = worst_sums(quantize(filters[rows], scales[rows], INT8_PER_CHANNEL), unsigned)
         unsafe = sums > WINOGRAD_LIMIT
         rows = rows[unsafe]
-        steps[rows] *= (sums[unsafe] / WINOGRAD_LIMIT).clamp(min=1.002)
-    return steps
+        scales[rows] *= (sums[unsafe] / WINOGRAD_LIMIT).clamp(min=1.002)
+    return scales

@@ -14,59 +14,76 @@ from .._ncnn.qspec import INT8
 
 
 @dataclass(frozen=True, eq=False)
-class InputGrid:
-    """``q = round(x * gain * scale + zero)``.
+class ActivationQParams:
+    """``q = round(x * channel_scale * inv_scale + zero_point)``.
 
     Attributes:
-        gain: float32, per input channel, or None for 1. It is negative where that keeps `zero`
-            from being so: ncnn's x86 kernels pad wrongly with a negative value.
+        channel_scale: float32, per input channel, or None for 1. It is negative where that keeps
+            the zero point from being so: ncnn's x86 kernels pad wrongly with a negative value.
         over_rows: Whether the blob is a matrix with a column for each channel.
-        zeros: In place of `zero`, any number for each channel. The input is then padded in float.
+        zero_points: In place of `zero_point`, any number for each channel. The input is then
+            padded in float.
     """
 
-    scale: float
-    gain: Array | None = None
-    zero: int = 0
+    inv_scale: float
+    channel_scale: Array | None = None
+    zero_point: int = 0
     over_rows: bool = False
-    zeros: Array | None = None
+    zero_points: Array | None = None
 
     @property
-    def is_shifted(self) -> bool:
-        return bool(self.zero) or self.zeros is not None
+    def is_asymmetric(self) -> bool:
+        return bool(self.zero_point) or self.zero_points is not None
 
-    def factors(self, x: Array) -> Array:
-        """From `x`, which has a batch axis, to steps."""
-        if self.gain is None:
-            return np.array(self.scale, np.float32)
+    def equals(self, other: "ActivationQParams") -> bool:
+        same = (self.inv_scale, self.zero_point) == (other.inv_scale, other.zero_point)
+        return same and np.array_equal(self.channel_scale, other.channel_scale)  # type: ignore[arg-type]
+
+    def inv_scales(self, x: Array) -> Array:
+        """Of each channel, to broadcast over `x`, which has a batch axis."""
+        if self.channel_scale is None:
+            return np.array(self.inv_scale, np.float32)
         after = 0 if self.over_rows else x.ndim - 2
-        return (self.gain * np.float32(self.scale)).reshape(-1, *[1] * after)
+        return (self.channel_scale * np.float32(self.inv_scale)).reshape(-1, *[1] * after)
 
     def clipped(self, x: Array) -> Array:
-        ends = [(end - self._zero()) / self.factors(x) for end in (INT8.qmin, INT8.qmax)]
+        ends = [(end - self._zero()) / self.inv_scales(x) for end in (INT8.qmin, INT8.qmax)]
         return np.clip(x, np.minimum(*ends), np.maximum(*ends))
 
     def rounded(self, x: Array) -> Array:
         """Halves go to the even step, which is as good for statistics."""
-        factors, zero = self.factors(x), self._zero()
-        steps = np.rint(x * factors + zero).clip(INT8.qmin, INT8.qmax)
-        return (steps - zero) / factors  # type: ignore[no-any-return]
+        inv_scales, zero = self.inv_scales(x), self._zero()
+        values: Array = x * inv_scales  # The only copy, since `x` may be large.
+        values += zero
+        np.rint(values, out=values).clip(INT8.qmin, INT8.qmax, out=values)
+        values -= zero
+        values /= inv_scales
+        return values
 
     def _zero(self) -> Array | int:
-        return self.zero if self.zeros is None else self.zeros[:, None, None]
+        return self.zero_point if self.zero_points is None else self.zero_points[:, None, None]
 
     @property
     def range(self) -> tuple[float, float]:
         """Over all channels."""
-        factors = self.scale * (np.ones(1) if self.gain is None else self.gain)
-        ends = [(end - np.ravel(self._zero())) / factors for end in (INT8.qmin, INT8.qmax)]
+        channels = np.ones(1) if self.channel_scale is None else self.channel_scale
+        zero, inv_scales = np.ravel(self._zero()), self.inv_scale * channels
+        ends = [(end - zero) / inv_scales for end in (INT8.qmin, INT8.qmax)]
         return float(np.min(ends)), float(np.max(ends))
 
-    def tap_gains(self, layer: Layer) -> Array:
-        """The gain of the input that each of the layer's weights meets, as ``[outputs, taps]``."""
-        return np.ones((1, 1), np.float32) if self.gain is None else _by_tap(self.gain, layer)
+    def tap_scales(self, layer: Layer) -> Array:
+        """The channel scale that each of the layer's weights meets, as ``[outputs, taps]``."""
+        if self.channel_scale is None:
+            return np.ones((1, 1), np.float32)
+        return _by_tap(self.channel_scale, layer)
 
-    def tap_zeros(self, layer: Layer) -> Array | int:
-        return self.zero if self.zeros is None else _by_tap(self.zeros, layer)
+    def tap_zero_points(self, layer: Layer) -> Array | int:
+        return self.zero_point if self.zero_points is None else _by_tap(self.zero_points, layer)
+
+
+def symmetric(inv_scale: float) -> ActivationQParams:
+    """As ncnn stores it, in float32."""
+    return ActivationQParams(float(np.float32(inv_scale)))
 
 
 def _by_tap(values: Array, layer: Layer) -> Array:

@@ -7,17 +7,18 @@ from fnmatch import fnmatchcase
 from .._errors import QuantizeError
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Layer
+from .._ncnn.int8 import DYNAMIC_INT8
 from .._ncnn.weighted import STATIC_INT8
-from .dynamic import DYNAMIC_INT8
+from .plan import Plan
 
 
-def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str]:
-    """The reason for each weighted layer that stays float, by its name."""
+def empty_plan(model: FloatModel, keep_float: Sequence[str]) -> Plan:
+    """With a reason for each weighted layer that stays float, and nothing for the others."""
     names = {
         layer: [layer, *(name for o in origins for name in (o.node, o.weight, o.output))]
         for layer, origins in model.origins.items()
     }
-    reasons: dict[str, str] = {}
+    plan = Plan.for_graph(model.graph)
     for pattern in keep_float:
         # Exact names too, since they may hold the characters that a pattern gives a meaning.
         matched = [
@@ -31,11 +32,11 @@ def float_reasons(model: FloatModel, keep_float: Sequence[str]) -> dict[str, str
                 f"--keep-float {pattern!r} matches no layer with weights. The nearest names are "
                 f"{difflib.get_close_matches(pattern, known, cutoff=0)}; * and ? are wildcards."
             )
-        reasons |= dict.fromkeys(matched, f"it matches --keep-float {pattern}")
+        plan = plan.with_float(f"it matches --keep-float {pattern}", *matched)
     for layer in model.graph:
         if layer.name in names and (reason := _obstacle(layer)):
-            reasons[layer.name] = reason
-    return reasons
+            plan = plan.with_float(reason, layer.name)
+    return plan
 
 
 def _obstacle(layer: Layer) -> str | None:

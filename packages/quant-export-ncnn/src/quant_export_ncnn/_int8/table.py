@@ -1,5 +1,6 @@
 """A plan as the table with which ncnn2int8 comes nearest to it, and goes wrong nowhere."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 from .._errors import listed
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.int8 import TABLE_ROLES
 from .._ncnn.table import weight_key
-from .dynamic import TABLE_ROLES
-from .flow import never_negative, origin
-from .headroom import winograd_safe_steps
+from .flow import origin
+from .headroom import winograd_safe_scales
 from .plan import Int8Layer, Plan
 
 _LOSES_PARAMS = {
@@ -23,7 +24,7 @@ _LOSES_PARAMS = {
 @dataclass
 class Table:
     """Attributes:
-    rows: The scales, by key.
+    rows: The inverse scales, by key.
     differences: By layer, how ncnn2int8's model would depart from the plan.
     faults: What ncnn2int8 would break in this model, whatever the table.
     """
@@ -33,59 +34,66 @@ class Table:
     faults: list[str] = field(default_factory=list)
 
 
-def make_table(graph: Graph, plan: Plan, plain: Plan) -> Table:
-    """For the int8 layers of `plan`, with their scales in `plain`, from before any search."""
-    table, unsigned = Table(), never_negative(graph)
+def make_table(
+    graph: Graph, plan: Plan, plain: Plan, written: Collection[str] | None = None
+) -> Table:
+    """For the int8 layers of `plan`, with their scales in `plain`, from before any search.
+
+    `written` are the layers of float.param, if that is not `graph`.
+    """
+    table = Table()
     layers = [layer for layer in graph if layer.name in plan.int8]
     # ncnn2int8 rounds a blob for all its readers with the scale of the first.
     shared: dict[str, float] = {}
     for layer in layers:
         blob = origin(graph, layer.inputs[0])
-        shared[blob] = min(shared.get(blob, np.inf), plain.int8[layer.name].input_scale)
+        shared[blob] = min(shared.get(blob, np.inf), plain.int8[layer.name].qparams.inv_scale)
     input_rows = {}
     for layer in layers:
         if _is_miscomputed(layer):
             table.differences[layer.name] = "left float: ncnn miscomputes it as a grouped layer"
             continue
-        chosen, input_scale = plain.int8[layer.name], shared[origin(graph, layer.inputs[0])]
-        scales, notes = _weight_scales(layer, chosen, layer.inputs[0] in unsigned)
+        chosen, inv_scale = plain.int8[layer.name], shared[origin(graph, layer.inputs[0])]
+        inv_scales, notes = _weight_row(layer, chosen, layer.inputs[0] in plan.unsigned)
         if plan.int8[layer.name] is not chosen:
             notes.insert(0, "the scales of --effort fast, since a table holds no weights or biases")
-        if input_scale != chosen.input_scale:
+        if inv_scale != chosen.qparams.inv_scale:
             notes.append("the input scale of another layer that reads the same blob")
-        table.rows[weight_key(layer.name)] = scales
-        input_rows[layer.name] = np.array([input_scale], np.float32)
+        table.rows[weight_key(layer.name)] = inv_scales
+        input_rows[layer.name] = np.array([inv_scale], np.float32)
         if notes:
             table.differences[layer.name] = "; ".join(notes)
     _add_dynamic(table, graph, plan)
     table.rows |= input_rows
     if broken := [repr(x.name) for x in graph if x.type in _LOSES_PARAMS and x.params]:
         table.faults.append(f"ncnn2int8 drops the params of {listed(broken)}")
+    if lacking := [repr(x) for x in plan.int8 if written is not None and x not in written]:
+        table.faults.append(f"float.param has {listed(lacking)} in another form")
     return table
 
 
 def _is_miscomputed(layer: Layer) -> bool:
     is_grouped = layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer)
-    return is_grouped and layer.integer(0) // w.groups(layer) % 8 == 0
+    return is_grouped and w.outputs(layer) // w.groups(layer) % 8 == 0
 
 
-def _weight_scales(layer: Layer, chosen: Int8Layer, unsigned: bool) -> tuple[Array, list[str]]:
-    scales, notes = chosen.weight_scales, []
+def _weight_row(layer: Layer, chosen: Int8Layer, unsigned: bool) -> tuple[Array, list[str]]:
+    inv_scales, notes = chosen.inv_scales, []
     if chosen.winograd_off:
-        filters, steps = torch.from_numpy(w.filters(layer)), torch.from_numpy(1 / scales)
-        scales = (1 / winograd_safe_steps(filters, steps, unsigned)).numpy()
+        filters, scales = torch.from_numpy(w.filters(layer)), torch.from_numpy(1 / inv_scales)
+        inv_scales = (1 / winograd_safe_scales(filters, scales, unsigned)).numpy()
         notes.append("smaller weight scales, since a table cannot turn Winograd off")
     if layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer):
-        by_group = per_group(scales, w.filters(layer), w.groups(layer))
-        if not np.array_equal(by_group.repeat(len(scales) // len(by_group)), scales):
+        by_group = per_group(inv_scales, w.filters(layer), w.groups(layer))
+        if not np.array_equal(by_group.repeat(len(inv_scales) // len(by_group)), inv_scales):
             notes.append("one weight scale per group, not per channel")
-        scales = by_group
-    return scales, notes
+        inv_scales = by_group
+    return inv_scales, notes
 
 
-def per_group(scales: Array, filters: Array, groups: int) -> Array:
+def per_group(inv_scales: Array, filters: Array, groups: int) -> Array:
     """The least in each group. That of an all-zero filter says nothing."""
-    used = np.where(filters.any(1), scales, np.inf).reshape(groups, -1)
+    used = np.where(filters.any(1), inv_scales, np.inf).reshape(groups, -1)
     return np.nan_to_num(used.min(1), posinf=1.0)  # type: ignore[no-any-return]
 
 
@@ -106,4 +114,4 @@ def _add_dynamic(table: Table, graph: Graph, plan: Plan) -> None:
             )
         else:
             for index, role in enumerate(TABLE_ROLES[layer.type]):
-                table.rows[weight_key(layer.name, index)] = int8.arrays[f"scales_{role}"]
+                table.rows[weight_key(layer.name, index)] = int8.arrays[f"inv_scales_{role}"]

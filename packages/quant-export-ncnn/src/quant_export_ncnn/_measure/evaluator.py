@@ -1,56 +1,42 @@
 """Where plans are tried: in real ncnn, on samples that they were not fitted to."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from .._data.fitting import Sample
+from .._data.shelf import Shelf
 from .._int8.lower import lower
 from .._int8.plan import Plan
-from .._model.float_model import FloatModel
-from .._ncnn.graph import Array, Graph
-from .._runtime.engine import Net
-from .._support.events import Events
+from .._model.conversion import Conversion
+from .._model.parallel import each
+from .._ncnn.graph import Array
+from .._runtime.engine import Feed
 
-Outputs = Mapping[str, Array]
-LEAST_SAMPLES = 4
-
-
-def split_samples(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Those to fit to, and the quarter that is set aside."""
-    return [x for i, x in enumerate(samples) if i % 4 != 3], list(samples[3::4])
+R = TypeVar("R")
 
 
-class Bench:
-    """Attributes:
-    floats: The float model.
-    expected: Its outputs on each of the samples that are `judged`.
-    """
+class Evaluator:
+    def __init__(self, conversion: Conversion, samples: Sequence[Sample], shelf: Shelf) -> None:
+        self.conversion, self.samples = conversion, samples
+        model, self._engine = conversion.model, conversion.net.engine
+        self._expected, self._signals = [], dict.fromkeys(model.output_blobs, 0.0)
+        for outputs in self._engine.map(lambda x: model.run(conversion.net, x), samples):
+            self._expected.append(shelf.put(outputs))
+            self._signals = {k: total + _energy(outputs[k]) for k, total in self._signals.items()}
 
-    def __init__(
-        self,
-        model: FloatModel,
-        floats: Net,
-        samples: tuple[Sequence[Sample], Sequence[Sample]],
-        events: Events,
-    ) -> None:
-        self.floats, self.model, self.events = floats, model, events
-        self.map = floats.runtime.map
-        self.fitting, self.judged = samples
-        self.expected = self._run(floats)
-        self._signals = {
-            blob: sum(_energy(outputs[blob]) for outputs in self.expected)
-            for blob in model.output_blobs
-        }
+    def compared(self, plan: Plan, compare: Callable[[Feed, Feed], R]) -> list[R]:
+        """For each sample, what `compare` makes of the float and the int8 outputs."""
+        model = self.conversion.model
 
-    def loaded(self, graph: Graph) -> Net:
-        return self.model.load_variant(self.floats.runtime, graph, "a trial")
+        def run(index: int) -> R:
+            return compare(self._expected[index](), model.run(net, self.samples[index]))
 
-    def outputs(self, plan: Plan) -> list[Outputs]:
-        with self.loaded(lower(self.model.graph, plan)) as net:
-            return self._run(net)
+        with model.load_variant(self._engine, lower(model.graph, plan), "a trial") as net:
+            return list(each(self._engine, run, range(len(self.samples))))
 
-    def noise(self, expected: Outputs, actual: Outputs) -> float:
+    def noise(self, expected: Feed, actual: Feed) -> float:
         """In one sample, over the signal in all. Each output counts alike, however small."""
         shares = [
             _energy(actual[blob] - expected[blob]) / signal
@@ -62,15 +48,8 @@ class Bench:
         return float(np.nan_to_num(np.mean(shares or [0]), nan=1e30, posinf=1e30))
 
     def sqnr(self, plan: Plan) -> float:
-        noise = sum(map(self.noise, self.expected, self.outputs(plan)))
-        return float(-10 * np.log10(noise + 1e-30))
-
-    def _run(self, net: Net) -> list[Outputs]:
-        model = self.model
-        return list(
-            self.map(lambda x: net.run(model.feed(x), model.output_blobs, x.name), self.judged)
-        )
+        return float(-10 * np.log10(sum(self.compared(plan, self.noise)) + 1e-30))
 
 
 def _energy(values: Array) -> float:
-    return float(np.square(values, dtype=np.float64).sum())
+    return float(np.einsum("i,i", values.ravel(), values.ravel(), dtype=np.float64))

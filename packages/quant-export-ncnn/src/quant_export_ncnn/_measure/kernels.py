@@ -1,25 +1,26 @@
 """Check ncnn's kernel for each int8 layer against a simulation of it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from .._data.fitting import Sample
 from .._frontends.onnx.rounding import Rounding
 from .._int8.plan import Int8Layer, Plan
-from .._model.float_model import FloatModel
-from .._model.sqnr import Meter, one_torch_thread
+from .._model.conversion import Conversion
+from .._model.parallel import each
+from .._model.sqnr import Meter
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
-from .._runtime.engine import Net, Runtime
+from .._runtime.engine import Net
 from .._runtime.memory import give_back_memory
 
 _ROUNDING_DB = 40  # Float rounding stays far above this, approximate reciprocals included.
 
 
 @dataclass
-class Finding:
+class KernelCheck:
     """One layer's results.
 
     Attributes:
@@ -33,80 +34,70 @@ class Finding:
     miscomputed: bool = False
 
 
-def probe(
-    model: FloatModel,
-    nets: tuple[Net, Net],
+def check_kernels(
+    conversion: Conversion,
     plan: Plan,
+    int8: Net,
     samples: Sequence[Sample],
     roundings: Mapping[str, Rounding],
-) -> dict[str, Finding]:
-    """`nets` are the float model and the `unfused` int8 one."""
+) -> dict[str, KernelCheck]:
+    """`int8` is the `unfused` model."""
+    model, floats, engine = conversion.model, conversion.net, int8.engine
     layers = [layer for layer in model.graph if layer.name in plan.int8]
-    findings = {layer.name: Finding() for layer in layers}
+    checks = {layer.name: KernelCheck() for layer in layers}
     if not layers:
-        return findings
-    float_net, int8_net = nets
-    simulation = _simulation(model, plan, float_net.runtime)
+        return checks
+    rounded = {x.name: [_with_rounded_weights(x, plan.int8[x.name])] for x in layers}
+    graph = model.graph.with_replaced(rounded)
+    simulation = model.load_variant(engine, graph, "the simulated model", exact=True)
+    del rounded, graph
     give_back_memory()  # That of its weights, since each child is about to hold three models.
 
     def run(net: Net, layer: Layer, given: Array, sample: Sample) -> Array:
         return model.run_alone(net, layer, {layer.inputs[0]: given}, sample)[0]
 
-    def check(layer: Layer, given: Array, sample: Sample) -> Finding:
+    def check(layer: Layer, given: Array, sample: Sample) -> KernelCheck:
         # Rounded beforehand, so that both versions see the same integers.
-        on_grid, finding = plan.int8[layer.name].grid.rounded(given), Finding()
-        actual, expected = (run(net, layer, on_grid, sample) for net in (int8_net, simulation))
-        if actual.shape != expected.shape:
-            actual = np.full_like(expected, np.nan)
-        finding.kernel.add(expected, actual)
+        on_grid, found = plan.int8[layer.name].qparams.rounded(given), KernelCheck()
+        actual = run(int8, layer, on_grid, sample)
+        found.kernel.add(run(simulation, layer, on_grid, sample), actual)
         if layer.name in roundings and (x := _as_asked(given, layer, roundings)) is not None:
-            finding.asked.add(run(float_net, layer, x, sample), actual)
-        return finding
+            found.asked.add(run(floats, layer, x, sample), actual)
+        return found
 
-    def check_all(sample: Sample) -> list[Finding]:
-        blobs = model.trace(float_net, sample, (x.inputs[0] for x in layers))
-        return [check(x, blobs[x.inputs[0]], sample) for x in layers]
+    def check_all(sample: Sample) -> list[KernelCheck]:
+        states = zip(layers, model.states(floats, sample, [x.inputs for x in layers]), strict=True)
+        return [check(layer, blobs[layer.inputs[0]], sample) for layer, blobs in states]
 
     def quantization_noise(layer: Layer) -> float:
-        meter, grid = Meter(), plan.int8[layer.name].grid
+        meter, qparams = Meter(), plan.int8[layer.name].qparams
         for sample in samples:
-            blobs = model.trace(float_net, sample, [*layer.inputs, *layer.outputs])
-            expected = run(simulation, layer, grid.rounded(blobs[layer.inputs[0]]), sample)
+            [blobs] = model.states(floats, sample, [(*layer.inputs, *layer.outputs)])
+            expected = run(simulation, layer, qparams.rounded(blobs[layer.inputs[0]]), sample)
             meter.add(blobs[layer.outputs[0]], expected)
         return meter.noise
 
-    with simulation, one_torch_thread():
-        for found in float_net.runtime.map(check_all, samples):
-            for total, finding in zip(findings.values(), found, strict=True):
-                total.kernel.absorb(finding.kernel)
-                total.asked.absorb(finding.asked)
-        for layer, total in zip(layers, findings.values(), strict=True):
+    with simulation:
+        for found in each(engine, check_all, samples):
+            for total, one in zip(checks.values(), found, strict=True):
+                total.kernel.absorb(one.kernel)
+                total.asked.absorb(one.asked)
+        for layer, total in zip(layers, checks.values(), strict=True):
             if total.kernel.db < _ROUNDING_DB:
                 total.miscomputed = not total.kernel.noise <= quantization_noise(layer)
-    return findings
-
-
-def _simulation(model: FloatModel, plan: Plan, runtime: Runtime) -> Net:
-    layers = (x for x in model.graph if x.name in plan.int8)
-    rounded = {x.name: [_with_rounded_weights(x, plan.int8[x.name])] for x in layers}
-    graph = model.graph.with_replaced(rounded)
-    return model.load_variant(runtime, graph, "the simulated model", exact=True)
+    return checks
 
 
 def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) -> Array | None:
-    """None where the steps belong to an axis other than the layer's channels."""
+    """None where the scales belong to an axis other than the layer's channels."""
     rounding, axis = roundings[layer.name], -1 if layer.type == "InnerProduct" else 1
-    if len(rounding.step) not in (1, values.shape[axis]):
+    if len(rounding.scale) not in (1, values.shape[axis]):
         return None
-    steps = np.rint(np.moveaxis(values, axis, -1) / rounding.step).clip(rounding.low, rounding.high)
-    return np.ascontiguousarray(np.moveaxis(steps * rounding.step, -1, axis))
+    q = np.rint(np.moveaxis(values, axis, -1) / rounding.scale).clip(rounding.low, rounding.high)
+    return np.ascontiguousarray(np.moveaxis(q * rounding.scale, -1, axis))
 
 
 def _with_rounded_weights(layer: Layer, chosen: Int8Layer) -> Layer:
-    layer = replace(layer, arrays={**layer.arrays, "weight": chosen.filters(layer).ravel()})
+    layer = w.with_arrays(layer, weight=chosen.filters(layer).ravel())
     layer = w.without_winograd(layer)  # For so few samples, loading it would take longer.
-    if chosen.bias is None:
-        return layer
-    return replace(layer, arrays={**layer.arrays, "bias": chosen.bias}).with_params(
-        {w.has_bias(layer): 1}
-    )
+    return layer if chosen.bias is None else w.with_bias(layer, chosen.bias)

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +11,20 @@ import onnx_ir as ir
 
 from .._data.files import find_files
 from .._errors import QuantizeError, file_errors, one_line
+from .._frontends.files import open_file
 from .._frontends.ncnn import load_float_graph
 from .._frontends.onnx.source import holds_scales, load_onnx
 from .._ncnn.graph import Array
 from .._ncnn.ports import format_shape
 from .._ncnn.table import format_table
-from .._pipeline.job import Job, Wishes
-from .._pipeline.quantize import converted
+from .._options import Options
+from .._pipeline.build import build
+from .._pipeline.convert import converted
+from .._pipeline.job import Job
 from .._report.schema import Report
-from .._scales.ppq.engine import MOST_SAMPLES
+from .._scales.ppq.source import MOST_SAMPLES
 from .._support.events import Events
-from .._support.output import publish, require_apart, require_writable
+from .._support.output import Outputs, publish
 from .config import Config, input_size, load_config
 from .graphs import cut_for_calibration, prepare_for_table
 from .keying import Scales, as_in_a_table, require_keys
@@ -38,55 +42,46 @@ class TableJob:
     image_dir: Path | None
     dataset_type: str
     ncnn_param: Path | None
-    wishes: Wishes
+    options: Options
 
 
 def write_table(job: TableJob, events: Events) -> Report:
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
-        _require_outputs(job)
+        if job.out_onnx.resolve() == job.out_table.resolve():
+            raise QuantizeError(f"--out-onnx and --out-table are both {job.out_table}. Change one.")
+        outputs = Outputs({job.out_onnx: "--out-onnx", job.out_table: "--out-table"})
         events.stage("Reading the configs")
         deploy = load_config(job.deploy_cfg, "deploy_cfg")
         config = load_config(job.model_cfg, "model_cfg")
+        outputs.spare(*deploy.files, *config.files)
         target = load_float_graph(job.ncnn_param) if job.ncnn_param else None
         if target and job.ncnn_param:
+            outputs.spare(job.ncnn_param, job.ncnn_param.with_suffix(".bin"))
             require_keys(target, job.ncnn_param)
         keyed, cut, table = (Path(name, file) for file in ("keyed.onnx", "cut.onnx", "table"))
-        onnx = _write_graphs(job.onnx, keyed, cut)
-        data = _tensors(job, deploy, config, onnx.inputs[0], events)
-        inner = Job(model=cut, data=data, wishes=job.wishes, title=str(job.onnx))
-        with converted(inner, events) as build:
-            plan = as_in_a_table(build.conversion.model, build.first_plan(), onnx)
-            report = build.finish(plan)
-            # Such as a layer that ncnn turned out to miscompute.
-            floats = [x["ncnn_name"] for x in report["layers"] if x["precision"] == "float"]
-            scales = Scales(build.conversion.model, plan.without(floats, ""))
+        model, files = load_onnx(job.onnx)
+        outputs.spare(*files[1:])
+        # The written ONNX model computes the same, so the user may have it replace the given one.
+        Outputs({job.out_table: "--out-table"}).spare(job.onnx)
+        onnx = _write_graphs(model, job.onnx, keyed, cut)
+        data = _tensors(job, deploy, config, onnx.inputs[0], events, outputs)
+        opener = partial(open_file, cut, None, str(job.onnx))
+        with converted(
+            inner := Job(model=opener, data=data, options=job.options), outputs, events
+        ) as given:
+            built = build(inner, given, events, partial(as_in_a_table, onnx))
+        scales = Scales(built.model, built.plan)
         if target and job.ncnn_param:
             rows = scales.by_layer(onnx, target, job.ncnn_param, events.warn)
         else:
             rows = scales.by_node(onnx)
         table.write_bytes(format_table(rows).encode())
         publish({job.out_onnx: keyed, job.out_table: table})
-    report["warnings"] = list(events.warnings)
-    return report
+    return {**built.report, "warnings": list(events.warnings)}
 
 
-def _require_outputs(job: TableJob) -> None:
-    if job.out_onnx.resolve() == job.out_table.resolve():
-        raise QuantizeError(f"--out-onnx and --out-table are both {job.out_table}. Change one.")
-    inputs = [Path(x) for x in (job.deploy_cfg, job.model_cfg) if isinstance(x, str | Path)]
-    inputs += [job.ncnn_param, job.ncnn_param.with_suffix(".bin")] if job.ncnn_param else []
-    # The written ONNX model computes the same, so it may replace the given one.
-    for option, path, kept in (
-        ("--out-onnx", job.out_onnx, inputs),
-        ("--out-table", job.out_table, [*inputs, job.onnx]),
-    ):
-        require_writable(path.parent, [path.name], option)
-        require_apart([path], kept, option)
-
-
-def _write_graphs(given: Path, keyed: Path, cut: Path) -> ir.Graph:
+def _write_graphs(model: ir.Model, given: Path, keyed: Path, cut: Path) -> ir.Graph:
     """Returns the graph of `keyed`."""
-    model = load_onnx(given)
     if holds_scales(model, given):
         raise QuantizeError(f"{given} has its own scales. Give it to `quant-ncnn quantize`.")
     try:
@@ -104,7 +99,7 @@ def _write_graphs(given: Path, keyed: Path, cut: Path) -> ir.Graph:
 
 
 def _tensors(
-    job: TableJob, deploy: Config, config: Config, value: ir.Value, events: Events
+    job: TableJob, deploy: Config, config: Config, value: ir.Value, events: Events, outputs: Outputs
 ) -> Iterator[Array]:
     takes = [x if isinstance(x, int) and x > 0 else None for x in value.shape or ()][-3:]
     size = input_size(deploy)
@@ -120,7 +115,10 @@ def _tensors(
         shots = [Shot(path) for path in find_files(job.image_dir, events.warn)]
     else:
         loader = f"{job.dataset_type}_dataloader"
-        shots = loader_photos(config, loader, recipe.library == "mmpose", events.warn)
+        shots = loader_photos(
+            config, loader, recipe.library == "mmpose", events.warn, outputs.spare
+        )
+    outputs.spare(*filter(None, [job.image_dir]), *(shot.path for shot in shots))
     count = min(len(shots), MOST_SAMPLES)  # As many as mmdeploy takes, but from all over the data.
 
     def read(shot: Shot) -> Array:

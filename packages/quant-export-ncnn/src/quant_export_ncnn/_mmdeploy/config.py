@@ -1,12 +1,12 @@
 """What the two configs say about the model's input."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._errors import QuantizeError, one_line, require_sizes
+from .._errors import QuantizeError, as_path, one_line, require_sizes
 from .._support.extras import require_extra
 
 _LIBRARIES = {
@@ -22,6 +22,7 @@ _LIBRARIES = {
 class Config:
     title: str
     values: Mapping[str, Any]
+    files: Sequence[Path] = ()
 
     def get(self, *keys: str) -> Any:
         """None where any of the keys is missing."""
@@ -33,15 +34,19 @@ class Config:
 
 def load_config(given: Any, argument: str) -> Config:
     if isinstance(given, str | os.PathLike):
-        return Config(os.fspath(given), _execute(Path(given)))
+        return load_config(_execute(as_path(f"--{argument.replace('_', '-')}", given)), argument)
     values = given.to_dict() if hasattr(given, "to_dict") else given
     if not isinstance(values, Mapping):
         kind = type(given).__name__
         raise QuantizeError(f"{argument} is a {kind}. Give a path, an mmengine.Config or a dict.")
-    return Config(getattr(given, "filename", None) or argument, values)
+    # mmengine heads the text of each file that it read, bases included, with its path.
+    lines = str(getattr(given, "text", "")).splitlines()
+    files = [Path(line) for line in lines if os.path.isfile(line)]  # noqa: PTH113
+    name = getattr(given, "filename", None)
+    return Config(str(name or argument), values, [*files, *map(Path, filter(None, [name]))])
 
 
-def _execute(path: Path) -> Mapping[str, Any]:
+def _execute(path: Path) -> Any:
     require_extra("mmdeploy", "mmengine", "Reading a config")
     import mmengine
 
@@ -49,7 +54,7 @@ def _execute(path: Path) -> Mapping[str, Any]:
         raise QuantizeError(f"There is no config {path}. Give the path of a .py file.")
     try:
         # `custom_imports` would need the library itself, and defines nothing that we use.
-        return dict(mmengine.Config.fromfile(path, import_custom_modules=False).to_dict())
+        return mmengine.Config.fromfile(path, import_custom_modules=False)
     except (Exception, SystemExit) as error:  # It is the user's own code.
         raise QuantizeError(
             f"Cannot load the config {path} ({type(error).__name__}: {one_line(error)}). Check it "

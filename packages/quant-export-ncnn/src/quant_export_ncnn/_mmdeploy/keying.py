@@ -1,6 +1,7 @@
 """Move a plan from our own ncnn model to the one that ncnn2int8 will be given."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,8 @@ import onnx_ir as ir
 
 from .._errors import QuantizeError, listed
 from .._frontends.onnx.origins import find_origins, match_origins
-from .._int8.flow import never_negative
-from .._int8.plan import Plan, rescaled, with_scales
+from .._int8.nearest import rescaled, with_inv_scales
+from .._int8.plan import Plan
 from .._int8.table import make_table, per_group
 from .._model.float_model import FloatModel
 from .._ncnn import weighted as w
@@ -19,19 +20,22 @@ from .._scales.table import plan_from_rows
 from .graphs import table_filters
 
 
-def as_in_a_table(model: FloatModel, plan: Plan, onnx: ir.Graph) -> Plan:
+def as_in_a_table(onnx: ir.Graph, model: FloatModel, plan: Plan) -> Plan:
     """Only what a table can say, so that it is this which gets measured."""
     eligible = {node.outputs[0].name for node in onnx if table_filters(node) is not None}
-    reasons = dict(plan.float_reasons)
+    start, table = replace(plan, int8={}, dynamic={}), make_table(model.graph, plan, plan)
     for name, origins in model.origins.items():
+        if name in plan.float_reasons:
+            continue
         if name not in plan.int8 or not origins or origins[0].output not in eligible:
-            reasons.setdefault(name, "onnx2ncnn makes no layer of it that a table can make int8")
-    table = make_table(model.graph, plan, plan)
-    reasons |= {x: table.differences[x] for x in plan.int8 if x not in {*table.rows, *reasons}}
+            start = start.with_float(
+                "onnx2ncnn makes no layer of it that a table can make int8", name
+            )
+        elif name not in table.rows:
+            start = start.with_float(table.differences[name], name)
     rows = Rows(table.rows, dict.fromkeys(table.rows, 0))
-    # Our own rows have seen whatever we folded.
-    unfolded = FloatModel(model.graph, model.param, model.inputs, model.outputs, model.origins)
-    return plan_from_rows(rows, {name: name for name in model.origins}, unfolded, reasons)
+    unfolded = replace(model, factors={})  # Our own rows have seen whatever we folded.
+    return plan_from_rows(rows, {name: name for name in model.origins}, unfolded, start)
 
 
 class Scales:
@@ -46,8 +50,8 @@ class Scales:
         layer = self._layers.get(output)
         if layer is None or w.filters(layer).shape != filters.shape:
             return None
-        chosen, peaks = self._plan.int8[layer.name], np.abs(w.filters(layer)).max(1)
-        return chosen.input_scale, rescaled(chosen.weight_scales, peaks, filters)
+        chosen, amax = self._plan.int8[layer.name], np.abs(w.filters(layer)).max(1)
+        return chosen.qparams.inv_scale, rescaled(chosen.inv_scales, amax, filters)
 
     def by_node(self, onnx: ir.Graph) -> dict[str, Array]:
         weight_rows, input_rows = {}, {}
@@ -55,9 +59,9 @@ class Scales:
             name, filters = node.name or "", table_filters(node)
             if filters is not None and (found := self._moved(node.outputs[0].name or "", filters)):
                 groups = node.attributes.get_int("group", 1)
-                scales = per_group(found[1], filters, groups) if groups > 1 else found[1]
+                inv_scales = per_group(found[1], filters, groups) if groups > 1 else found[1]
                 weight_rows[weight_key(name)], input_rows[name] = (
-                    scales,
+                    inv_scales,
                     np.array(found[:1], np.float32),
                 )
         return weight_rows | input_rows
@@ -65,11 +69,11 @@ class Scales:
     def by_layer(
         self, onnx: ir.Graph, target: Graph, param: Path, warn: Callable[[str], None]
     ) -> dict[str, Array]:
-        plan, unsigned = Plan(), never_negative(target)
+        plan = Plan.for_graph(target)
         origins = match_origins(target, find_origins(onnx))
         for layer in (x for x in target if x.type in w.STATIC_INT8 and origins[x.name]):
             if found := self._moved(origins[layer.name][0].output, w.filters(layer)):
-                plan.add(layer, with_scales(layer, *found), layer.inputs[0] in unsigned)
+                plan = plan.with_int8(layer, with_inv_scales(layer, *found))
         if not plan.int8:
             raise QuantizeError(
                 f"No layer of {param} has the weights of a node of the ONNX model. Give the float "

@@ -21,19 +21,28 @@ class Shot(NamedTuple):
 
 
 def loader_photos(
-    model: Config, loader: str, boxes: bool, warn: Callable[[str], None]
+    model: Config,
+    loader: str,
+    boxes: bool,
+    warn: Callable[[str], None],
+    reading: Callable[..., None] = lambda *_: None,
 ) -> list[Shot]:
-    """With `boxes`, one for each annotated person. Paths start at the working directory."""
+    """With `boxes`, one for each annotated person. Paths start at the working directory.
+
+    `reading` is shown each annotation file.
+    """
     if not (parts := datasets(model.get(loader, "dataset"))):
         raise QuantizeError(f"{model.title} has no {loader} with a dataset. Give --image-dir.")
+    listings: list[Path] = []
     try:
-        shots = [shot for part in parts for shot in _chosen(part, _photos(part, boxes, warn))]
+        shots = [x for part in parts for x in _chosen(part, _photos(part, boxes, warn, listings))]
     except (QuantizeError, OSError, ValueError, LookupError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
         raise QuantizeError(
             f"Cannot list the photos of {loader} in {model.title}: {cause}. Run this where the "
             "config's data_root is, or give --image-dir."
         ) from error
+    reading(*listings)
     if not shots:
         raise QuantizeError(f"The {loader} of {model.title} has no photos. Give --image-dir.")
     return shots
@@ -46,7 +55,10 @@ def _chosen(dataset: Mapping[str, Any], shots: list[Shot]) -> list[Shot]:
     return [shots[index] for index in indices]
 
 
-def _photos(dataset: Mapping[str, Any], boxes: bool, warn: Callable[[str], None]) -> list[Shot]:
+def _photos(
+    dataset: Mapping[str, Any], boxes: bool, warn: Callable[[str], None], listings: list[Path]
+) -> list[Shot]:
+    """The file that lists them is added to `listings`."""
     root, prefix = Path(dataset.get("data_root") or ""), dataset.get("data_prefix") or {}
     listing = dataset.get("ann_file")
     if isinstance(prefix, Mapping) and "sub_data_root" in prefix:  # Pascal VOC's layout.
@@ -62,7 +74,7 @@ def _photos(dataset: Mapping[str, Any], boxes: bool, warn: Callable[[str], None]
             raise ValueError("it names no folder")
         suffix = dataset.get("img_suffix", "")
         return [Shot(x) for x in find_files(folder, warn) if x.name.endswith(suffix)]
-    listing = root / listing
+    listings.append(listing := root / listing)
     if listing.suffix == ".json":
         return _annotated(json.loads(read_text(listing)), folder, boxes)
     # mmseg's and Pascal VOC's lists leave the suffix out.

@@ -8,23 +8,27 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError
-from .._ncnn.files import write_graph
-from .._ncnn.graph import Array, Graph
+from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
-from .._runtime.engine import Feed, Runtime
+from .._runtime.engine import Engine, Feed, Net
 from .float_model import FloatModel
+from .parts import Parts
 
 CHECKED_SAMPLES = 4
-# float32 rounding alone leaves about 100 dB, and a wrong layer far less than 40.
-_LEAST_SQNR_DB = 40.0
-# ONNX Runtime's sigmoid errs by about 1e-7, which is all that an empty heat map holds.
-_NEGLIGIBLE = 1e-6
+# Correct conversions reach 74 dB or more in every part (docs/benchmarks.md).
+_LEAST_SQNR_DB = 60.0
+# Down to this, a model passes whose own result changes nearly as much when its input is nudged by
+# as little as float32 rounds.
+_LEAST_UNSTABLE_DB, _NUDGE, _NEARLY = 40.0, 1e-6, 100
+# ONNX Runtime's sigmoid errs by about 1e-7, which is all that an empty heat map holds. And a small
+# channel may be the difference of values as large as the others in its branch.
+_NEGLIGIBLE, _NEGLIGIBLE_SHARE = 1e-6, 1e-5
 _MOST_TRIES = 64  # To find a sample on which an output is not negligible.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Truth:
-    """What the float model is held to, and what to say if it differs."""
+class Reference:
+    """The user's model, which the float one is held to, and what to say if they differ."""
 
     title: str
     outputs: Sequence[str]
@@ -34,86 +38,144 @@ class Truth:
     advice: str
 
 
-class Conversion:
-    """A converted model, loaded beside its truth.
+class FloatCheck:
+    """Compares each part of each output, with dirty memory, and raises where one differs.
 
     Attributes:
-        input_shapes: What the ncnn model takes, with None where an axis stayed dynamic.
         checked: How many samples have been compared.
-        worst_sqnr_db: The least SQNR of any output on any of them.
+        worst_sqnr_db: The least SQNR of any part on any of them.
         unproven: The outputs that were too close to zero on all of them to tell anything.
-        output_shapes: As the truth gave them, with None where they varied.
+        output_shapes: As the reference gave them, with None where they varied.
     """
 
     def __init__(
-        self,
-        runtime: Runtime,
-        model: FloatModel,
-        truth: Truth,
-        input_shapes: Sequence[Shape],
-        samples: Sequence[Sample],
+        self, model: FloatModel, net: Net, reference: Reference, samples: Sequence[Sample]
     ) -> None:
-        self.model, self.truth, self.input_shapes = model, truth, input_shapes
-        self.net = model.load(runtime)
-        self.checked = 0
-        self.unproven = set(truth.outputs)
-        self.worst_sqnr_db = math.inf
+        self._model, self._net, self.reference = model, net, reference
+        self.checked, self.worst_sqnr_db = 0, math.inf
+        self.unproven = set(reference.outputs)
         self.output_shapes: dict[str, Shape] = {}
         self._sizes: set[object] = set()
-        self._check(samples, last=True)
+        wanted = [reference.run(sample) for sample in samples]
+        reference.unload()  # To make room. It is seldom needed again.
+        self._live_share = model.live_bytes(net, samples[0]) / samples[0].nbytes
+        net.engine.budget.count_activations(int(self._live_share * max(x.nbytes for x in samples)))
+        runs = list(net.engine.map(lambda x: model.run(net, x, dirty=True), samples))
+        expected = list(map(self._as_in_ncnn, samples, wanted, runs))
+        alike = [y for x, y in zip(samples, expected, strict=True) if x.shapes == samples[0].shapes]
+        self.parts = Parts(model, net, samples[0], alike)
+        for results in zip(samples, expected, runs, strict=True):
+            self._compare(*results)
 
-    def checking(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+    def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Check each new size, since ncnn does not refuse one that the model cannot take."""
         for sample in samples:
             needs_proof = self.unproven and self.checked < _MOST_TRIES
             if needs_proof or sample.shapes not in self._sizes:
-                self._check([sample])
+                self._net.engine.budget.count_activations(int(self._live_share * sample.nbytes))
+                wanted = self.reference.run(sample)
+                actual = self._model.run(self._net, sample, dirty=True)
+                self._compare(sample, self._as_in_ncnn(sample, wanted, actual), actual)
             yield sample
 
-    def reweigh(self, graph: Graph, samples: Sequence[Sample], blame: str, advice: str) -> None:
-        """Take other weights, which must compute the same."""
-        self.net.unload()
-        self.model = replace(self.model, graph=graph, param=write_graph(graph, self.model.param))
-        self.net = self.model.load(self.net.runtime)
-        self.truth = replace(self.truth, blame=blame, advice=advice)
-        self._check(samples[:CHECKED_SAMPLES])
-
-    def _check(self, samples: Sequence[Sample], last: bool = False) -> None:
-        """If these are likely the `last`, the truth makes room for the float model."""
-        model, wanted = self.model, [self.truth.run(sample) for sample in samples]
-        if last:
-            self.truth.unload()
-        runs = self.net.runtime.map(lambda x: model.trace(self.net, x, model.output_blobs), samples)
-        for results in zip(samples, wanted, list(runs), strict=True):
-            self._compare(*results)
-
-    def _compare(self, sample: Sample, wanted: Sequence[Array], blobs: Feed) -> None:
-        from .sqnr import Meter  # As late as can be, since torch may still be loading.
-
-        model = self.model
-        for name, port, expected in zip(self.truth.outputs, model.outputs, wanted, strict=True):
+    def _as_in_ncnn(self, sample: Sample, wanted: Sequence[Array], actual: Feed) -> Feed:
+        """The reference's outputs by blob, in the shapes of the `actual` ones."""
+        model, blobs = self._model, {}
+        for name, port, expected in zip(self.reference.outputs, model.outputs, wanted, strict=True):
             if not np.isfinite(expected).all():
-                model.blame_non_finite(self.net, sample, port.blob)
-            actual = port.from_ncnn(blobs[port.blob], expected.shape)
-            if actual.shape != expected.shape:
-                shapes = f"{format_shape(actual.shape)} for {format_shape(expected.shape)}"
-                raise self._mismatch(name, sample, f"has the shape {shapes}")
-            meter = Meter()
-            meter.add(expected, actual)
-            if meter.db >= _LEAST_SQNR_DB:
-                self.worst_sqnr_db = min(self.worst_sqnr_db, meter.db)
-                if meter.signal:
-                    self.unproven.discard(name)
-            elif not np.allclose(actual, expected, rtol=0, atol=_NEGLIGIBLE):
-                raise self._mismatch(name, sample, f"has an SQNR of only {meter.db:.1f} dB")
-            known = self.output_shapes.get(port.blob, expected.shape)
-            self.output_shapes[port.blob] = common_shape(known, expected.shape)
+                model.blame_non_finite(self._net, sample, port.blob)
+            shape = port.from_ncnn(actual[port.blob], expected.shape).shape
+            if shape != expected.shape:
+                shapes = f"{format_shape(shape)} for {format_shape(expected.shape)}"
+                raise self._mismatch(sample, f"{name!r} has the shape {shapes}")
+            blobs[port.blob] = port.to_ncnn(expected).reshape(actual[port.blob].shape)
+            known = self.output_shapes.get(port.blob, shape)
+            self.output_shapes[port.blob] = common_shape(known, shape)
+        return blobs
+
+    def _compare(self, sample: Sample, expected: Feed, actual: Feed) -> None:
+        for name, port in zip(self.reference.outputs, self._model.outputs, strict=True):
+            blob, parts = port.blob, self.parts.of[port.blob]
+            with np.errstate(all="ignore"):
+                signals, noises, counts = (
+                    self.parts.energies(sample, blob, x)
+                    for x in (expected[blob], actual[blob] - expected[blob], _ones(actual[blob]))
+                )
+                figures = np.nan_to_num(10 * np.log10(signals / noises), nan=-200, neginf=-200)
+            branches = [part.branch for part in parts]
+            power = np.bincount(branches, signals) / np.maximum(np.bincount(branches, counts), 1)
+            floors = counts * np.maximum(_NEGLIGIBLE**2, _NEGLIGIBLE_SHARE**2 * power[branches])
+            for index, figure in enumerate(figures.tolist()):
+                if figure < _LEAST_SQNR_DB and noises[index] <= floors[index]:
+                    continue
+                if figure < _LEAST_SQNR_DB and not (
+                    figure >= _LEAST_UNSTABLE_DB
+                    and noises[index] <= _NEARLY * self._instability(sample, expected, blob)[index]
+                ):
+                    where = f", in its part {parts[index].name}," * bool(parts[index].name)
+                    finding = f"{name!r}{where} has an SQNR of only {figure:.1f} dB"
+                    raise self._mismatch(sample, finding)
+                self.worst_sqnr_db = min(self.worst_sqnr_db, figure)
+                self.unproven.discard(name)
         self._sizes.add(sample.shapes)
         self.checked += 1
 
-    def _mismatch(self, output: str, sample: Sample, finding: str) -> QuantizeError:
-        truth = self.truth
-        return QuantizeError(
-            f"{truth.blame}: on {sample.name}, the float output {output!r} {finding} against "
-            f"{truth.title}. {truth.advice}"
+    def _instability(self, sample: Sample, expected: Feed, blob: str) -> Array:
+        """For each part, the noise that nudging the input gives the reference itself."""
+        random = np.random.default_rng(0)
+        nudged = tuple(
+            x * (1 + _NUDGE * random.standard_normal(x.shape, "f")) if x.dtype.kind == "f" else x
+            for x in sample.arrays
         )
+        wanted = self.reference.run(replace(sample, arrays=nudged))
+        moved = self._as_in_ncnn(sample, wanted, expected)
+        return self.parts.energies(sample, blob, moved[blob] - expected[blob])
+
+    def _mismatch(self, sample: Sample, finding: str) -> QuantizeError:
+        reference = self.reference
+        return QuantizeError(
+            f"{reference.blame}: on {sample.name}, the float output {finding} against "
+            f"{reference.title}. {reference.advice}"
+        )
+
+
+def _ones(like: Array) -> Array:
+    return np.broadcast_to(np.float32(1), like.shape)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A converted model, loaded and checked.
+
+    Attributes:
+        input_shapes: What the ncnn model takes, with None where an axis stayed dynamic.
+        baseline: The user's float model, where `model` has rounded weights or clips of its own.
+    """
+
+    model: FloatModel
+    net: Net
+    input_shapes: Sequence[Shape]
+    check: FloatCheck
+    baseline: "Conversion | None" = None
+
+    @property
+    def floats(self) -> "Conversion":
+        """What the int8 model is compared with."""
+        return self.baseline or self
+
+    def named(self, outputs: Feed) -> dict[str, Array]:
+        """With the names and shapes that they have in the user's model."""
+        pairs = zip(self.check.reference.outputs, self.model.outputs, strict=True)
+        shapes = self.check.output_shapes
+        return {name: port.from_ncnn(outputs[port.blob], shapes[port.blob]) for name, port in pairs}
+
+
+def checked(
+    engine: Engine,
+    model: FloatModel,
+    reference: Reference,
+    input_shapes: Sequence[Shape],
+    samples: Sequence[Sample],
+) -> Conversion:
+    net = model.load(engine)
+    return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples))

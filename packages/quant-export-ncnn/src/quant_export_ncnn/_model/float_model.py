@@ -1,6 +1,6 @@
 """The float ncnn model, with what ties it to the model that it came from."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
@@ -14,7 +14,7 @@ from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.ports import Port, make_feed
 from .._ncnn.rewrite import streamline
 from .._ncnn.substitute import substitute
-from .._runtime.engine import Feed, Net, Runtime
+from .._runtime.engine import Engine, Feed, Net
 from .origin import Origin
 
 
@@ -28,25 +28,51 @@ class FloatModel:
     factors: Mapping[str, float] = field(default_factory=dict)  # Folded into a layer's weights.
 
     @property
+    def weighted(self) -> list[Layer]:
+        return [layer for layer in self.graph if layer.name in self.origins]
+
+    @property
     def output_blobs(self) -> list[str]:
         return self.graph.in_order(port.blob for port in self.outputs)
 
-    def load(self, runtime: Runtime) -> Net:
-        return runtime.load_ncnn(self.param, "the float model", exact=True)
+    def load(self, engine: Engine) -> Net:
+        return engine.load_ncnn(self.param, "the float model", exact=True)
 
-    def load_variant(self, runtime: Runtime, graph: Graph, title: str, exact: bool = False) -> Net:
+    def load_variant(self, engine: Engine, graph: Graph, title: str, exact: bool = False) -> Net:
         """Its files last until the next variant with this title."""
         param = self.param.with_name(f"{title.replace(' ', '-')}.param")
-        return runtime.load_ncnn(write_graph(graph, param), title, exact=exact)
+        return engine.load_ncnn(write_graph(graph, param), title, exact=exact)
 
     def feed(self, sample: Sample) -> Feed:
         return make_feed(self.inputs, sample.arrays)
 
-    def trace(self, net: Net, sample: Sample, blobs: Iterable[str]) -> dict[str, Array]:
-        """The values of any blobs, by name."""
-        feed = self.feed(sample)
-        wanted = self.graph.in_order(blob for blob in blobs if blob not in feed)
-        return {**feed, **net.run(feed, wanted, sample.name)}
+    def run(self, net: Net, sample: Sample, dirty: bool = False) -> dict[str, Array]:
+        """The outputs, by blob, of any variant of the model."""
+        return net.run(self.feed(sample), self.output_blobs, sample.name, dirty)
+
+    def states(self, net: Net, sample: Sample, needs: Sequence[Collection[str]]) -> Iterator[Feed]:
+        """For each of `needs` in turn, those blobs. One run gives all, and holds few at a time."""
+        last_use = {blob: index for index, blobs in enumerate(needs) for blob in blobs}
+        feed, held = self.feed(sample), dict[str, Array]()
+        walk = net.walk(feed, self.graph.in_order(last_use.keys() - feed.keys()), sample.name)
+        held.update(feed)
+        for index, blobs in enumerate(needs):
+            while not held.keys() >= set(blobs):
+                held.update([next(walk)])
+            yield {blob: held[blob] for blob in blobs}
+            held = {blob: x for blob, x in held.items() if last_use.get(blob, 0) > index}
+
+    def live_bytes(self, net: Net, sample: Sample) -> int:
+        """The size of the blobs that are alive at once, where the model is widest."""
+        made = [x.outputs[0] for x in self.graph if x.type not in ("Split", "MemoryData")]
+        walk = net.walk(self.feed(sample), made, sample.name, lend=True)
+        sizes, live, most = {blob: x.nbytes for blob, x in walk}, 0, 0
+        for layer in (x for x in self.graph if x.type != "MemoryData"):
+            size = sizes.get(layer.outputs[0]) or sizes.get(layer.inputs[0], 0)
+            sizes |= dict.fromkeys(layer.outputs, size)
+            live += size * len(layer.outputs) - sum(sizes.get(x, 0) for x in layer.inputs)
+            most = max(most, live)
+        return most
 
     def run_alone(self, net: Net, layer: Layer, blobs: Feed, sample: Sample) -> list[Array]:
         """The layer's outputs from these `blobs`, in any variant that has its blobs."""
@@ -72,8 +98,8 @@ class FloatModel:
         """Follow NaN or infinity back from the blob `seen_at` to the layer that made it."""
         producer = self.graph.producer
         computed = [blob for blob, layer in producer.items() if layer.type != "Input"]
-        blobs = net.run(self.feed(sample), computed, sample.name)
-        bad = [blob for blob in computed if not np.isfinite(blobs[blob]).all()]
+        walk = net.walk(self.feed(sample), computed, sample.name)
+        bad = [blob for blob, values in walk if not np.isfinite(values).all()]
         where = f"The output {seen_at} of the given model has"
         if bad:
             layer = producer[seen_at if seen_at in bad else bad[0]]
@@ -90,8 +116,8 @@ class FloatModel:
         )
 
 
-def require_known_types(runtime: Runtime, graph: Graph, complaint: str) -> None:
-    if missing := runtime.missing_types(layer.type for layer in graph):
+def require_known_types(engine: Engine, graph: Graph, complaint: str) -> None:
+    if missing := engine.missing_types(layer.type for layer in graph):
         raise QuantizeError(
             f"{complaint}: {', '.join(missing)}. Export it without them, and compute them in the "
             "application."

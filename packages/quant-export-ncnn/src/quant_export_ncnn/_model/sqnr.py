@@ -1,8 +1,6 @@
-"""quant-observers' arithmetic on arrays, in the runtime's threads."""
+"""quant-observers' measure of error, on arrays."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
+import numpy as np
 import torch
 
 from quant_observers import SqnrMeter
@@ -11,20 +9,12 @@ from .._ncnn.graph import Array
 
 
 class Meter(SqnrMeter):
-    def add(self, expected: Array, actual: Array) -> None:
+    def add(self, expected: Array, actual: Array) -> "Meter":
+        """Where the shapes differ, everything counts as lost."""
+        actual = actual if actual.shape == expected.shape else np.zeros_like(expected)
         self.update(torch.from_numpy(expected), torch.from_numpy(actual))
+        return self
 
     def absorb(self, other: SqnrMeter) -> None:
         self.signal += other.signal
         self.noise += other.noise
-
-
-@contextmanager
-def one_torch_thread() -> Iterator[None]:
-    """While the children keep every core busy, torch's own threads would only wait for them."""
-    count = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(count)

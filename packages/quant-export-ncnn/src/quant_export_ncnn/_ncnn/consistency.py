@@ -7,6 +7,7 @@ import numpy as np
 from .._support import limits
 from . import weighted as w
 from .graph import Graph, Layer
+from .layers import stated_sizes
 
 _ARGUMENTS = {w.LEAKY_RELU: 1, w.CLIP: 2, w.HARDSWISH: 2}
 
@@ -19,7 +20,7 @@ def require_consistent(graph: Graph) -> None:
 
 
 def _stated_values(source: Layer) -> int:
-    return math.prod(max(source.integer(key), 1) for key in w.INPUT_SIZES[4])
+    return math.prod(size or 1 for size in stated_sizes(source))
 
 
 def _fault(layer: Layer) -> str | None:
@@ -29,7 +30,7 @@ def _fault(layer: Layer) -> str | None:
     if layer.type == "Input" and _stated_values(layer) > limits.SAMPLE_VALUES:
         return f"states a size past the limit of {limits.SAMPLE_VALUES:,} values"
     for role, array in layer.arrays.items():
-        is_trained = role.startswith(("weight", "bias")) and role != "weight_scales"
+        is_trained = role.startswith(("weight", "bias")) and role != "weight_inv_scales"
         if is_trained and not np.isfinite(array).all():
             return f"has NaN or infinity in its {role}"
     if layer.type not in w.STATIC_INT8 or "weight" not in layer.arrays:

@@ -61,10 +61,10 @@ def _weight_and_bias(layer: Layer, length: int, has_bias: int) -> Iterator[Slot]
         count = layer.integer(0)
         if layer.type == "ConvolutionDepthWise":
             count = layer.integer(7, 1) if term % 100 == 1 else 1
-        yield Slot("weight_scales", count)
-        yield Slot("input_scale", 1)
+        yield Slot("weight_inv_scales", count)
+        yield Slot("input_inv_scale", 1)
         if term > 100:
-            yield Slot("output_scale", 1)
+            yield Slot("output_inv_scale", 1)
 
 
 def _gemm(layer: Layer) -> Iterator[Slot]:
@@ -110,7 +110,9 @@ def _scales(term: int, **lengths: int) -> Iterator[Slot]:
     if term >= 400:
         raise ValueError(f"it has block-quantized weights (term {term}), which are not supported")
     if term:
-        yield from (Slot(f"scales_{role}", length) for role, length in lengths.items() if length)
+        yield from (
+            Slot(f"inv_scales_{role}", length) for role, length in lengths.items() if length
+        )
 
 
 def _vectors(layer: Layer) -> dict[str, int]:
@@ -138,5 +140,5 @@ def _vectors(layer: Layer) -> dict[str, int]:
         case "Dequantize":
             return {"scale": p(0, 1), "bias": p(1)}
         case "Requantize":
-            return {"input_scale": p(0, 1), "output_scale": p(1, 1), "bias": p(2)}
+            return {"in_scale": p(0, 1), "out_scale": p(1, 1), "bias": p(2)}
     return {}

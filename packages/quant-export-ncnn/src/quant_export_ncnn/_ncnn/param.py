@@ -15,10 +15,20 @@ FLOAT_MAX = float(np.finfo(np.float32).max)
 _WORD = re.compile(r'(?:[^\s"]|"[^"]*")+')
 
 
+def _lines(text: str) -> list[tuple[int, list[str]]]:
+    numbered = ((n, _WORD.findall(line)) for n, line in enumerate(text.split("\n"), 1))
+    return [(n, words) for n, words in numbered if words and not words[0].startswith("#")]
+
+
+def plain_text(text: str) -> str:
+    """The same words, without what ncnn cannot read at all: comments, tabs, and pnnx's inf."""
+    plain = "".join(" ".join(words) + "\n" for _, words in _lines(text))
+    return re.sub(r"(?<=[=,])([-+]?)inf(?=[,\s])", rf"\g<1>{format_number(FLOAT_MAX)}", plain)
+
+
 def parse_param(text: str) -> list[Layer]:
     """Return the layers, without their arrays. A ValueError names the line at fault."""
-    numbered = ((n, _WORD.findall(line)) for n, line in enumerate(text.split("\n"), 1))
-    lines = [(n, words) for n, words in numbered if words and not words[0].startswith("#")]
+    lines = _lines(text)
     if len(lines) < 2 or lines[0][1] != [_MAGIC] or not _are_counts(lines[1][1]):
         raise ValueError(f"it does not begin with {_MAGIC} and the counts of layers and blobs")
     layers: list[Layer] = []
@@ -71,7 +81,17 @@ def _parse_pair(word: str) -> tuple[int, Param]:
     if text.startswith('"') or (text[0].isalpha() and text != "inf"):
         return key, text.replace('"', "")
     if "," in text:
-        return key, tuple(map(_parse_number, text.split(",")))
+        # Unlike a counted array, this takes the type of its first item.
+        items = text.removesuffix(",").split(",")
+        numbers = tuple(map(_parse_number, items))
+        if isinstance(numbers[0], float):
+            return key, tuple(float(np.float32(x)) for x in numbers)
+        if any(isinstance(x, float) for x in numbers):
+            raise ValueError(
+                f"ncnn reads all of {word!r} as whole numbers, since the first is one; write "
+                f"{items[0]}.0 for it"
+            )
+        return key, numbers
     return key, _parse_number(text)
 
 

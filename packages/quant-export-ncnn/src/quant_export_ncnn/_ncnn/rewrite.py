@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import weighted as w
-from .graph import Graph, Layer, Param, pnnx_outputs, readers, tidy
+from .graph import Graph, Layer, pnnx_outputs, readers, tidy
 from .param import FLOAT_MAX
 
 
@@ -81,9 +81,9 @@ def _fuse_constants(graph: Graph) -> Graph:
             bias = arrays.get("bias", np.zeros(layer.integer(0), np.float32))
             if after.integer(0):
                 arrays["weight"] = arrays["weight"] * number
-            arrays["bias"] = bias * number if after.integer(0) else bias + number
+            bias = bias * number if after.integer(0) else bias + number
             layer = replace(layer, outputs=after.outputs, arrays=arrays)
-            layer = layers[layer.name] = layer.with_params({w.has_bias(layer): 1})
+            layer = layers[layer.name] = w.with_bias(layer, bias)
             del layers[after.name]
     return Graph(layers.values())
 
@@ -97,10 +97,8 @@ def _fuse_activations(graph: Graph) -> Graph:
         follower = graph.consumer.get(layer.outputs[0])
         if follower and (activation := _as_activation(follower)):
             kind, *arguments = activation
-            params: dict[int, Param] = {w.ACTIVATION: int(kind)}
-            if arguments:
-                params[w.ACTIVATION_ARGUMENTS] = tuple(arguments)
-            layers[layer.name] = replace(layer.with_params(params), outputs=follower.outputs)
+            fused = w.with_activation(layer, int(kind), arguments)
+            layers[layer.name] = replace(fused, outputs=follower.outputs)
             del layers[follower.name]
     return Graph(layers.values())
 

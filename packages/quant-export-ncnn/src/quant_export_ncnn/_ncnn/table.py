@@ -1,4 +1,4 @@
-"""The text of a table: on each line a key, and scales with ``q = round(x * scale)``."""
+"""The text of a table: on each line a key, and inverse scales: ``q = round(x * inv_scale)``."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -36,7 +36,8 @@ def safe_names(names: Sequence[str]) -> list[str]:
 
 def format_table(rows: Mapping[str, Array]) -> str:
     return "".join(
-        " ".join([key, *map(format_number, scales.tolist())]) + "\n" for key, scales in rows.items()
+        " ".join([key, *map(format_number, inv_scales.tolist())]) + "\n"
+        for key, inv_scales in rows.items()
     )
 
 
@@ -48,7 +49,7 @@ class Rows:
     faults: What is wrong, by row.
     """
 
-    scales: dict[str, Array] = field(default_factory=dict)
+    inv_scales: dict[str, Array] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
     struck: set[str] = field(default_factory=set)
     faults: list[str] = field(default_factory=list)
@@ -80,7 +81,7 @@ def parse_table(text: str, keys: Collection[str]) -> Rows:
                 continue
             numbers += values
             with np.errstate(over="ignore"):
-                rows.scales[key] = np.array(values, np.float64).astype(np.float32)
+                rows.inv_scales[key] = np.array(values, np.float64).astype(np.float32)
     if numbers and text.endswith(numbers[-1]) and _is_cut_short(numbers):
         rows.faults.append(f"it ends within the number {numbers[-1]!r}")
     return rows

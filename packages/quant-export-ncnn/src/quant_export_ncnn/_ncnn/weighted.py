@@ -1,25 +1,30 @@
-"""Questions about the layers that multiply by weights."""
+"""The named params of the layers that multiply by weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from .graph import Array, Layer
 from .layout import CONVOLUTIONS
 
 STATIC_INT8 = frozenset({"Convolution", "ConvolutionDepthWise", "InnerProduct"})
+RECURRENT = frozenset({"LSTM", "GRU", "RNN"})
 _OTHERS = {"InnerProduct", "Gemm", "MatMul", "Einsum", "MultiHeadAttention", "SDPA", "Embed"}
 # Every layer that a user could expect in int8. The report accounts for each of them.
-WEIGHTED = CONVOLUTIONS | _OTHERS | {"LSTM", "GRU", "RNN"}
+WEIGHTED = CONVOLUTIONS | _OTHERS | RECURRENT
 
 ACTIVATION, ACTIVATION_ARGUMENTS, PAD_VALUE = 9, 10, 18
 _FEATURES_OFF, _WINOGRAD = 31, 64
 SAME_UPPER = -233
-# By rank, the params in which an `Input` states its sizes, outermost first.
-INPUT_SIZES = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}
 RELU, LEAKY_RELU, CLIP, SIGMOID, MISH, HARDSWISH = range(1, 7)
 
 
-def is_int8(layer: Layer) -> bool:
-    if layer.type in STATIC_INT8 or layer.type in ("LSTM", "GRU", "RNN"):
-        return bool(layer.integer(8))
-    return layer.type in ("Gemm", "MultiHeadAttention", "SDPA", "Embed") and bool(layer.integer(18))
+def outputs(layer: Layer) -> int:
+    """The number of output channels."""
+    return layer.integer(0)
+
+
+def weight_count(layer: Layer) -> int:
+    return sum(x.size for role, x in layer.arrays.items() if role.startswith("weight"))
 
 
 def filters(layer: Layer) -> Array:
@@ -65,9 +70,28 @@ def is_padded(layer: Layer) -> bool:
     return layer.type != "InnerProduct" and any(pads(layer))
 
 
-def has_bias(layer: Layer) -> int:
-    """The param that says so."""
-    return 1 if layer.type == "InnerProduct" else 5
+def with_arrays(layer: Layer, **arrays: Array) -> Layer:
+    return replace(layer, arrays={**layer.arrays, **arrays})
+
+
+def with_bias(layer: Layer, bias: Array) -> Layer:
+    return with_arrays(layer, bias=bias).with_params({1 if layer.type == "InnerProduct" else 5: 1})
+
+
+def with_pad_value(layer: Layer, value: float) -> Layer:
+    return layer.with_params({PAD_VALUE: float(value)})
+
+
+def activation(layer: Layer) -> tuple[int, tuple[float, ...]]:
+    """The kind of the fused activation, which is 0 for none, and its arguments."""
+    return layer.integer(ACTIVATION), layer.numbers(ACTIVATION_ARGUMENTS)
+
+
+def with_activation(layer: Layer, kind: int, arguments: Sequence[float] = ()) -> Layer:
+    params = {k: x for k, x in layer.params.items() if k not in (ACTIVATION, ACTIVATION_ARGUMENTS)}
+    params |= {ACTIVATION: kind} if kind else {}
+    params |= {ACTIVATION_ARGUMENTS: tuple(arguments)} if arguments else {}
+    return replace(layer, params=params)
 
 
 def is_depthwise(layer: Layer) -> bool:

@@ -1,217 +1,224 @@
-"""The stages of `quantize` from the float ncnn model on: scales, files and measurements."""
+"""The stages from the float ncnn model on. Each returns a value, and changes nothing before it."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-from importlib.metadata import version
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
-from quant_observers import get_qconfig
-
-from .._data.fitting import Sample
-from .._data.reservoir import Survey
-from .._frontends.ncnn import NcnnSource
-from .._frontends.onnx.reference import Reference
-from .._frontends.onnx.source import Source
 from .._int8.flow import destinations
 from .._int8.lower import lower
-from .._int8.plan import Plan, make_plan
-from .._int8.selection import float_reasons
-from .._int8.table import Table, make_table
-from .._measure.evaluator import Outputs
-from .._measure.outputs import OutputScore, score_outputs
+from .._int8.plan import Plan
+from .._int8.selection import empty_plan
+from .._int8.table import make_table
+from .._measure.evaluator import Evaluator
+from .._measure.outputs import score_outputs
+from .._measure.sensitivity import accumulated_error
+from .._measure.timing import Times, time_layers, time_models
 from .._model.conversion import Conversion
+from .._model.device import Device
+from .._model.float_model import FloatModel
+from .._model.parallel import one_torch_thread
 from .._ncnn.files import write_graph
 from .._ncnn.table import format_table
-from .._report.advice import MADE_UP, doubts
-from .._report.schema import Report, ScalesFrom, Verification
-from .._runtime.engine import Net, Runtime
-from .._runtime.memory import give_back_memory
-from .._scales.calibrate import calibrate
-from .._scales.ppq.engine import MOST_SAMPLES, plan_by_ppq
-from .._scales.qdq import Adoption, adopt
-from .._scales.table import read_table
-from .._search.precision import Choice
-from .._search.steps import EFFORTS
+from .._options import EFFORTS, Options
+from .._report.schema import BudgetEntry, Calibration, Report, SearchStep
+from .._runtime.engine import Net
+from .._scales.choose import choose_source
+from .._scales.qdq import departures
+from .._scales.source import Scales, ScaleSource
+from .._search.budget import budget_figures, meet
+from .._search.fitting import Fitter
+from .._search.precision import Precision, fastest, load_unfused, select_precision
+from .._search.steps import search
 from .._support.events import Events
-from . import report as _reporting
+from .convert import Converted
 from .job import Job
-from .splits import Samples
+from .report import Measured, Provenance, make_report
+from .splits import Splits
+
+_BUDGET_LAYER_SAMPLES = 12  # A budget ranks the layers, and so needs steadier figures.
+WHOLE_ROUNDS = 5
 
 
-class Build:
-    """Call `first_plan`, and give that plan or another to `finish`."""
+@dataclass(frozen=True)
+class Built:
+    """Attributes:
+    files: The written ones, by the names that they ship under.
+    """
 
-    def __init__(
-        self,
-        job: Job,
-        source: Source | NcnnSource,
-        samples: Samples,
-        conversion: Conversion,
-        runtime: Runtime,
-        events: Events,
-    ) -> None:
-        self._job, self._source, self._samples = job, source, samples
-        self._runtime, self._events = runtime, events
-        self.conversion, self.folder = conversion, conversion.model.param.parent
-        self._adoption: Adoption | None = None
-        self._scales_from: ScalesFrom = "table" if job.table else job.wishes.engine
-        if isinstance(source, Source) and source.requests:
-            self._scales_from = "qdq"
-        effort = EFFORTS[job.wishes.effort]
-        if job.wishes.budget.goals and job.wishes.effort == "fast":
-            effort = EFFORTS["default"]  # A budget needs steadier figures.
-        limits = effort.samples, effort.sample_bytes
-        if self._scales_from == "ppq":
-            limits = MOST_SAMPLES, EFFORTS["best"].sample_bytes
-        self._survey = Survey(source.inputs, *limits)
+    model: FloatModel
+    plan: Plan
+    report: Report
+    files: Mapping[str, Path]
 
-    def first_plan(self) -> Plan:
-        """From one pass over the data."""
-        job, source, samples, conversion = self._job, self._source, self._samples, self.conversion
-        model, reasons = conversion.model, float_reasons(conversion.model, job.keep_float)
-        is_given = self._scales_from in ("table", "qdq")
-        self._events.stage(
-            "Taking the given scales" if is_given else "Calibrating", samples.data.total
+
+def build(
+    job: Job,
+    given: Converted,
+    events: Events,
+    restrict: Callable[[FloatModel, Plan], Plan] = lambda _, plan: plan,
+) -> Built:
+    """`restrict` may take from the first plan what another tool could not build."""
+    options, intake = job.options, given.intake
+    source = choose_source(given.frontend, job.table, options, events)
+    with one_torch_thread():
+        scales = _first_scales(job, given, source, events)
+        conversion, model = scales.conversion, scales.conversion.model
+        first = restrict(model, scales.plan)
+        searches = source.allows_search and options.effort != "fast" and bool(first.int8)
+        ranges = _input_ranges(given, model, first)
+        splits = intake.split(conversion.check, source.fits_samples, searches, ranges)
+        searched, steps = _search(conversion, first, splits, given, options, events)
+
+        events.stage("Checking each layer")
+        rounds = EFFORTS[options.effort].layer_samples
+        ranking = splits.validation[: _BUDGET_LAYER_SAMPLES if options.budget.goals else rounds]
+        roundings = scales.asked.roundings if scales.asked else {}
+        precision = select_precision(
+            conversion, searched, splits.validation, len(ranking), roundings
         )
-        if job.table:
-            plan = read_table(job.table, model, reasons, self._events.warn)
-            if samples.data.title == MADE_UP:
-                samples.make_up(self._input_ranges(plan))
-        elif isinstance(source, Source) and source.requests:
-            self._adoption = adopt(model, source.requests, reasons)
-            plan = self._adoption.plan
-        stream = conversion.checking(self._survey.watching(self._events.count(samples.stream)))
-        if self._scales_from == "native":
-            qconfig = get_qconfig("ncnn", method=job.wishes.method or "mse")
-            steps = calibrate(model, conversion.net, reasons, stream, qconfig)
-            plan = make_plan(model.graph, reasons, steps)
-        deque(stream, maxlen=0)
-        if not is_given:
-            self._survey.require_variety(samples.data.title)
-        if self._scales_from == "ppq" and isinstance(source, Source):
-            self._events.stage("Running ppq")
-            plan = plan_by_ppq(source, conversion, self._survey.kept, reasons, job.wishes)
-        return plan
+        floats = conversion.net.engine.load_ncnn(model.param, "the float model")  # As users do.
+        plan, times = precision.plan, None
+        if options.prefer == "speed":
+            plan, times = fastest(conversion, precision, floats, ranking[0])
+        plan, budget = _meet_budget(conversion, plan, precision, splits, given, options, events)
+        asked = scales.asked
+        differences = departures(asked, model, plan, job.exact, events.warn) if asked else {}
 
-    def _input_ranges(self, plan: Plan) -> dict[str, tuple[float, float]]:
-        model = self.conversion.model
-        return {
-            spec.name: plan.int8[reader.name].grid.range
-            for spec, port in zip(self._source.inputs, model.inputs, strict=True)
+        with _unfused(conversion, plan, precision) as int8:
+            accumulated = accumulated_error(conversion, int8, ranking)
+            conversion.net.unload()  # To make room for the one that is timed.
+            times = times or time_layers(model, (floats, int8), plan.names, ranking[0], rounds)
+        floats.engine.trim()
+        param = write_graph(lower(model.graph, plan), model.param.with_name("model.param"))
+        table = make_table(model.graph, plan, first, conversion.floats.model.origins)
+        param.with_suffix(".table").write_bytes(format_table(table.rows).encode())
+
+        shipped = floats.engine.load_ncnn(param, "the int8 model")
+        floats.unload()
+        baseline = conversion.floats.model.param
+        with shipped.engine.load_ncnn(baseline, "the float model") as timed:
+            whole = Times(*time_models(model, [timed, shipped], ranking[0], WHOLE_ROUNDS))
+        events.stage("Verifying in ncnn", splits.test_size)
+        test, simulation = events.count(splits.test), given.frontend.simulation()
+        measured = Measured(
+            title=given.frontend.title,
+            inputs=given.frontend.inputs,
+            conversion=conversion,
+            plan=plan,
+            params=(baseline, param),
+            recipe=intake.recipe.planned,
+            scores=score_outputs(conversion.floats, shipped, test, simulation),
+            input_ranges=intake.summary.ranges,
+            test_title=splits.test_title,
+            test_used_for=splits.test_used_for,
+            is_random=intake.is_random,
+            layer_samples=len(ranking),
+            sensitivity=precision.sensitivity,
+            accumulated=accumulated,
+            times=times,
+            whole=whole,
+        )
+    provenance = Provenance(
+        scales_from=source.name,
+        packages=scales.packages,
+        calibration=_calibration(scales, intake.title, steps, options),
+        budget=budget,
+        unrounded=asked.elsewhere if asked else None,
+        differences=differences,
+        kernels=precision.kernels,
+        table=table,
+    )
+    files = {f"model{end}": param.with_suffix(end) for end in (".param", ".bin", ".table")}
+    files |= {f"float{end}": baseline.with_suffix(end) for end in (".param", ".bin")}
+    return Built(model, plan, make_report(measured, provenance, events), files)
+
+
+def _first_scales(job: Job, given: Converted, source: ScaleSource, events: Events) -> Scales:
+    conversion, intake = given.conversion, given.intake
+    start = empty_plan(conversion.model, job.keep_float)
+    events.stage("Calibrating" if source.fits_samples else "Taking the given scales", intake.total)
+    samples = intake.stream(conversion.check, source.fits_samples)
+    scales = source.scales(conversion, start, samples)
+    deque(samples, maxlen=0)  # Given scales leave them unread.
+    conversion.net.engine.trim()
+    return scales
+
+
+def _input_ranges(
+    given: Converted, model: FloatModel, plan: Plan
+) -> dict[str, tuple[float, float]]:
+    """What int8 covers of each input, by name."""
+    qdq = given.frontend.onnx and given.frontend.onnx.qdq
+    return (
+        qdq.input_ranges
+        if qdq
+        else {
+            spec.name: plan.int8[reader.name].qparams.range
+            for spec, port in zip(given.frontend.inputs, model.inputs, strict=True)
             for reader in destinations(model.graph, port.blob)
             if reader and reader.name in plan.int8
         }
+    )
 
-    def finish(self, plain: Plan) -> Report:
-        """Write the model's files into `folder`, and measure them."""
-        model, source, events = self.conversion.model, self._source, self._events
-        wishes, adoption, judged = self._job.wishes, self._adoption, self._samples.judged
-        kept = self._survey.kept
-        if self._scales_from != "native":  # They are only measured on.
-            kept = kept[: EFFORTS["default"].samples]
-        give_back_memory()
-        choice = Choice(model, self.conversion.net, plain, kept, events)
-        if self._scales_from == "native":
-            choice.search(wishes)
-        held: list[Sample] = []
-        if wishes.budget.goals and judged:  # They are needed again and again.
-            keeper = Survey(source.inputs, EFFORTS["best"].samples, EFFORTS["best"].sample_bytes)
-            deque(keeper.watching(self.conversion.checking(judged[1])), maxlen=0)
-            held = keeper.kept
-        profiler = choice.settle(wishes, held, self._named, adoption.roundings if adoption else {})
-        if adoption and isinstance(source, Source) and source.requests:
-            adoption.plan = choice.plan
-            adoption.account_for(model, source.requests, self._job.exact, events.warn)
-        self._runtime.trim()
-        param = write_graph(lower(model.graph, choice.plan), self.folder / "model.param")
-        shipped = self._runtime.load_ncnn(param, "the int8 model")  # As users will load it.
-        table = make_table(model.graph, choice.plan, plain)
-        (self.folder / "model.table").write_bytes(format_table(table.rows).encode())
 
-        samples = (held or judged[1]) if judged else choice.set_aside
-        data = judged[0] if judged else self._samples.data
-        events.stage("Verifying in ncnn", len(samples) if isinstance(samples, list) else data.total)
-        scores = self._verify(shipped, samples)
-        verification = Verification(
-            data=data.title,
-            samples=scores[model.outputs[0].blob].samples,
-            used_in_calibration=not judged and self._scales_from in ("native", "ppq"),
-            layer_samples=choice.layer_samples,
+def _search(
+    conversion: Conversion,
+    plan: Plan,
+    splits: Splits,
+    given: Converted,
+    options: Options,
+    events: Events,
+) -> tuple[Plan, list[SearchStep]]:
+    if not splits.fit:
+        return plan, []
+    layers = [layer for layer in conversion.model.graph if layer.name in plan.int8]
+    fitter = Fitter(conversion, layers, splits.fit, Device(options.device, events.warn), events)
+    return search(plan, fitter, Evaluator(conversion, splits.validation, given.shelf), options)
+
+
+def _meet_budget(
+    conversion: Conversion,
+    plan: Plan,
+    precision: Precision,
+    splits: Splits,
+    given: Converted,
+    options: Options,
+    events: Events,
+) -> tuple[Plan, list[BudgetEntry]]:
+    if not (budget := options.budget).goals:
+        return plan, []
+    events.stage("Meeting the budget")
+    evaluator = Evaluator(conversion, splits.budget, given.shelf)
+    plan, reached = meet(budget, evaluator, plan, precision.sensitivity, events)
+    on_test: Mapping[str, float] = {}
+    if not splits.test_used_for and isinstance(splits.test, Sequence):
+        on_test = budget_figures(budget, Evaluator(conversion, splits.test, given.shelf), plan)
+    return plan, [
+        BudgetEntry(
+            option=name,
+            least=least,
+            reached=reached[name],
+            on_test=on_test.get(name),
+            samples=len(splits.budget),
         )
-        events.stage("Timing")
-        seconds = profiler.time_whole(shipped)
-        report = self._report(choice, scores, verification, seconds)
-        self._add_scales(report, choice, table)
-        for doubt in doubts(report, self.conversion.unproven):
-            events.warn(doubt)
-        report["warnings"] = list(events.warnings)
-        return report
+        for name, least in budget.goals.items()
+    ]
 
-    def _named(self, outputs: Outputs) -> dict[str, Any]:
-        conversion = self.conversion
-        return {
-            name: port.from_ncnn(outputs[port.blob], conversion.output_shapes[port.blob])
-            for name, port in zip(conversion.truth.outputs, conversion.model.outputs, strict=True)
-        }
 
-    def _verify(self, shipped: Net, samples: Iterable[Sample]) -> dict[str, OutputScore]:
-        source, conversion, runtime = self._source, self.conversion, self._runtime
-        simulation = None
-        if isinstance(source, Source) and source.simulation:
-            simulation = Reference(runtime, source, source.simulation)
-        samples = self._events.count(conversion.checking(samples))
-        return score_outputs(conversion.model, conversion.net, shipped, samples, simulation)
+def _unfused(conversion: Conversion, plan: Plan, precision: Precision) -> Net:
+    if plan.names == precision.tried.names:
+        return precision.unfused
+    precision.unfused.unload()
+    return load_unfused(conversion, plan)
 
-    def _report(
-        self,
-        choice: Choice,
-        scores: dict[str, OutputScore],
-        verification: Verification,
-        seconds: Sequence[float],
-    ) -> Report:
-        conversion, model, truth = self.conversion, self.conversion.model, self.conversion.truth
-        inputs, shapes = self._source.inputs, conversion.input_shapes
-        report = _reporting.new_report(
-            title=str(self._source.path),
-            ports=(
-                _reporting.input_entries(inputs, shapes, model, self._survey),
-                _reporting.output_entries(truth.outputs, conversion.output_shapes, model, scores),
-            ),
-            recipe=self._samples.recipe.planned,
-            verification=verification,
-            params=(model.param, self.folder / "model.param"),
-            seconds=seconds,
-            layers=_reporting.layer_entries(model, choice.plan, choice.profiles),
-            profiles=choice.profiles,
-        )
-        report["budget"] = choice.budget
-        report["float_check"] = {
-            "against": truth.title,
-            "samples": conversion.checked,
-            "worst_sqnr_db": _reporting.decibels(conversion.worst_sqnr_db),
-        }
-        return report
 
-    def _add_scales(self, report: Report, choice: Choice, table: Table) -> None:
-        """Where the scales came from, and what could not be kept of them."""
-        source, wishes, adoption = self._source, self._job.wishes, self._adoption
-        report["scales_from"], report["table_faults"] = self._scales_from, table.faults
-        for entry in report["layers"]:
-            name = entry["ncnn_name"]
-            entry["table_difference"] = table.differences.get(name)
-            entry["qdq_difference"] = adoption.differences.get(name) if adoption else None
-            if name in choice.plan.int8:
-                entry["qdq_sqnr_db"] = _reporting.measured(choice.findings[name].asked)
-        if isinstance(source, Source) and source.requests:
-            report["qdq"] = {"unrounded": source.requests.elsewhere}
-        if self._scales_from == "ppq":
-            report["packages"]["ppq"] = version("ppq")
-        if self._scales_from in ("native", "ppq"):
-            is_ppq = self._scales_from == "ppq"
-            report["calibration"] = {
-                "data": self._samples.data.title,
-                "samples": len(self._survey.kept) if is_ppq else self._survey.count,
-                "method": wishes.method,
-                "effort": wishes.effort if choice.steps else "fast",
-                "steps": choice.steps,
-            }
+def _calibration(
+    scales: Scales, data: str, steps: list[SearchStep], options: Options
+) -> Calibration | None:
+    if scales.samples is None:
+        return None
+    effort = options.effort if steps else "fast"
+    return Calibration(
+        data=data, samples=scales.samples, method=options.method, effort=effort, steps=steps
+    )

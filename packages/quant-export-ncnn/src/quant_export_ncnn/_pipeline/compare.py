@@ -8,28 +8,33 @@ import numpy as np
 
 from .._data.dataset import Data, Dataset
 from .._data.preprocess import PhotoOptions, Recipe
-from .._data.reservoir import Survey
+from .._data.reservoir import SampleReservoir
+from .._data.shelf import Shelf
+from .._data.summary import InputSummary
 from .._errors import QuantizeError, file_errors
-from .._frontends.ncnn import Original, load_graph, load_ncnn_source
+from .._frontends.ncnn import NcnnFrontend, load_as_given, load_graph
 from .._int8.plan import Int8Layer, Plan
-from .._int8.qparams import InputGrid
+from .._int8.qparams import ActivationQParams
 from .._measure.outputs import score_outputs
-from .._measure.sensitivity import Profiler
+from .._measure.sensitivity import accumulated_error, layer_sensitivity
+from .._measure.timing import Times, time_layers, time_models
 from .._model.float_model import FloatModel
+from .._model.parallel import one_torch_thread
 from .._ncnn import weighted as w
-from .._ncnn.files import write_graph
 from .._ncnn.graph import Graph, Layer
+from .._ncnn.int8 import is_int8, with_float_output
 from .._ncnn.ports import ShapeOption
 from .._ncnn.qspec import INT8
-from .._report import schema as _report
-from .._report.html import write_page
-from .._runtime.engine import Runtime
+from .._report.schema import FILE_NAME, Report
+from .._runtime.engine import Engine
 from .._support.events import Events
-from .._support.output import publish, require_writable
-from . import report as _reporting
+from .._support.output import Outputs
+from .build import WHOLE_ROUNDS
+from .quantize import REPORT_FILES, write_folder
+from .report import Measured, Provenance, make_report
+from .splits import Peeked
 
 _LAYER_SAMPLES = 4
-_FILES = (_report.FILE_NAME, _report.PAGE_NAME)
 
 
 def compare_models(
@@ -38,35 +43,34 @@ def compare_models(
     out: Path,
     photos: PhotoOptions,
     shape: ShapeOption | None,
+    jobs: int | None,
     events: Events,
-) -> _report.Report:
+) -> Report:
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
-        require_writable(out, _FILES, "--out")
-        if all((out / file).exists() for file in ("model.table", _report.FILE_NAME)):
+        outputs, folder = Outputs({out / file: "--out" for file in REPORT_FILES}), Path(name)
+        outputs.spare(*params)
+        if all((out / file).exists() for file in ("model.table", FILE_NAME)):
             raise QuantizeError(f"{out} has the report of a written model. Choose another --out.")
-        folder = Path(name)
-        with Runtime() as runtime:
-            report = _measure(runtime, params, data, photos, shape, folder, events)
-        _report.write_report(report, folder)
-        write_page(report, folder)
-        publish({out / file: folder / file for file in _FILES})
+        with Engine(jobs) as engine, one_torch_thread():
+            events.stage("Reading the models")
+            frontend = NcnnFrontend(engine, params[0], shape, folder)
+            recipe = Recipe(photos, frontend.inputs, events.warn)
+            samples = Dataset(data, frontend.inputs, recipe, events.warn, reading=outputs.spare)
+            measured = _measure(frontend, params, Peeked(samples), recipe, folder, events)
+        write_folder(out, report := make_report(measured, Provenance(), events), {})
     return report
 
 
 def _measure(
-    runtime: Runtime,
+    frontend: NcnnFrontend,
     params: tuple[Path, Path],
-    data: Data,
-    photos: PhotoOptions,
-    shape: ShapeOption | None,
+    samples: Peeked,
+    recipe: Recipe,
     folder: Path,
     events: Events,
-) -> _report.Report:
-    events.stage("Reading the models")
-    source = load_ncnn_source(params[0], shape, folder / "float.param")
-    model, inputs, original = source.model, source.inputs, Original(runtime, source)
-    theirs = load_graph(params[1])
-    copy = write_graph(theirs, folder / "int8.param")
+) -> Measured:
+    recipe.require_used(samples.title)
+    model, theirs = frontend.given, load_graph(params[1])
     if missing := [
         x.blob for x in (*model.inputs, *model.outputs) if x.blob not in theirs.producer
     ]:
@@ -75,69 +79,59 @@ def _measure(
             "was made from."
         )
     plan, replacements = _match(model, theirs, events)
-    recipe = Recipe(photos, inputs, events.warn)
-    samples, survey = Dataset(data, inputs, recipe, events.warn), Survey(inputs)
+    conversion = frontend.as_read(list(samples.ahead))
+    engine, summary = conversion.net.engine, InputSummary(frontend.inputs)
+    reservoir = SampleReservoir(Shelf(folder, 0), _LAYER_SAMPLES, 0)
 
     events.stage("Comparing in ncnn", samples.total)
-    watched = survey.watching(events.count(map(original.require_fit, samples)))
-    shipped = runtime.load_ncnn(copy, str(params[1]))
-    scores = score_outputs(model, original.net, shipped, watched, None)
-    recipe.require_used(samples.title)
+    watched = reservoir.watching(summary.watching(conversion.check.watching(events.count(samples))))
+    shipped = load_as_given(engine, params[1], theirs, folder / "int8.param", exact=False)
+    scores = score_outputs(conversion, shipped, watched)
     events.stage("Checking each layer")
-    profiler = Profiler(model, original.net, survey.kept[:_LAYER_SAMPLES])
-    int8 = model.load_variant(runtime, model.graph.with_replaced(replacements), "their layers")
-    profiler.alone(int8, replacements)
-    if len(replacements) == len(model.origins) - len(plan.float_reasons):
-        profiler.together(int8)
-    profiler.time(int8, replacements, _LAYER_SAMPLES)
-    names = [port.blob for port in model.outputs]
-    shapes = {blob: score.shape for blob, score in scores.items()}
-    report = _reporting.new_report(
+    ranking, floats = reservoir.kept, engine.load_ncnn(model.param, "the float model")
+    int8 = model.load_variant(engine, model.graph.with_replaced(replacements), "their layers")
+    is_whole = len(replacements) == len(model.origins) - len(plan.float_reasons)
+    return Measured(
         title=f"{params[1]} against {params[0]}",
-        ports=(
-            _reporting.input_entries(inputs, [x.shape for x in inputs], model, survey),
-            _reporting.output_entries(names, shapes, model, scores),
-        ),
-        recipe=recipe.planned,
-        verification={
-            "data": samples.title,
-            "samples": survey.count,
-            "used_in_calibration": False,
-            "layer_samples": len(survey.kept[:_LAYER_SAMPLES]),
-        },
+        inputs=frontend.inputs,
+        conversion=conversion,
+        plan=plan,
         params=params,
-        seconds=profiler.time_whole(shipped),
-        layers=_reporting.layer_entries(model, plan, profiler.layers),
-        profiles=profiler.layers,
+        recipe=recipe.planned,
+        scores=scores,
+        input_ranges=summary.ranges,
+        test_title=samples.title,
+        layer_samples=len(ranking),
+        sensitivity=layer_sensitivity(conversion, int8, replacements, ranking),
+        accumulated=accumulated_error(conversion, int8, ranking) if is_whole else {},
+        times=time_layers(model, (floats, int8), replacements, ranking[0], _LAYER_SAMPLES),
+        whole=Times(*time_models(model, [floats, shipped], ranking[0], WHOLE_ROUNDS)),
     )
-    report["warnings"] = list(events.warnings)
-    return report
 
 
 def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict[str, list[Layer]]]:
     """Their int8 layers by name, each made to take and give floats."""
-    plan, replacements, rebuilt = Plan(), {}, []
+    int8, floats, replacements, rebuilt = {}, [], {}, []
     by_name = {layer.name: layer for layer in theirs}
-    for layer in (x for x in model.graph if x.name in model.origins):
+    for layer in model.weighted:
         other = by_name.get(layer.name)
-        if other is not None and not w.is_int8(other):
-            plan.keep_float(layer.name, "the int8 model has it in float")
+        if other is not None and not is_int8(other):
+            floats.append(layer.name)
             continue
         if other is None or other.type != layer.type:
             rebuilt.append(layer.name)
             continue
         other = replace(other, inputs=layer.inputs, outputs=layer.outputs)
         if layer.type in w.STATIC_INT8:
-            other = other.with_params({8: other.integer(8) % 100})
-            scales = other.arrays["weight_scales"]
-            scales = scales.repeat(other.integer(0) // len(scales))
-            grid = InputGrid(float(other.arrays["input_scale"][0]))
-            if not _is_rounded(layer, other, scales) or not grid.scale > 0:
+            other, stored = with_float_output(other), other.arrays["weight_inv_scales"]
+            inv_scales = stored.repeat(w.outputs(other) // len(stored))
+            qparams = ActivationQParams(float(other.arrays["input_inv_scale"][0]))
+            if not _is_rounded(layer, other, inv_scales) or not qparams.inv_scale > 0:
                 rebuilt.append(layer.name)
                 continue
-            plan.int8[layer.name] = Int8Layer(w.filters(other), scales, grid)
+            int8[layer.name] = Int8Layer(w.filters(other), inv_scales, qparams)
         replacements[layer.name] = [other]
-    if len(plan.float_reasons) == len(model.origins):
+    if len(floats) == len(model.origins):
         events.warn("The second model has no int8 layer. Give the float model first.")
     if rebuilt:
         events.warn(
@@ -145,16 +139,16 @@ def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict
             "are not the float ones rounded, so they have no figures of their own. Give the very "
             "float model that it was made from; for a model of ours, see the report beside it."
         )
-    return plan, replacements
+    return Plan(int8).with_float("the int8 model has it in float", *floats), replacements
 
 
-def _is_rounded(layer: Layer, other: Layer, scales: np.ndarray) -> bool:
+def _is_rounded(layer: Layer, other: Layer, inv_scales: np.ndarray) -> bool:
     exact, stored = layer.arrays.get("weight"), other.arrays["weight"]
-    if exact is None or exact.size != stored.size or layer.integer(0) != other.integer(0):
+    if exact is None or exact.size != stored.size or w.outputs(layer) != w.outputs(other):
         return False
     biases = [x.arrays.get("bias", np.zeros(1)) for x in (layer, other)]
-    alive = np.isfinite(scales)  # ncnn2table gives a filter of zeros the scale inf.
-    steps = (w.filters(layer)[alive] * scales[alive, None]).clip(INT8.qmin, INT8.qmax)
+    alive = np.isfinite(inv_scales)  # ncnn2table gives a filter of zeros the scale inf.
+    steps = (w.filters(layer)[alive] * inv_scales[alive, None]).clip(INT8.qmin, INT8.qmax)
     is_near = stored.dtype != np.int8 or (np.abs(steps - w.filters(other)[alive]) < 0.75).all()
-    same_activation = layer.integer(w.ACTIVATION) == other.integer(w.ACTIVATION)
+    same_activation = w.activation(layer)[0] == w.activation(other)[0]
     return bool(is_near and same_activation and np.allclose(biases[0], biases[1], 1e-3, 1e-6))

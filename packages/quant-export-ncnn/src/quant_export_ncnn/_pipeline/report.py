@@ -1,8 +1,9 @@
-"""Turn measurements into the entries of the report."""
+"""Turn the results of the stages into the report."""
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import cast
@@ -11,141 +12,183 @@ from quant_observers import SqnrMeter
 
 from .._data.ncnn_calls import ncnn_calls
 from .._data.preprocess import Preprocess
-from .._data.reservoir import Survey
 from .._int8.plan import Plan
+from .._int8.table import Table
+from .._measure.kernels import KernelCheck
 from .._measure.outputs import OutputScore
-from .._measure.sensitivity import Profile
-from .._model.float_model import FloatModel
-from .._ncnn.ports import Input, Shape
-from .._report import schema as _report
-from .._report.schema import InputEntry, LayerEntry, LayerTiming, OutputEntry, Report, Verification
+from .._measure.sensitivity import LayerSensitivity
+from .._measure.timing import Times
+from .._model.conversion import Conversion
+from .._model.kinds import vector_kind
+from .._model.sqnr import Meter
+from .._ncnn import weighted as w
+from .._ncnn.graph import Layer
+from .._ncnn.ports import Input, Port
+from .._report import schema
+from .._report.advice import doubts
+from .._report.usage import ncnn_usage
+from .._support.events import Events
 
 _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
 
-def decibels(value: float) -> float:
+@dataclass(frozen=True, kw_only=True)
+class Measured:
+    """What any pair of a float and an int8 model has. `params` are theirs, in that order."""
+
+    title: str
+    inputs: Sequence[Input]
+    conversion: Conversion
+    plan: Plan
+    params: tuple[Path, Path]
+    recipe: Preprocess | None
+    scores: Mapping[str, OutputScore]
+    input_ranges: Sequence[tuple[float, float]]
+    test_title: str
+    test_used_for: Sequence[str] = ()
+    is_random: bool = False
+    layer_samples: int
+    sensitivity: Mapping[str, LayerSensitivity]
+    accumulated: Mapping[str, Meter]
+    times: Mapping[str, Times]
+    whole: Times
+
+
+@dataclass(frozen=True, kw_only=True)
+class Provenance:
+    """How we made the int8 model. The defaults are for one that another tool made."""
+
+    scales_from: schema.ScalesFrom | None = None
+    packages: Mapping[str, str] = field(default_factory=dict)
+    calibration: schema.Calibration | None = None
+    budget: Sequence[schema.BudgetEntry] = ()
+    unrounded: list[str] | None = None
+    differences: Mapping[str, str] = field(default_factory=dict)
+    kernels: Mapping[str, KernelCheck] = field(default_factory=dict)
+    table: Table = field(default_factory=Table)
+
+
+def make_report(measured: Measured, made: Provenance, events: Events) -> schema.Report:
+    """Its own doubts are added to the warnings of `events`, and all of those to it."""
+    model, check, recipe = (
+        measured.conversion.model,
+        measured.conversion.floats.check,
+        measured.recipe,
+    )
+    inputs = [_input_entry(measured, index) for index in range(len(model.inputs))]
+    outputs = [
+        _output_entry(measured, *x)
+        for x in zip(check.reference.outputs, model.outputs, strict=True)
+    ]
+    float_bytes, int8_bytes = (x.with_suffix(".bin").stat().st_size for x in measured.params)
+    packages = {name: version(name) for name in ("quant-export-ncnn", "ncnn", "pnnx")}
+    report = schema.Report(
+        format=schema.FORMAT,
+        version=schema.VERSION,
+        packages={**packages, **made.packages},
+        model=measured.title,
+        inputs=inputs,
+        outputs=outputs,
+        preprocessing=cast(schema.Preprocessing, asdict(recipe)) if recipe else None,
+        ncnn_calls=ncnn_calls(recipe) if recipe else None,
+        ncnn_usage=ncnn_usage(inputs, outputs),
+        scales_from=made.scales_from,
+        calibration=made.calibration,
+        qdq=None if made.unrounded is None else {"unrounded": made.unrounded},
+        budget=list(made.budget),
+        float_check={
+            "against": check.reference.title,
+            "samples": check.checked,
+            "worst_sqnr_db": _decibels(check.worst_sqnr_db),
+        }
+        if made.scales_from
+        else None,
+        verification={
+            "data": measured.test_title,
+            "samples": measured.scores[model.outputs[0].blob].samples,
+            "used_in_calibration": "the scales" in measured.test_used_for,
+            "used_for": list(measured.test_used_for),
+            "random_inputs": measured.is_random,
+            "layer_samples": measured.layer_samples,
+        },
+        size={"float_bytes": float_bytes, "int8_bytes": int8_bytes},
+        layers=[_layer_entry(measured, made, layer) for layer in model.weighted],
+        table_faults=made.table.faults,
+        warnings=[],
+        timing={
+            "float_ms": measured.whole.float_ms,
+            "int8_ms": cast(float, measured.whole.int8_ms),
+            "layers": [
+                schema.LayerTiming(ncnn_name=name, float_ms=x.float_ms, int8_ms=x.int8_ms)
+                for name, x in measured.times.items()
+            ],
+        },
+    )
+    for doubt in doubts(report, check.unproven) if made.scales_from else ():
+        events.warn(doubt)
+    return {**report, "warnings": list(events.warnings)}
+
+
+def _decibels(value: float) -> float:
     return -_MOST_DB if math.isnan(value) else round(min(max(value, -_MOST_DB), _MOST_DB), 2)
 
 
-def measured(meter: SqnrMeter) -> float | None:
-    return decibels(meter.db) if meter.signal or meter.noise else None
+def _figure(meter: SqnrMeter | None) -> float | None:
+    return _decibels(meter.db) if meter and (meter.signal or meter.noise) else None
 
 
-def input_entries(
-    inputs: Sequence[Input], shapes: Sequence[Shape], model: FloatModel, survey: Survey
-) -> list[InputEntry]:
-    return [
-        InputEntry(
-            onnx_name=spec.name,
-            ncnn_name=port.blob,
-            shape=list(shape),
-            dtype=spec.dtype,
-            batch_axis=spec.batch_axis,
-            ncnn_drops_axis=port.batch_axis,
-            ncnn_dtype=port.dtype,
-            range=list(extremes),
-        )
-        for spec, port, shape, extremes in zip(
-            inputs, model.inputs, shapes, survey.ranges, strict=True
-        )
-    ]
+def _input_entry(measured: Measured, index: int) -> schema.InputEntry:
+    spec, port = measured.inputs[index], measured.conversion.model.inputs[index]
+    return schema.InputEntry(
+        onnx_name=spec.name,
+        ncnn_name=port.blob,
+        shape=list(measured.conversion.input_shapes[index]),
+        dtype=spec.dtype,
+        batch_axis=spec.batch_axis,
+        ncnn_drops_axis=port.batch_axis,
+        ncnn_dtype=port.dtype,
+        range=list(measured.input_ranges[index]),
+    )
 
 
-def output_entries(
-    names: Sequence[str],
-    shapes: Mapping[str, Shape],
-    model: FloatModel,
-    scores: Mapping[str, OutputScore],
-) -> list[OutputEntry]:
-    return [
-        OutputEntry(
-            onnx_name=name,
-            ncnn_name=port.blob,
-            shape=list(shapes[port.blob]),
-            ncnn_drops_axis=port.batch_axis,
-            sqnr_db=decibels(scores[port.blob].meter.db),
-            agreement_percent=scores[port.blob].agreement,
-            qdq_sqnr_db=measured(scores[port.blob].simulated),
-        )
-        for name, port in zip(names, model.outputs, strict=True)
-    ]
+def _output_entry(measured: Measured, name: str, port: Port) -> schema.OutputEntry:
+    score, conversion = measured.scores[port.blob], measured.conversion
+    is_vector = score.agreement is not None
+    return schema.OutputEntry(
+        onnx_name=name,
+        ncnn_name=port.blob,
+        shape=list(conversion.check.output_shapes[port.blob]),
+        ncnn_drops_axis=port.batch_axis,
+        sqnr_db=_decibels(score.meter.db),
+        kind=vector_kind(conversion.model.graph, port.blob, name) if is_vector else None,
+        agreement_percent=score.agreement,
+        cosine=round(statistics.fmean(score.cosines), 6) if is_vector else None,
+        qdq_sqnr_db=_figure(score.simulated),
+    )
 
 
-def layer_entries(
-    model: FloatModel, plan: Plan, profiles: Mapping[str, Profile]
-) -> list[LayerEntry]:
-    entries = []
-    for layer in model.graph:
-        if (origins := model.origins.get(layer.name)) is None:
-            continue
-        chosen, profile = plan.int8.get(layer.name), profiles[layer.name]
-        is_int8 = layer.name not in plan.float_reasons
-        entries.append(
-            LayerEntry(
-                ncnn_name=layer.name,
-                type=layer.type,
-                onnx_nodes=list(dict.fromkeys(origin.node for origin in origins)),
-                onnx_weights=[origin.weight for origin in origins if origin.weight],
-                precision="int8" if is_int8 else "float",
-                float_reason=plan.float_reasons.get(layer.name),
-                weights=sum(
-                    x.size for role, x in layer.arrays.items() if role.startswith("weight")
-                ),
-                products=profile.products,
-                own_sqnr_db=measured(profile.own) if is_int8 else None,
-                effect_sqnr_db=decibels(profile.effect_db) if profile.effects else None,
-                accumulated_sqnr_db=measured(profile.accumulated),
-                histogram=profile.histogram,
-                input_scale=chosen.input_scale if chosen else None,
-                input_range=list(chosen.grid.range) if chosen else None,
-                winograd_off=chosen is not None and chosen.winograd_off,
-                narrowed_filters=chosen.narrowed if chosen else 0,
-                table_difference=None,
-                qdq_difference=None,
-                qdq_sqnr_db=None,
-            )
-        )
-    return entries
-
-
-def new_report(
-    *,
-    title: str,
-    ports: tuple[list[InputEntry], list[OutputEntry]],
-    recipe: Preprocess | None,
-    verification: Verification,
-    params: tuple[Path, Path],
-    seconds: Sequence[float],
-    layers: list[LayerEntry],
-    profiles: Mapping[str, Profile],
-) -> Report:
-    """What any pair of models has. `params` and `seconds` are the float and the int8 one's."""
-    float_bytes, int8_bytes = (param.with_suffix(".bin").stat().st_size for param in params)
-    return Report(
-        format=_report.FORMAT,
-        version=_report.VERSION,
-        packages={name: version(name) for name in ("quant-export-ncnn", "ncnn", "pnnx")},
-        model=title,
-        inputs=ports[0],
-        outputs=ports[1],
-        preprocessing=cast(_report.Preprocessing, asdict(recipe)) if recipe else None,
-        ncnn_calls=ncnn_calls(recipe) if recipe else None,
-        scales_from=None,
-        calibration=None,
-        qdq=None,
-        budget=[],
-        float_check=None,
-        verification=verification,
-        size={"float_bytes": float_bytes, "int8_bytes": int8_bytes},
-        layers=layers,
-        table_faults=[],
-        warnings=[],
-        timing={
-            "float_ms": 1000 * seconds[0],
-            "int8_ms": 1000 * seconds[1],
-            "layers": [
-                LayerTiming(ncnn_name=name, float_ms=x.float_ms, int8_ms=x.int8_ms)
-                for name, x in profiles.items()
-            ],
-        },
+def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.LayerEntry:
+    name, plan = layer.name, measured.plan
+    origins, found = measured.conversion.model.origins[name], measured.sensitivity[name]
+    chosen, is_int8 = plan.int8.get(name), name not in plan.float_reasons
+    return schema.LayerEntry(
+        ncnn_name=name,
+        type=layer.type,
+        onnx_nodes=list(dict.fromkeys(origin.node for origin in origins)),
+        onnx_weights=[origin.weight for origin in origins if origin.weight],
+        precision="int8" if is_int8 else "float",
+        float_reason=plan.float_reasons.get(name),
+        weights=w.weight_count(layer),
+        products=found.macs,
+        own_sqnr_db=_figure(found.own) if is_int8 else None,
+        effect_sqnr_db=_decibels(found.effect_db) if found.effects else None,
+        accumulated_sqnr_db=_figure(measured.accumulated.get(name)),
+        histogram=found.histogram,
+        input_scale=chosen.qparams.inv_scale if chosen else None,
+        input_range=list(chosen.qparams.range) if chosen else None,
+        winograd_off=chosen is not None and chosen.winograd_off,
+        narrowed_filters=chosen.narrowed if chosen else 0,
+        table_difference=made.table.differences.get(name),
+        qdq_difference=made.differences.get(name),
+        qdq_sqnr_db=_figure(made.kernels[name].asked) if chosen and made.kernels else None,
     )

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator
 from .schema import LayerEntry, Report
 
 POOR_DB, FAIR_DB, GOOD_DB = 10.0, 20.0, 30.0
-MADE_UP = "random inputs"
 
 
 def layer_name(layer: LayerEntry) -> str:
@@ -40,8 +39,10 @@ def verdict(report: Report) -> tuple[str, str]:
     figure = min(output["sqnr_db"] for output in report["outputs"])
     if all(layer["precision"] == "float" for layer in report["layers"]):
         return "poor", "No layer is int8: this is the float model."
-    if report["verification"]["data"] == MADE_UP:
+    if report["verification"]["random_inputs"]:
         return "fair", "The model was checked on random inputs only, so its accuracy is unknown."
+    if figure >= GOOD_DB and report["verification"]["used_for"]:
+        return "fair", "The int8 model is close to the float one on the samples that shaped it."
     if figure >= GOOD_DB:
         return "good", "The int8 model is close to the float one."
     if figure >= FAIR_DB:
@@ -54,7 +55,7 @@ def verdict(report: Report) -> tuple[str, str]:
 def next_steps(report: Report) -> Iterator[str]:
     figure = min(output["sqnr_db"] for output in report["outputs"])
     calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
-    if figure < GOOD_DB and report["verification"]["data"] != MADE_UP:
+    if figure < GOOD_DB and not report["verification"]["random_inputs"]:
         if report["preprocessing"] and figure < FAIR_DB:
             yield "Check that the preprocessing below is the one that the model was trained with."
         if worst := worst_layers(report):
@@ -69,7 +70,7 @@ def next_steps(report: Report) -> Iterator[str]:
         if calibration and calibration["samples"] < 100:
             yield f"Calibrate on a hundred samples or more, not {calibration['samples']}."
         if is_ours and not report["budget"]:
-            yield f"Add --min-sqnr {GOOD_DB:g} to find the fewest layers that must stay float."
+            yield f"Add --min-sqnr {GOOD_DB:g} to find layers to leave float that reach it."
     if timing["int8_ms"] >= timing["float_ms"] and (slower := slower_layers(report)):
         option = ", or add --prefer speed" if is_ours else ""
         yield (
@@ -83,7 +84,7 @@ def next_steps(report: Report) -> Iterator[str]:
             f"Only {int8_share(report):.0%} of the weights are int8. The largest float layer is "
             f"{layer_name(largest)}, because {largest['float_reason']}."
         )
-    if report["verification"]["used_in_calibration"] or report["verification"]["data"] == MADE_UP:
+    if report["verification"]["used_for"] or report["verification"]["random_inputs"]:
         yield "Before you ship, measure on real samples that were not used here (--eval-data)."
 
 
@@ -92,6 +93,12 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
     if all(layer["precision"] == "float" for layer in report["layers"]):
         yield "No layer became int8: the written model is the float one."
     data = report["verification"]["data"]
+    for goal in report["budget"]:
+        if goal["on_test"] is not None and goal["on_test"] < goal["least"]:
+            yield (
+                f"{goal['option']} {goal['least']:g} is met on the samples that chose the float "
+                f"layers, but the test samples give {goal['on_test']:.4g}. Ask for a little more."
+            )
     for output in report["outputs"]:
         name = repr(output["onnx_name"])
         if (figure := output["qdq_sqnr_db"]) is not None and figure < POOR_DB:
@@ -99,7 +106,7 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
                 f"On {data}, the output {name} has an SQNR of only {figure:.1f} dB against the "
                 "Q/DQ model. Check it on real samples, with --eval-data."
             )
-        if data == MADE_UP:
+        if report["verification"]["random_inputs"]:
             continue
         if output["onnx_name"] in unproven and (check := report["float_check"]):
             yield (

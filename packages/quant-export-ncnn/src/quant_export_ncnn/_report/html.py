@@ -4,10 +4,8 @@ from pathlib import Path
 
 import jinja2
 
-from . import advice as _advice
-from . import charts
+from . import advice, charts, text
 from .schema import PAGE_NAME, Report
-from .text import describe_preprocessing, readable_size
 
 
 def write_page(report: Report, folder: Path) -> None:
@@ -18,8 +16,9 @@ def write_page(report: Report, folder: Path) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"size": readable_size, "name": _advice.layer_name}
+    environment.filters |= {"size": text.readable_size, "time": text.readable_time}
+    environment.filters |= {"number": text.readable_number, "name": advice.layer_name}
     page = environment.get_template("report.html.jinja").render(
-        report=report, advice=_advice, charts=charts, preprocessing=describe_preprocessing
+        report=report, advice=advice, charts=charts, text=text
     )
     (folder / PAGE_NAME).write_bytes(page.encode(errors="backslashreplace"))

@@ -1,11 +1,8 @@
 """The layout of report.json. docs/formats.md explains each field."""
 
 import json
-import types
 from pathlib import Path
-from typing import Any, Literal, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
-
-from .._errors import QuantizeError, one_line
+from typing import Literal, TypedDict
 
 FORMAT = "quant-ncnn-report"
 VERSION = 1
@@ -31,7 +28,9 @@ class InputEntry(Port):
 
 class OutputEntry(Port):
     sqnr_db: float
+    kind: Literal["scores", "embedding"] | None
     agreement_percent: float | None
+    cosine: float | None
     qdq_sqnr_db: float | None
 
 
@@ -81,6 +80,8 @@ class Samples(TypedDict):
 
 class Verification(Samples):
     used_in_calibration: bool
+    used_for: list[str]
+    random_inputs: bool
     layer_samples: int
 
 
@@ -100,6 +101,7 @@ class BudgetEntry(TypedDict):
     option: str
     least: float
     reached: float
+    on_test: float | None
     samples: int
 
 
@@ -141,6 +143,7 @@ class Report(TypedDict):
     outputs: list[OutputEntry]
     preprocessing: Preprocessing | None
     ncnn_calls: dict[str, list[str]] | None
+    ncnn_usage: dict[str, list[str]]
     scales_from: ScalesFrom | None
     calibration: Calibration | None
     qdq: Qdq | None
@@ -156,53 +159,3 @@ class Report(TypedDict):
 
 def write_report(report: Report, folder: Path) -> None:
     (folder / FILE_NAME).write_bytes(json.dumps(report, indent=2, allow_nan=False).encode() + b"\n")
-
-
-def read_report(folder: Path) -> Report:
-    path = folder / FILE_NAME
-    if not path.is_file():
-        raise QuantizeError(
-            f"There is no {path}. Give the folder that `quant-ncnn quantize` wrote."
-        )
-    try:
-        report: Report = json.loads(path.read_bytes(), parse_float=_number)
-        _require({"format": Literal["quant-ncnn-report"], "version": int}, report, "")
-        if report["version"] > VERSION:
-            raise QuantizeError(
-                f"{path} has version {report['version']}, and this release reads up to {VERSION}. "
-                "Upgrade quant-export-ncnn."
-            )
-        _require(Report, report, "")
-    except ValueError as error:
-        raise QuantizeError(
-            f"Cannot read {path}: {one_line(error)}. Quantize the model again."
-        ) from error
-    return report
-
-
-def _number(text: str) -> float:
-    """Tools that pass JSON on may write 224 as 224.0."""
-    value = float(text)
-    return int(value) if value.is_integer() else value
-
-
-def _require(kind: Any, value: Any, where: str) -> None:
-    """Raise a ValueError that names the field unless `value` has the type `kind`."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if types.NoneType in arguments:
-        if value is not None:
-            _require(arguments[0], value, where)
-    elif (is_typeddict(kind) or isinstance(kind, dict)) and isinstance(value, dict):
-        for key, field in (kind if isinstance(kind, dict) else get_type_hints(kind)).items():
-            if key not in value:
-                raise ValueError(f"it lacks {where}.{key}")
-            _require(field, value[key], f"{where}.{key}")
-    elif origin is list and isinstance(value, list):
-        for index, item in enumerate(value):
-            _require(arguments[0], item, f"{where}[{index}]")
-    elif not (
-        value in arguments
-        if origin is Literal
-        else type(value) is (origin or kind) or (kind, type(value)) == (float, int)
-    ):
-        raise ValueError(f"{where or 'it'} cannot be {one_line(repr(value), 40)}")

@@ -5,8 +5,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from .advice import int8_share, layer_name, slower_layers, worst_layers
-from .schema import Port, Preprocessing, Report
+from .advice import int8_share, layer_name, next_steps, slower_layers, verdict, worst_layers
+from .schema import BudgetEntry, Port, Preprocessing, Report
 
 _WORST_LAYERS = 3
 
@@ -22,6 +22,8 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Worst layers": _worst_layers(report),
         "Not as asked": _differences(report),
         "Left float": _float_layers(report),
+        "Verdict": ["{}: {}".format(*verdict(report))],
+        "Next": itertools.islice(next_steps(report), 1),
     }
     return _headed(sections)
 
@@ -56,8 +58,10 @@ def _names(port: Port) -> str:
 def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
         shape = "x".join(str(size or "?") for size in entry["shape"])
-        low, high = entry["range"]
-        yield f"{_names(entry)}, {shape}, values {low:.4g} to {high:.4g}"
+        low, high = map(readable_number, entry["range"])
+        yield f"{_names(entry)}, {shape}, values {low} to {high}"
+        if (axis := entry["ncnn_drops_axis"]) is not None and entry["shape"][axis] != 1:
+            yield f"ncnn takes its axis {axis} as a batch: ncnn.Mat(x, batch_index={axis})"
     if recipe := report["preprocessing"]:
         yield describe_preprocessing(recipe)
 
@@ -76,25 +80,43 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
 def _output_figures(report: Report) -> Iterator[str]:
     for entry in report["outputs"]:
         line = f"{_names(entry)}, SQNR {entry['sqnr_db']:.1f} dB"
-        if entry["agreement_percent"] is not None:
+        if entry["kind"] == "embedding":
+            line += f", cosine similarity {entry['cosine']:.4f}"
+        elif entry["agreement_percent"] is not None:
             line += f", top-1 agreement {entry['agreement_percent']:.1f}%"
         if entry["qdq_sqnr_db"] is not None:
             line += f"; {entry['qdq_sqnr_db']:.1f} dB against the Q/DQ model"
         yield line
 
 
+def describe_samples(report: Report) -> str:
+    used = report["verification"]
+    start, count = "int8 against float, on", used["samples"]
+    if used["random_inputs"]:
+        return f"{start} {count} random inputs, which say nothing of accuracy"
+    if not used["used_for"]:
+        return f"{start} {count} test samples of {used['data']}, which chose nothing"
+    *others, last = used["used_for"]
+    listed = " and ".join(filter(None, [", ".join(others), last]))
+    return (
+        f"{start} {count} samples of {used['data']} that also chose {listed}: "
+        "too few to hold any out, so other samples may do 10 dB worse"
+    )
+
+
+def describe_goal(goal: BudgetEntry) -> str:
+    line = f"{goal['option']} {goal['least']:g} is met: {readable_number(goal['reached'])}"
+    if goal["on_test"] is None:
+        return line
+    test = readable_number(goal["on_test"])
+    return f"{line} on {goal['samples']} validation samples, and {test} on the test samples"
+
+
 def _accuracy(report: Report) -> Iterator[str]:
     yield from _output_figures(report)
-    used, calibration = report["verification"], report["calibration"]
-    if calibration and used["used_in_calibration"]:
-        yield (
-            f"int8 against float, on {used['samples']} of the {calibration['samples']} calibration "
-            "samples (--eval-data takes others)"
-        )
-    else:
-        yield f"int8 against float, on the {used['samples']} samples of {used['data']}"
+    yield describe_samples(report)
     for goal in report["budget"]:
-        yield f"{goal['option']} {goal['least']:g} is met: {goal['reached']:.4g}"
+        yield describe_goal(goal)
     if check := report["float_check"]:
         yield (
             f"float ncnn against {check['against']}: {check['worst_sqnr_db']:.0f} dB at worst, "
@@ -103,7 +125,17 @@ def _accuracy(report: Report) -> Iterator[str]:
 
 
 def readable_size(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def readable_number(value: float, digits: int = 4) -> str:
+    """With so many significant digits, and no exponent for anything that people count."""
+    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
+
+
+def readable_time(ms: float) -> str:
+    value, unit = (ms / 1000, "s") if ms >= 999.5 else (round(ms, 4), "ms")
+    return f"{readable_number(value, 3)} {unit}"
 
 
 def _size(report: Report) -> Iterator[str]:
@@ -114,11 +146,12 @@ def _size(report: Report) -> Iterator[str]:
 
 def _speed(report: Report) -> Iterator[str]:
     before, after = report["timing"]["float_ms"], report["timing"]["int8_ms"]
-    yield f"{before:.3g} ms -> {after:.3g} ms ({before / after:.2f}x) on this CPU, one thread"
+    times = f"{readable_time(before)} -> {readable_time(after)}"
+    yield f"{times} ({before / after:.2f}x) on this CPU, one thread"
     if after >= before:
         yield "int8 is no faster here; measure on the target device"
         for added, layer in slower_layers(report)[:_WORST_LAYERS]:
-            yield f"  +{added:.2g} ms  {layer_name(layer)}"
+            yield f"  +{readable_time(added)}  {layer_name(layer)}"
 
 
 def _layers(report: Report) -> Iterator[str]:

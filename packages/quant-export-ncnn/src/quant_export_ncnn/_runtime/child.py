@@ -19,7 +19,9 @@ from .wire import Message, Wire, new_shared_memory
 # ONNX Runtime's status codes, and the places in its own source that it cites.
 _BOILERPLATE = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:h|cc):\d+ [^(]*\([^)]*\)")
 # Or glibc gives each freed blob back to the kernel, and the next one faults page by page.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**28)}
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**27)}
+# glibc hands out small blocks from this cache as they are, even when told to dirty memory.
+_NO_CACHE = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
 
 
 class RefusedError(QuantizeError):
@@ -35,6 +37,7 @@ class Child:
     def __init__(self) -> None:
         self.loaded: set[int] = set()
         self.lock = threading.RLock()
+        self._has_greeted = False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         shared = new_shared_memory(), new_shared_memory()
         self.process = subprocess.Popen(
@@ -44,7 +47,10 @@ class Child:
             stdout=subprocess.PIPE,
             stderr=self._log,
             # numpy's BLAS threads would spin as it loads, and are never used there.
-            env=_KEEP_FREED_MEMORY | child_environment() | {"OPENBLAS_NUM_THREADS": "1"},
+            env=_KEEP_FREED_MEMORY
+            | _NO_CACHE
+            | child_environment()
+            | {"OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the parent, which then ends the child.
         )
         self._requests = Wire(cast(io.BufferedIOBase, self.process.stdin), shared[0])
@@ -65,6 +71,9 @@ class Child:
         with self.lock:
             log_start = os.fstat(self._log.fileno()).st_size
             try:
+                if not self._has_greeted:
+                    self._replies.await_greeting()
+                    self._has_greeted = True
                 with contextlib.suppress(BrokenPipeError):  # The reply says why it is gone.
                     self._requests.send(Message({"request": request, **fields}, arrays))
                 reply = self._replies.receive()

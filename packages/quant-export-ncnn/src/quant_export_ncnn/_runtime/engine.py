@@ -1,58 +1,48 @@
-"""Models that live in child processes, one for each core."""
+"""Where ncnn runs: in child processes, as many as the cores and the memory allow."""
 
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from queue import LifoQueue
 from typing import Any, ClassVar, Self, TypeVar
 
 from .._ncnn.graph import Array
+from .budget import MemoryBudget
 from .child import Child
 from .memory import give_back_memory
 
 T = TypeVar("T")
 R = TypeVar("R")
 Feed = Mapping[str, Array]
-_MOST_CHILDREN, _WARM_CHILDREN = 16, 2
-# A child holds up to four forms of the model. All together may take a quarter of the memory.
-_FORMS, _CHILD_BYTES, _MEMORY_SHARE = 4, 2**28, 4
+_WARM_CHILDREN = 2
 
 
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_CHILDREN)
-
-
-def _memory_bytes() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else 2**33
-
-
-class Runtime:
+class Engine:
     """A model loads in each child when first used there, so its files must stay until `unload`.
 
     Within `map`, each thread has a child of its own. Any other thread uses the first.
     """
 
+    def __init__(self, jobs: int | None = None) -> None:
+        self.budget = MemoryBudget(jobs)
+
     def __enter__(self) -> Self:
-        self._keys = itertools.count()
+        self.keys = itertools.count()
         self._children = {0: Child()}
         self._here = threading.local()
-        self._threads = ThreadPoolExecutor(usable_cores())
-        self._model_bytes = 0
+        self._threads = ThreadPoolExecutor(self.budget.most_jobs)
         return self
 
     def __exit__(self, *_: object) -> None:
         for child in list(self._children.values()):
             child.process.kill()  # So that no thread has to be waited for.
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()  # Nothing is cancelled, since a later sample may wait for it.
         for child in self._children.values():
             child.close()
 
@@ -65,7 +55,7 @@ class Runtime:
 
     def warm_up(self, for_onnx: bool) -> None:
         """Have the children do their imports while the caller does its own."""
-        for index in range(1, min(usable_cores(), _WARM_CHILDREN)):
+        for index in range(1, min(self.budget.most_jobs, _WARM_CHILDREN)):
             self._children[index] = Child()
         if for_onnx:  # If this fails, so will the next request, with a better message.
             self._threads.submit(self.child.ask, "ONNX Runtime", "starting", "import_onnx")
@@ -80,59 +70,81 @@ class Runtime:
                 child.ask("ncnn", "freeing the models", "clear")
                 child.loaded.clear()
 
-    def trim(self, spare_first: bool = False) -> None:
+    def trim(self) -> None:
         """Give back what this process and its children have freed. Taking it again is slow."""
         give_back_memory()
-        for child in list(self._children.values())[spare_first:]:
+        for child in self._children.values():
             child.ask("ncnn", "freeing memory", "trim")
 
-    def map(self, work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
-        """On all cores, but in order, so that no sum depends on their number."""
-        room = _memory_bytes() // _MEMORY_SHARE // (_FORMS * self._model_bytes + _CHILD_BYTES)
-        count = max(min(usable_cores(), room), 1)
-        idle: LifoQueue[int] = LifoQueue()
-        for index in reversed(range(count)):
-            idle.put(index)
+    def map(self, work: Callable[[T], R], items: Iterable[T], extra_bytes: int = 0) -> Iterator[R]:
+        """In parallel, but started and returned in order, so that no sum depends on the jobs.
 
-        def run(item: T) -> R:
-            self._here.index = idle.get()
-            try:
-                return work(item)
-            finally:
-                idle.put(self._here.index)
-
+        `extra_bytes` is what `work` needs beside a run of the model.
+        """
         ahead: deque[Future[R]] = deque()
+        busy: dict[Future[R], int] = {}
+
+        def run(index: int, item: T) -> R:
+            self._here.index = index
+            return work(item)
+
         try:
             for item in items:
-                ahead.append(self._threads.submit(run, item))
-                if len(ahead) > count + 1:
+                jobs = self.budget.jobs(extra_bytes)  # A larger sample may have lowered it.
+                while len(busy := {x: i for x, i in busy.items() if not x.done()}) >= jobs:
+                    wait(busy, return_when="FIRST_COMPLETED")
+                index = min(set(range(jobs)).difference(busy.values()))
+                self._dismiss(max([self.budget.jobs() - 1, *busy.values()]))
+                ahead.append(self._threads.submit(run, index, item))
+                busy[ahead[-1]] = index
+                while ahead and (ahead[0].done() or len(ahead) > jobs):
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
         except Exception:
-            wait([future for future in ahead if not future.cancel()])
+            wait(ahead)
             raise
+
+    def _dismiss(self, last: int) -> None:
+        for index in [index for index in list(self._children) if index > last]:
+            self._children.pop(index).close()
 
     def missing_types(self, types: Iterable[str]) -> list[str]:
         """Those of the layer types that this ncnn does not have."""
         reply = self.child.ask("ncnn", "starting", "missing_types", types=sorted(set(types)))
         return list(reply.fields["types"])
 
-    def load_ncnn(self, param: Path, title: str, *, exact: bool = False) -> Net:
-        """With ncnn's default options, or if `exact`, with plain float32 arithmetic."""
-        weights = param.with_suffix(".bin")
-        self._model_bytes = max(self._model_bytes, weights.stat().st_size)
+    def load_ncnn(
+        self,
+        param: Path,
+        title: str,
+        *,
+        weights: Path | None = None,
+        exact: bool = False,
+        light: bool = True,
+        dirty: bool = True,
+    ) -> Net:
+        """With ncnn's default options, or if `exact`, with plain float32 arithmetic.
+
+        Args:
+            weights: By default, the .bin beside `param`.
+            light: Whether ncnn frees each blob once it has been read.
+            dirty: Whether what ncnn leaves uninitialised in the weights holds huge values.
+        """
+        weights = weights or param.with_suffix(".bin")
+        self.budget.count_weights(weights.stat().st_size)
         fields = {"param": str(param), "bin": str(weights), "exact": exact}
-        return Net(self, next(self._keys), title, fields)
+        return Net(self, next(self.keys), title, fields | {"light": light, "dirty": dirty})
 
     def load_onnx(self, path: Path, title: str) -> Session:
-        return Session(self, next(self._keys), title, {"path": str(path)})
+        return Session(self, next(self.keys), title, {"path": str(path)})
 
     def unload(self, model: _Model) -> None:
-        for child in self._children.values():
-            if model.key in child.loaded:
-                child.ask("ncnn", f"freeing {model.title}", "unload", key=model.key)
-                child.loaded.remove(model.key)
+        for child in list(self._children.values()):
+            with child.lock:
+                if model.key in child.loaded:
+                    child.ask("ncnn", f"freeing {model.title}", "unload", key=model.key)
+                    child.loaded.remove(model.key)
 
     def time(
         self, nets: Sequence[Net], feed: Feed, outputs: Sequence[str], rounds: int
@@ -152,7 +164,7 @@ class _Model:
     PROGRAM: ClassVar[str]
     LOAD: ClassVar[str]
 
-    runtime: Runtime
+    engine: Engine
     key: int
     title: str
     load_fields: Mapping[str, Any]
@@ -161,11 +173,11 @@ class _Model:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        if error is None:  # After an error, the runtime ends anyway.
+        if error is None:  # After an error, the engine ends anyway.
             self.unload()
 
     def load(self) -> None:
-        child = self.runtime.child
+        child = self.engine.child
         with child.lock:
             if self.key not in child.loaded:
                 doing = f"loading {self.title}"
@@ -173,34 +185,52 @@ class _Model:
                 child.loaded.add(self.key)
 
     def unload(self) -> None:
-        self.runtime.unload(self)
+        self.engine.unload(self)
 
     @contextmanager
-    def _running(
+    def _asking(
         self, request: str, arrays: Sequence[Array], sample: str, **fields: Any
     ) -> Iterator[Sequence[Array]]:
-        child, doing = self.runtime.child, f"running {self.title} on {sample}"
+        child, doing = self.engine.child, f"running {self.title} on {sample}"
         with child.lock:
             self.load()
-            yield child.ask(self.PROGRAM, doing, request, arrays, key=self.key, **fields).arrays
+            yield child.ask(self.PROGRAM, doing, request, arrays, **fields).arrays
 
 
 class Net(_Model):
-    """An ncnn model. Arrays in and out have the batch as their first axis."""
+    """An ncnn model. Arrays in and out have the batch as their first axis.
+
+    Blobs must be asked for in the order in which the graph computes them.
+    """
 
     PROGRAM, LOAD = "ncnn", "load_ncnn"
 
-    def run(self, feed: Feed, outputs: Sequence[str], sample: str) -> dict[str, Array]:
-        """`outputs` must be in the order in which the graph computes them."""
-        with self.lending(feed, outputs, sample) as blobs:
-            return {blob: values.copy() for blob, values in blobs.items()}
+    def run(
+        self, feed: Feed, outputs: Sequence[str], sample: str, dirty: bool = False
+    ) -> dict[str, Array]:
+        """With `dirty` memory, which is slower, a read of uninitialised values shows."""
+        fields = {"key": self.key, "inputs": list(feed), "outputs": outputs, "dirty": dirty}
+        with self._asking("run_ncnn", list(feed.values()), sample, **fields) as arrays:
+            return {blob: x.copy() for blob, x in zip(outputs, arrays, strict=True)}
 
-    @contextmanager
-    def lending(self, feed: Feed, outputs: Sequence[str], sample: str) -> Iterator[Feed]:
-        """Like `run`, without the copies. The block must not use the runtime."""
-        fields = {"inputs": list(feed), "outputs": outputs}
-        with self._running("run_ncnn", list(feed.values()), sample, **fields) as arrays:
-            yield dict(zip(outputs, arrays, strict=True))
+    def walk(
+        self, feed: Feed, outputs: Sequence[str], sample: str, lend: bool = False
+    ) -> Generator[tuple[str, Array], None, None]:
+        """The blobs a few at a time, so that neither process holds them all.
+
+        With `lend` they are not copied: each lasts until the next, and the caller must not use the
+        engine in between.
+        """
+        left, walk = deque(outputs), next(self.engine.keys)
+        request, arrays = "start_walk", list(feed.values())
+        fields: dict[str, Any] = {"key": self.key, "inputs": list(feed), "outputs": outputs}
+        while left:
+            with self._asking(request, arrays, sample, walk=walk, **fields) as lent:
+                copies = deque(() if lend else (x.copy() for x in lent))
+                yield from ((left.popleft(), x) for x in lent if lend)
+            while copies:
+                yield left.popleft(), copies.popleft()
+            request, arrays, fields = "resume_walk", [], {"left": len(left)}
 
 
 class Session(_Model):
@@ -209,5 +239,5 @@ class Session(_Model):
     PROGRAM, LOAD = "ONNX Runtime", "load_onnx"
 
     def run(self, arrays: Sequence[Array], sample: str) -> Sequence[Array]:
-        with self._running("run_onnx", arrays, sample) as outputs:
+        with self._asking("run_onnx", arrays, sample, key=self.key) as outputs:
             return [values.copy() for values in outputs]

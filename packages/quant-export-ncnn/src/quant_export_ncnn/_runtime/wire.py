@@ -17,6 +17,7 @@ import numpy as np
 from .._ncnn.graph import Array
 
 _ALIGNMENT = 64
+_GREETING = b"\0quant-ncnn\n"
 
 
 class Message(NamedTuple):
@@ -43,6 +44,16 @@ class Wire:
         if self._shared is not None:
             os.close(self._shared)
         self._pipe.close()
+
+    def greet(self) -> None:
+        """Mark where the messages start: Python's own start-up may have printed to the pipe."""
+        self._pipe.write(_GREETING)
+        self._pipe.flush()
+
+    def await_greeting(self) -> None:
+        while not (line := self._pipe.readline()).endswith(_GREETING):
+            if not line:
+                raise EOFError
 
     def send(self, message: Message) -> None:
         layouts = [(array.dtype.str, array.shape) for array in message.arrays]

@@ -6,17 +6,33 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import ncnn
 
 from .._ncnn.graph import Array
-from .memory import give_back_memory
+from .memory import give_back_memory, use_dirty_memory
 from .wire import Message, Wire
 
 _LEAST_ROUNDS = 3
 _TIMING_SECONDS = 2.0
+_REPLY_BYTES = 2**23  # A walk's blobs are sent once there are so many.
+
+
+def _as_mats(names: list[str], arrays: Sequence[Array]) -> dict[str, Any]:
+    return {name: ncnn.Mat(x, batch_index=0) for name, x in zip(names, arrays, strict=True)}
+
+
+def _as_array(mat: Any) -> Array:
+    return mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None]  # type: ignore[no-any-return]
+
+
+def _extract(extractor: Any, blob: str) -> Any:
+    status, mat = extractor.extract(blob)
+    if status or mat.empty():
+        raise RuntimeError(f"computing the blob {blob!r} returned {status}")
+    return mat
 
 
 class Server:
@@ -24,22 +40,26 @@ class Server:
 
     def __init__(self) -> None:
         self._models: dict[int, Any] = {}
+        self._walks: dict[int, Generator[Any, None, None]] = {}
         self._mats: list[Any] = []  # They own the memory of the last reply.
 
     def missing_types(self, _: Sequence[Array], types: list[str]) -> Message:
         return Message({"types": [kind for kind in types if ncnn.create_layer(kind) is None]})
 
-    def load_ncnn(self, _: Sequence[Array], key: int, param: str, bin: str, exact: bool) -> Message:
+    def load_ncnn(
+        self, _: Sequence[Array], key: int, param: str, bin: str, exact: bool, light: bool
+    ) -> Message:
         net = ncnn.Net()
         # One thread: the order of float sums, and so each scale, must not depend on the machine.
         net.opt.num_threads = 1
         net.opt.use_vulkan_compute = False
+        net.opt.lightmode = light
         if exact:
             net.opt.use_fp16_storage = net.opt.use_fp16_packed = False
             net.opt.use_fp16_arithmetic = False
             # Winograd's larger tiles round more, and take twice the memory for little speed.
             net.opt.use_winograd43_convolution = net.opt.use_winograd63_convolution = False
-        if net.load_param(param) or net.load_model(bin):
+        if net.load_param(os.fsencode(param)) or net.load_model(os.fsencode(bin)):
             raise RuntimeError("the files do not load")
         self._models[key] = net
         return Message({})
@@ -51,6 +71,7 @@ class Server:
 
     def clear(self, _: Sequence[Array]) -> Message:
         self._mats.clear()
+        self._walks.clear()
         self._models.clear()
         give_back_memory()
         return Message({})
@@ -62,19 +83,42 @@ class Server:
     def run_ncnn(
         self, arrays: Sequence[Array], key: int, inputs: list[str], outputs: list[str]
     ) -> Message:
-        results = []
         self._mats.clear()
+        self._mats += self._extracted(key, _as_mats(inputs, arrays), outputs)
+        return Message({}, list(map(_as_array, self._mats)))
+
+    def start_walk(
+        self, arrays: Sequence[Array], key: int, walk: int, inputs: list[str], outputs: list[str]
+    ) -> Message:
+        """Like `run_ncnn`, with only the first blobs. `resume_walk` computes the next ones."""
+        # Copies, since the request's memory is used again.
+        feed = {blob: mat.clone() for blob, mat in _as_mats(inputs, arrays).items()}
+        self._walks[walk] = self._extracted(key, feed, outputs)
+        return self.resume_walk((), walk, len(outputs))
+
+    def resume_walk(self, _: Sequence[Array], walk: int, left: int) -> Message:
+        self._mats.clear()
+        arrays, size = list[Array](), 0
+        while len(arrays) < left and size < _REPLY_BYTES:
+            self._mats.append(next(self._walks[walk]))
+            arrays.append(_as_array(self._mats[-1]))
+            size += arrays[-1].nbytes
+        if len(arrays) == left:
+            self._walks.pop(walk).close()
+        return Message({}, arrays)
+
+    def _extracted(
+        self, key: int, feed: dict[str, Any], outputs: list[str], timed: bool = False
+    ) -> Generator[Any, None, None]:
+        pool = ncnn.UnlockedPoolAllocator()
         with self._models[key].create_extractor() as extractor:
-            for blob, array in zip(inputs, arrays, strict=True):
-                if extractor.input(blob, ncnn.Mat(array, batch_index=0)):
+            if not timed:  # A model's own pool would keep its largest blobs, and reuse them clean.
+                extractor.set_blob_allocator(pool)
+                extractor.set_workspace_allocator(pool)
+            for blob in list(feed):
+                if extractor.input(blob, feed.pop(blob)):
                     raise RuntimeError(f"there is no input {blob!r}")
-            for blob in outputs:
-                status, mat = extractor.extract(blob)
-                if status or mat.empty():
-                    raise RuntimeError(f"computing the blob {blob!r} returned {status}")
-                self._mats.append(mat)
-                results.append(mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None])
-        return Message({}, results)
+            yield from (_extract(extractor, blob) for blob in outputs)
 
     def time_ncnn(
         self,
@@ -88,7 +132,7 @@ class Server:
 
         def seconds(key: int) -> float:
             start = time.perf_counter()
-            self.run_ncnn(arrays, key, inputs, outputs)
+            list(self._extracted(key, _as_mats(inputs, arrays), outputs, timed=True))
             return time.perf_counter() - start
 
         deadline = time.perf_counter() + _TIMING_SECONDS
@@ -124,6 +168,7 @@ class Server:
 def main() -> None:
     shared = json.loads(sys.argv[1])
     replies = Wire(os.fdopen(os.dup(1), "wb"), shared[1])
+    replies.greet()
     os.dup2(2, 1)  # What a library prints must not land among the replies.
     requests = Wire(os.fdopen(0, "rb"), shared[0])
     server = Server()
@@ -133,6 +178,7 @@ def main() -> None:
         except EOFError:
             sys.exit()
         try:
+            use_dirty_memory(fields.pop("dirty", False))
             reply = getattr(server, fields.pop("request"))(arrays, **fields)
         except Exception as error:
             reply = Message({"error": str(error) or type(error).__name__})

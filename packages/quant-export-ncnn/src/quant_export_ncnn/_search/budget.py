@@ -1,36 +1,30 @@
-"""The fewest and cheapest layers to leave float, for the model to meet what the user asks."""
+"""Few and cheap layers to leave float, for the model to meet what the user asks."""
 
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from .._errors import QuantizeError
 from .._int8.plan import Plan
-from .._measure.evaluator import Bench, Outputs
-from .._measure.outputs import OutputScore
-from .._measure.sensitivity import Profile
-from .._pipeline.job import Budget
-from .._report.schema import BudgetEntry
+from .._measure.evaluator import Evaluator
+from .._measure.outputs import OutputScore, total
+from .._measure.sensitivity import LayerSensitivity
+from .._model.float_model import FloatModel
+from .._options import Budget
+from .._runtime.engine import Feed
+from .._support.events import Events
 
 REASON = "the accuracy budget needs it"
+_FAR = 1e300
 _MOST_RETURNS = 24  # How many float layers are tried in int8 again.
 
 
-def _figures(
-    budget: Budget,
-    expected: Sequence[Outputs],
-    actual: Sequence[Outputs],
-    named: Callable[[Outputs], Any],
-) -> dict[str, float]:
-    """One for each goal, from the output that does worst."""
-    scores = {blob: OutputScore() for blob in expected[0]}
-    for wanted, got in zip(expected, actual, strict=True):
-        for blob, score in scores.items():
-            if got[blob].shape != wanted[blob].shape:
-                return dict.fromkeys(budget.goals, -math.inf)
-            score.update(wanted[blob], got[blob])
-    found = {"--min-sqnr": min(score.meter.db for score in scores.values())}
+def _built_in_figures(budget: Budget, scores: Mapping[str, OutputScore]) -> dict[str, float]:
+    """For each goal but the user's own metric, from the output that does worst."""
+    found = {}
+    if budget.min_sqnr is not None:
+        found["--min-sqnr"] = min(score.meter.db for score in scores.values())
     if budget.min_agreement is not None:
         if not (shares := [x.agreement for x in scores.values() if x.agreement is not None]):
             raise QuantizeError(
@@ -38,39 +32,56 @@ def _figures(
                 "has none. Use --min-sqnr."
             )
         found["--min-agreement"] = min(shares)
+    return found
+
+
+def budget_figures(budget: Budget, evaluator: Evaluator, plan: Plan) -> dict[str, float]:
+    """One for each goal."""
+
+    def compare(expected: Feed, actual: Feed) -> tuple[dict[str, OutputScore], list[Feed]]:
+        scores = {blob: OutputScore.of(expected[blob], actual[blob]) for blob in expected}
+        return scores, [expected, actual] if budget.metric else []  # Only that needs them all.
+
+    scores, outputs = zip(*evaluator.compared(plan, compare), strict=True)
+    found = _built_in_figures(budget, total(scores))
     if budget.metric is not None:
-        found["min_metric"] = float(budget.metric([*map(named, expected)], [*map(named, actual)]))
-    return {name: -math.inf if math.isnan(found[name]) else found[name] for name in budget.goals}
+        sides = ([*map(evaluator.conversion.named, x)] for x in zip(*outputs, strict=True))
+        found["min_metric"] = float(budget.metric(*sides))
+    # As numbers that JSON has.
+    return {
+        name: float(np.nan_to_num(x, nan=-_FAR, posinf=_FAR, neginf=-_FAR))
+        for name, x in found.items()
+    }
 
 
 def meet(
     budget: Budget,
-    bench: Bench,
+    evaluator: Evaluator,
     plan: Plan,
-    profiles: Mapping[str, Profile],
-    named: Callable[[Outputs], Any],
-) -> tuple[Plan, list[BudgetEntry]]:
-    """`named` turns a sample's outputs into what the user's metric takes."""
+    layers: Mapping[str, LayerSensitivity],
+    events: Events,
+) -> tuple[Plan, dict[str, float]]:
+    """The plan, and what it reaches of each goal."""
     tried: list[dict[str, float]] = []
+    samples = len(evaluator.samples)
 
     @functools.cache
     def figures(floats: frozenset[str]) -> dict[str, float]:
-        outputs = bench.outputs(plan.without(sorted(floats), REASON))
-        tried.append(_figures(budget, bench.expected, outputs, named))
-        bench.events.advance()
+        tried.append(budget_figures(budget, evaluator, plan.with_float(REASON, *floats)))
+        events.advance()
         return tried[-1]
 
     def holds(floats: Sequence[str]) -> bool:
         return all(x >= budget.goals[name] for name, x in figures(frozenset(floats)).items())
 
-    costs = _costs(bench, plan, profiles)
-    harm = {name: 10 ** (-max(profiles[name].effect_db, -100) / 10) for name in plan.names}
+    costs = _costs(evaluator.conversion.model, plan, layers)
+    harm = {name: 10 ** (-max(layers[name].effect_db, -100) / 10) for name in plan.names}
     order = sorted(plan.names, key=lambda name: -harm[name] / costs[name])
     chosen: list[str] = []
     if not holds(chosen):
         chosen = [name for name in order if name != min(order, key=harm.__getitem__, default=None)]
         if not holds(chosen):
-            raise QuantizeError(_unmet(budget, tried, len(bench.judged)))
+            raise QuantizeError(_unmet(budget, tried, samples))
         too_few, enough = 0, len(order) - 1
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
@@ -81,22 +92,16 @@ def meet(
         for name in sorted(chosen, key=lambda name: -costs[name])[:_MOST_RETURNS]:
             if holds(rest := [other for other in chosen if other != name]):
                 chosen = rest
-    reached = figures(frozenset(chosen))
-    entries = [
-        BudgetEntry(
-            option=name, least=least, reached=min(reached[name], 1e300), samples=len(bench.judged)
-        )
-        for name, least in budget.goals.items()
-    ]
-    return plan.without(chosen, REASON), entries
+    return plan.with_float(REASON, *chosen), figures(frozenset(chosen))
 
 
-def _costs(bench: Bench, plan: Plan, profiles: Mapping[str, Profile]) -> dict[str, float]:
+def _costs(
+    model: FloatModel, plan: Plan, layers: Mapping[str, LayerSensitivity]
+) -> dict[str, float]:
     """Each layer's share of the layers, of the bytes and of the multiplications, added up."""
-    layers = [layer for layer in bench.model.graph if layer.name in plan.names]
-    sizes = {layer.name: sum(x.size for x in layer.arrays.values()) for layer in layers}
-    products = {name: profiles[name].products for name in sizes}
-    parts = (dict.fromkeys(sizes, 1), sizes, products)
+    int8 = [layer for layer in model.graph if layer.name in plan.names]
+    sizes = {layer.name: sum(x.size for x in layer.arrays.values()) for layer in int8}
+    parts = (dict.fromkeys(sizes, 1), sizes, {name: layers[name].macs for name in sizes})
     return {name: sum(x[name] / max(sum(x.values()), 1) for x in parts) for name in sizes}
 
 

@@ -12,19 +12,15 @@ from .._ncnn.graph import Array, Layer
 
 _ROWS_PER_TAP = 24  # Over all samples. More patches than this add little but time.
 _LEAST_ROWS = 8192
-
-
-def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+_MOST_SHUFFLED, _MOST_SUMMED = 2**16, 2**21
 
 
 def matrix_bytes(layer: Layer) -> int:
     return 4 * w.groups(layer) * int(w.filters(layer).shape[1]) ** 2
 
 
-def patches(layer: Layer, values: Array) -> Tensor:
+def patches(layer: Layer, x: Tensor) -> Tensor:
     """A view of ``[groups, channels, height, width, batch, rows, columns]``."""
-    x = torch.from_numpy(values).to(device())
     if layer.type == "InnerProduct":
         return x.reshape(-1, w.input_channels(layer)).T[None, :, None, None, None, :, None]
     x = x.reshape(*x.shape, *[1] * (4 - x.ndim))
@@ -50,12 +46,13 @@ class Mean:
         self._sum, self._summed = np.zeros(0, np.float32), 0
 
     def update(self, x: Array) -> None:
-        """Samples of one size are added up first, which is much faster."""
-        if x.shape != self._sum.shape:
+        """Small samples of one size are added up first, which is much faster."""
+        if self._summed and x.shape != self._sum.shape:
             self._flush()
-            self._sum = np.zeros_like(x)
-        self._sum += x
+        self._sum = self._sum + x if self._summed else x.copy()
         self._summed += 1
+        if x.size >= _MOST_SUMMED:
+            self._flush()
 
     def value(self) -> Tensor:
         self._flush()
@@ -63,23 +60,23 @@ class Mean:
 
     def _flush(self) -> None:
         if self._summed:
-            view = patches(self._layer, self._sum)
-            self._total = self._total + view.sum((4, 5, 6)).flatten(1)[..., None].cpu()
+            view = patches(self._layer, torch.from_numpy(self._sum))
+            self._total = self._total + view.sum((4, 5, 6)).flatten(1)[..., None]
             self._count += view.shape[4:].numel() * self._summed
-            self._sum, self._summed = np.zeros_like(self._sum), 0
+            self._sum, self._summed = np.zeros(0, np.float32), 0
 
 
-class Moments:
-    """Per group, from a draw of the patches.
+class Hessian:
+    """The second moment of a layer's input, per group, from a draw of the patches.
 
     Attributes:
         filters: The layer's, as ``[groups, outputs, taps]``.
     """
 
-    def __init__(self, layer: Layer, samples: int) -> None:
+    def __init__(self, layer: Layer, samples: int, device: torch.device) -> None:
         self._layer = layer
         groups, taps = w.groups(layer), w.filters(layer).shape[1]
-        self.filters = torch.tensor(w.filters(layer), device=device()).view(groups, -1, taps)
+        self.filters = torch.tensor(w.filters(layer), device=device).view(groups, -1, taps)
         self._per_sample = max(_ROWS_PER_TAP * taps, _LEAST_ROWS) // samples + 1
         self._random = np.random.default_rng(0)
         self._pending: list[list[Tensor]] = []
@@ -89,13 +86,19 @@ class Moments:
 
     def update(self, seen: Array, exact: Array | None = None) -> None:
         """One sample of the input, and what it is in the float model if that differs."""
-        views = [patches(self._layer, x) for x in (seen, exact) if x is not None]
+        given = (torch.from_numpy(x) for x in (seen, exact) if x is not None)
+        views = [patches(self._layer, x.to(self.filters.device)) for x in given]
         sizes = views[0].shape[4:]
-        drawn = np.sort(self._random.permutation(sizes.numel())[: self._per_sample])
+        drawn = np.sort(self._draw(sizes.numel()))
         where: Any = (..., *map(torch.from_numpy, np.unravel_index(drawn, sizes)))
         self._pending.append([view[where].flatten(1, 3) for view in views])
         if sum(rows[0].shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
             self._flush()
+
+    def _draw(self, count: int) -> Array:
+        if count > _MOST_SHUFFLED:
+            return self._random.choice(count, min(self._per_sample, count), replace=False)
+        return self._random.permutation(count)[: self._per_sample]
 
     def products(self) -> tuple[Tensor, Tensor | None]:
         """Of the seen input with itself, and of the error that it gives the output with it."""

@@ -1,211 +1,151 @@
 """The search. Each of its steps helps some models and hurts others, so each must prove itself."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
-import numpy as np
-
-from .._data.fitting import Sample
-from .._int8.flow import never_negative
-from .._int8.lower import unfused
-from .._int8.plan import Int8Layer, Plan, round_filters
-from .._int8.qparams import InputGrid
-from .._measure.evaluator import Bench
-from .._ncnn.graph import Array, Graph, Layer, up_to
+from .._int8.plan import Int8Layer, Plan
+from .._measure.evaluator import Evaluator
 from .._ncnn.qspec import INT8
+from .._ncnn.target import TARGETS
+from .._options import EFFORTS, Effort, Options
 from .._report.schema import SearchStep
-from .equalize import Shaping, Site, find_sites, grids_by_layer
-from .gptq import compensated, debiased, regridded
-from .hessian import Mean, Moments, matrix_bytes
+from .equalize import Shaping, Site, qparams_by_layer
+from .fitting import Fitter
+from .gptq import with_qparams
 from .ranges import search_ranges
 
-_MATRIX_BYTES, _PASS_BYTES = 2**27 * 3 // 2, 2**29  # For one layer, and for one pass over the data.
 _LEAST_GAIN_DB = 0.05
-_TWIN = "int8_"  # Starts the names of an int8 model that shares a graph with the float one.
 
 
 @dataclass(frozen=True)
-class Effort:
+class _State:
+    """A plan, and the ranges and shaping that its qparams come from."""
+
+    plan: Plan
+    clips: Mapping[Site, float]
+    shaping: Shaping
+
+
+class _Search:
+    """What the steps share. Each of its public methods proposes a state, or None if the same."""
+
+    def __init__(self, fitter: Fitter, evaluator: Evaluator, effort: Effort, start: _State) -> None:
+        self._fitter, self._evaluator, self._effort, self._start = fitter, evaluator, effort, start
+        self._searched: Mapping[Site, float] | None = None
+
+    def gptq(self, state: _State) -> _State:
+        qparams = {name: x.qparams for name, x in state.plan.int8.items()}
+        return self._with(state, self._fitter.gptq(qparams))
+
+    def min_max(self, state: _State) -> _State | None:
+        clips = {site: max(site.amax) or clip for site, clip in state.clips.items()}
+        return self.shaped(state, clips)
+
+    def searched_ranges(self, state: _State, **changes: bool) -> _State | None:
+        fitter = self._fitter
+        self._searched = self._searched or search_ranges(
+            self._evaluator,
+            fitter.samples,
+            self._start.clips,
+            state.shaping,
+            self._effort,
+            fitter.events,
+        )
+        is_new = self._searched != state.clips
+        return self.shaped(state, self._searched, **changes) if is_new else None
+
+    def shaped(
+        self, state: _State, clips: Mapping[Site, float] | None = None, **changes: bool
+    ) -> _State | None:
+        state = _State(state.plan, clips or state.clips, replace(state.shaping, **changes))
+        wanted, now = qparams_by_layer(state.clips, state.shaping), state.plan.int8
+        if all(qparams.equals(now[name].qparams) for name, qparams in wanted.items()):
+            return None
+        moved = {x.name: with_qparams(x, now[x.name], wanted[x.name]) for x in self._fitter.layers}
+        anew = self._fitter.gptq({name: wanted[name] for name, x in moved.items() if x is None})
+        return self._with(state, {name: x or anew[name] for name, x in moved.items()})
+
+    def bias_correction(self, state: _State) -> _State:
+        return self._with(state, self._fitter.corrected_biases(state.plan.int8))
+
+    def sequential(self, state: _State, with_gptq: bool) -> _State:
+        return replace(state, plan=self._fitter.sequentially(state.plan, with_gptq))
+
+    def _with(self, state: _State, int8: Mapping[str, Int8Layer]) -> _State:
+        plan = state.plan
+        for layer in self._fitter.layers:
+            plan = plan.with_int8(layer, int8[layer.name])
+        return replace(state, plan=plan)
+
+
+@dataclass(frozen=True)
+class _Step:
     """Attributes:
-    samples: How many are kept for the search, within `sample_bytes`.
-    layer_samples: On how many each layer's effect is measured.
-    candidates: How many ranges are tried for each input.
-    runs: How often, per sample, part of the model runs to try them.
-    in_turn: Whether layers are also fitted one after another, to the errors before them.
+    name: As in the report and the manual.
+    when: Whether the options allow it.
+    after: A step that must have been kept, or this one would only repeat an earlier trial.
     """
 
-    samples: int
-    sample_bytes: int
-    layer_samples: int = 4
-    candidates: int = 0
-    runs: int = 0
-    in_turn: bool = False
+    name: str
+    propose: Callable[[_Search, _State], _State | None]
+    when: Callable[[Options], bool] = lambda _: True
+    after: str | None = None
 
 
-EFFORTS = {
-    "fast": Effort(32, 2**27, layer_samples=2),
-    "default": Effort(128, 2**28, candidates=4, runs=32),
-    "best": Effort(512, 2**29, candidates=6, runs=200, in_turn=True),
-}
+def _has_free_ranges(options: Options) -> bool:
+    return options.method is None
 
 
-class Search:
-    """Attributes:
-    plan: The best so far.
-    steps: What was tried.
-    """
-
-    def __init__(self, bench: Bench, start: Plan, effort: Effort, pad_values: bool) -> None:
-        self._bench, self._effort, self._graph = bench, effort, bench.model.graph
-        self._layers = [layer for layer in self._graph if layer.name in start.int8]
-        self._unsigned = never_negative(self._graph)
-        self._shaping = Shaping(pad_values=pad_values)
-        self._sites = find_sites(self._graph, start.int8)
-        self._reaches = {
-            x: INT8.qmax / start.int8[x.layers[0].name].input_scale for x in self._sites
-        }
-        self.plan, self._best = start, bench.sqnr(start)
-        self.steps = [
-            SearchStep(step="the ranges of one pass", sqnr_db=round(self._best, 2), kept=True)
-        ]
-
-    def run(self, keep_ranges: bool) -> None:
-        bench, effort, first = self._bench, self._effort, self._reaches
-        # The weights go first, since their error would hide what the grids gain.
-        bench.events.stage("Rounding the weights", len(self._layers))
-        self._try(
-            "error-compensating rounding",
-            self._rounded({x.name: self.plan.int8[x.name].grid for x in self._layers}),
-        )
-
-        bench.events.stage("Shaping the grids")
-        for blobs in self._trace([site.blob for site in self._sites]):
-            for site in self._sites:
-                site.observe(blobs[site.blob])
-        if not keep_ranges:
-            self._reshape("ranges that clip nothing", {x: max(x.peaks) or first[x] for x in first})
-        self._reshape("the photos' own levels", self._reaches, pixels=True)
-        self._try_free_shapings()
-
-        found = first
-        if not keep_ranges:
-            bench.events.stage("Searching ranges against the output")
-            runs = effort.runs * (len(bench.fitting) + len(bench.judged))
-            found = search_ranges(bench, first, self._shaping, effort.candidates, runs)
-            if self._reshape("ranges searched against the output", found):
-                self._try_free_shapings()  # What did not help may do so with better ranges.
-
-        bench.events.stage("Equalizing and correcting")
-        self._reshape("equalized channels", self._reaches, dense=True)
-        if self._reaches != found:  # Wide ranges gain the most from that.
-            self._reshape("searched ranges with equalized channels", found, dense=True)
-        self._correct_biases()
-        for refit in (False, True)[: 2 * effort.in_turn]:
-            bench.events.stage("Fitting the layers in turn", len(self._layers))
-            self._fit_in_turn(refit)
-
-    def _try(self, step: str, int8: Mapping[str, Int8Layer]) -> bool:
-        plan = replace(self.plan, int8={}, float_reasons=dict(self.plan.float_reasons))
-        for layer in self._layers:
-            plan.add(layer, int8[layer.name], layer.inputs[0] in self._unsigned)
-        figure = self._bench.sqnr(plan)
-        if kept := figure > self._best + _LEAST_GAIN_DB and len(plan.int8) == len(self._layers):
-            self.plan, self._best = plan, figure
-        self.steps.append(SearchStep(step=step, sqnr_db=round(figure, 2), kept=kept))
-        return kept
-
-    def _try_free_shapings(self) -> None:
-        """Those that leave the integers as they are."""
-        self._reshape("shifted activations", self._reaches, shift=True)
-        self._reshape("equalized depthwise channels", self._reaches, depthwise=True)
-
-    def _reshape(self, step: str, reaches: Mapping[Site, float], **changes: bool) -> bool:
-        shaping, now = replace(self._shaping, **changes), self.plan.int8
-        grids = grids_by_layer(reaches, shaping)
-        if all(_same(grid, now[name].grid) for name, grid in grids.items()):
-            return False
-        moved = {x.name: regridded(x, now[x.name], grids[x.name]) for x in self._layers}
-        anew = self._rounded({name: grids[name] for name, x in moved.items() if x is None})
-        if kept := self._try(step, {name: x or anew[name] for name, x in moved.items()}):
-            self._shaping, self._reaches = shaping, dict(reaches)
-        return kept
-
-    def _trace(self, blobs: Sequence[str]) -> Iterator[Mapping[str, Array]]:
-        bench = self._bench
-        return bench.map(lambda x: bench.model.trace(bench.floats, x, blobs), bench.fitting)
-
-    def _rounded(self, grids: Mapping[str, InputGrid]) -> dict[str, Int8Layer]:
-        """Each of these layers by itself, on the input that it has in the float model."""
-        bench, layers = self._bench, [x for x in self._layers if x.name in grids]
-        # As for a signed input, which a shift would make of any.
-        int8 = {x.name: round_filters(x, grids[x.name], unsigned=False) for x in layers}
-        for some in _passes(layers):
-            moments = {x.name: Moments(x, len(bench.fitting)) for x in some}
-            for blobs in self._trace([layer.inputs[0] for layer in some]):
-                for layer in some:
-                    moments[layer.name].update(blobs[layer.inputs[0]])
-            for layer in bench.events.count(some):
-                int8[layer.name] = compensated(layer, int8[layer.name], moments.pop(layer.name))
-        return int8
-
-    def _correct_biases(self) -> None:
-        int8, means = self.plan.int8, {x.name: (Mean(x), Mean(x)) for x in self._layers}
-        for blobs in self._trace([site.blob for site in self._sites]):
-            for site in self._sites:
-                for layer in site.layers:
-                    (exact, seen), grid = means[layer.name], int8[layer.name].grid
-                    # What is clipped off a few values must not be spread over all the others.
-                    exact.update(grid.clipped(blobs[site.blob]))
-                    seen.update(grid.rounded(blobs[site.blob]))
-        self._try(
-            "bias correction",
-            {x.name: debiased(x, int8[x.name], means[x.name]) for x in self._layers},
-        )
-
-    def _fit_in_turn(self, refit: bool) -> None:
-        """Each bias, and with `refit` each filter, to what the int8 layers before it give."""
-        bench, plan = self._bench, self.plan.copy()
-        for layer in bench.events.count(self._layers):
-            chosen, means = plan.int8[layer.name], (Mean(layer), Mean(layer))
-            fits = refit and matrix_bytes(layer) <= _MATRIX_BYTES
-            moments = Moments(layer, len(bench.fitting)) if fits else None
-            for exact, seen in self._both_inputs(layer, plan):
-                exact, seen = chosen.grid.clipped(exact), chosen.grid.rounded(seen)
-                means[0].update(exact)
-                means[1].update(seen)
-                if moments:
-                    moments.update(seen, exact)
-            chosen = compensated(layer, chosen, moments) if moments else chosen
-            plan.add(layer, debiased(layer, chosen, means), layer.inputs[0] in self._unsigned)
-        if len(plan.int8) == len(self._layers):
-            self._try(f"{'filters' if refit else 'biases'} fitted in turn", plan.int8)
-
-    def _both_inputs(self, layer: Layer, plan: Plan) -> Iterator[tuple[Array, Array]]:
-        """For each sample, the layer's input in the float and in the int8 model."""
-        bench, blob = self._bench, layer.inputs[0]
-
-        def run(sample: Sample) -> tuple[Array, Array]:
-            feed = bench.model.feed(sample)
-            feed = {**feed, **{_TWIN + name: x for name, x in feed.items()}}
-            blobs = net.run(feed, [blob, _TWIN + blob], sample.name)
-            return blobs[blob], blobs[_TWIN + blob]
-
-        twin = (x.renamed(_TWIN) for x in up_to(unfused(self._graph, plan), blob))
-        with bench.loaded(Graph([*up_to(self._graph, blob), *twin])) as net:
-            yield from bench.map(run, bench.fitting)
+def _is_sequential(options: Options) -> bool:
+    return EFFORTS[options.effort].sequential
 
 
-def _same(a: InputGrid, b: InputGrid) -> bool:
-    return (a.scale, a.zero) == (b.scale, b.zero) and np.array_equal(a.gain, b.gain)  # type: ignore[arg-type]
+_ASYMMETRIC = _Step("asymmetric activations", partial(_Search.shaped, asymmetric=True))
+_CROSS_LAYER = _Step("cross-layer equalization", partial(_Search.shaped, cross_layer=True))
+STEPS = (
+    # The weights go first, since their error would hide what the activations gain.
+    _Step("GPTQ rounding", _Search.gptq),
+    _Step("min-max ranges", _Search.min_max, _has_free_ranges),
+    _Step("pixel-exact input", partial(_Search.shaped, pixels=True)),
+    _ASYMMETRIC,
+    _CROSS_LAYER,
+    _Step("range search", _Search.searched_ranges, _has_free_ranges),
+    # What did not help may do so with better ranges.
+    replace(_ASYMMETRIC, after="range search"),
+    replace(_CROSS_LAYER, after="range search"),
+    _Step("SmoothQuant-style equalization", partial(_Search.shaped, smoothquant=True)),
+    _Step(  # Wide ranges gain the most from that.
+        "range search with equalization",
+        partial(_Search.searched_ranges, smoothquant=True),
+        _has_free_ranges,
+    ),
+    _Step("bias correction", _Search.bias_correction),
+    _Step(
+        "sequential bias correction", partial(_Search.sequential, with_gptq=False), _is_sequential
+    ),
+    _Step("sequential GPTQ", partial(_Search.sequential, with_gptq=True), _is_sequential),
+)
 
 
-def _passes(layers: Sequence[Layer]) -> Iterator[list[Layer]]:
-    """As many at a time as memory allows. A layer with too many taps keeps its nearest integers."""
-    group: list[Layer] = []
-    for layer in (x for x in layers if matrix_bytes(x) <= _MATRIX_BYTES):
-        if sum(map(matrix_bytes, [*group, layer])) > _PASS_BYTES:
-            yield group
-            group = []
-        group.append(layer)
-    if group:
-        yield group
+def search(
+    plan: Plan, fitter: Fitter, evaluator: Evaluator, options: Options
+) -> tuple[Plan, list[SearchStep]]:
+    """The best plan on the evaluator's samples, and what was tried."""
+    fitter.events.stage("Observing each channel")
+    clips = {x: INT8.qmax / plan.int8[x.layers[0].name].qparams.inv_scale for x in fitter.sites()}
+    state = _State(plan, clips, Shaping(pad_values=TARGETS[options.target].pads_with_values))
+    shared, best = _Search(fitter, evaluator, EFFORTS[options.effort], state), evaluator.sqnr(plan)
+    tried = [SearchStep(step="calibrated ranges", sqnr_db=round(best, 2), kept=True)]
+    for step in STEPS:
+        kept_names = {None, *(x["step"] for x in tried if x["kept"])}
+        if not step.when(options) or step.after not in kept_names:
+            continue
+        fitter.events.stage(f"Trying {step.name}")
+        if proposal := step.propose(shared, state):
+            figure = evaluator.sqnr(proposal.plan)
+            loses_none = proposal.plan.int8.keys() == plan.int8.keys()
+            if kept := figure > best + _LEAST_GAIN_DB and loses_none:
+                state, best = proposal, figure
+            tried.append(SearchStep(step=step.name, sqnr_db=round(figure, 2), kept=kept))
+    return state.plan, tried

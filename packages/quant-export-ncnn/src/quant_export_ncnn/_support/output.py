@@ -6,14 +6,15 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .._errors import QuantizeError
 
 
-def require_writable(folder: Path, names: Sequence[str], option: str) -> None:
+def _require_writable(file: Path, option: str) -> None:
     """Fail before the work rather than after it, and leave no trace."""
+    folder = file.parent
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise QuantizeError(
@@ -23,18 +24,24 @@ def require_writable(folder: Path, names: Sequence[str], option: str) -> None:
         raise QuantizeError(
             f"Cannot write to {folder}: permission denied. Choose another {option}."
         )
-    for name in names:
-        if (folder / name).is_dir():
-            raise QuantizeError(
-                f"{folder / name} is a folder. Move it, or choose another {option}."
-            )
+    if file.is_dir():
+        raise QuantizeError(f"{file} is a folder. Move it, or choose another {option}.")
 
 
-def require_apart(outputs: Sequence[Path], inputs: Iterable[Path | None], option: str) -> None:
-    for given in inputs:
-        for output in outputs:
-            if given and given.exists() and output.exists() and output.samefile(given):
-                raise QuantizeError(f"{given} would be written over. Choose another {option}.")
+class Outputs:
+    """The files that a command will write. Each file that it reads is shown to `spare`."""
+
+    def __init__(self, options: Mapping[Path, str]) -> None:
+        """`options` has the option that names each file."""
+        for path, option in options.items():
+            _require_writable(path, option)
+        self._existing = {path: option for path, option in options.items() if path.exists()}
+
+    def spare(self, *inputs: Path) -> None:
+        for output, option in self._existing.items():
+            for given in inputs:
+                if given.exists() and output.samefile(given):
+                    raise QuantizeError(f"{given} would be written over. Choose another {option}.")
 
 
 def publish(files: Mapping[Path, Path]) -> None:

@@ -42,10 +42,10 @@ class Constants:
         assert node is not None
         if node.op_type in (QUANTIZE, DEQUANTIZE):
             x = self.of(node.inputs[0]).astype(np.float32)
-            step, zero = self.grid(node, x.shape)
+            scale, zero = self.grid(node, x.shape)
             if node.op_type == DEQUANTIZE:
-                return (x - zero) * step
-            return np.clip(np.rint(x / step) + zero, *self.ends(node))  # type: ignore[no-any-return]
+                return (x - zero) * scale
+            return np.clip(np.rint(x / scale) + zero, *self.ends(node))  # type: ignore[no-any-return]
         from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
         feed = {x.name: self.of(x, given) for x in node.inputs if x is not None and x.name}
@@ -53,20 +53,20 @@ class Constants:
         return np.asarray(list(outputs)[node.outputs.index(value)])
 
     def grid(self, node: ir.Node, shape: tuple[int, ...] | None = None) -> tuple[Array, Array]:
-        """A Q or DQ node's steps and zero points, in float32. They broadcast to any `shape`."""
-        step = self.of(node.inputs[1]).astype(np.float32)
+        """A Q or DQ node's scales and zero points, in float32. They broadcast to any `shape`."""
+        scale = self.of(node.inputs[1]).astype(np.float32)
         has_zero = len(node.inputs) > 2 and node.inputs[2] is not None
-        zero = self.of(node.inputs[2]).astype(np.float32) if has_zero else np.zeros_like(step)
-        if not (np.isfinite(step) & (step > 0)).all():
+        zero = self.of(node.inputs[2]).astype(np.float32) if has_zero else np.zeros_like(scale)
+        if not (np.isfinite(scale) & (scale > 0)).all():
             raise ValueError(f"a scale of its node {node.name!r} is not a positive number")
-        if step.size == 1 or shape is None:
-            return step.ravel(), zero.ravel()
+        if scale.size == 1 or shape is None:
+            return scale.ravel(), zero.ravel()
         axis = node.attributes.get_int("axis", 1) % len(shape)
         if block := node.attributes.get_int("block_size"):
             blocks = np.arange(shape[axis]) // block
-            return step.take(blocks, axis), zero.take(blocks, axis)
+            return scale.take(blocks, axis), zero.take(blocks, axis)
         along = [-1 if index == axis else 1 for index in range(len(shape))]
-        return step.reshape(along), zero.reshape(along)
+        return scale.reshape(along), zero.reshape(along)
 
     def ends(self, quantize: ir.Node) -> tuple[int, int]:
         """Those of the type that a QuantizeLinear writes."""

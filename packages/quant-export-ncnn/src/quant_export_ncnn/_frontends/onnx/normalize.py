@@ -52,6 +52,11 @@ def _require_connected(model: ir.Model) -> None:
             raise ValueError(f"nothing makes the tensor {value.name!r}")
 
 
+def has_other_floats(model: ir.Model) -> bool:
+    casts = {x.attributes.get_int("to") for x in model.graph.all_nodes() if x.op_type == "Cast"}
+    return not _OTHER_FLOATS.isdisjoint({value.dtype for value in all_values(model)} | casts)
+
+
 def _widen_floats(model: ir.Model) -> None:
     """pnnx converts only float32 layers, and ncnn computes in nothing wider."""
 

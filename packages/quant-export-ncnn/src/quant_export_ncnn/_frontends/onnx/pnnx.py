@@ -54,14 +54,14 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
     except subprocess.TimeoutExpired:
         minutes = _TIMEOUT_SECONDS // 60
         raise QuantizeError(
-            f"pnnx did not finish converting {source.path} in {minutes} minutes. {_ADVICE}"
+            f"pnnx did not finish converting {source.title} in {minutes} minutes. {_ADVICE}"
         ) from None
     # pnnx does not check its writes, so a full disk would pass for a fault of the model.
     if shutil.disk_usage(folder).free < 2**16:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     if code:
         raise QuantizeError(
-            f"pnnx {describe_exit(code)} while converting {source.path}. "
+            f"pnnx {describe_exit(code)} while converting {source.title}. "
             f"Its last words: {source.restore_names(last_words(log))}. {_ADVICE}"
         )
     try:
@@ -69,7 +69,7 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
         return Output(graph, _batch_axes(script.read_text(encoding="utf-8")))
     except (ValueError, FileNotFoundError) as error:
         raise QuantizeError(
-            f"pnnx wrote a broken model for {source.path}: {one_line(error)}. {_ADVICE}"
+            f"pnnx wrote a broken model for {source.title}: {one_line(error)}. {_ADVICE}"
         ) from error
 
 

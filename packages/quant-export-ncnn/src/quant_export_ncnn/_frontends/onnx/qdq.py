@@ -23,16 +23,16 @@ class Request:
     """A node whose input or weights the file rounds.
 
     Attributes:
-        peaks: For each output channel, its greatest weight in steps. NaN if it has several steps.
+        amax: For each output channel, its greatest weight in steps. NaN if it has several scales.
     """
 
     node: str
     input: Rounding | None
-    peaks: Array | None
+    amax: Array | None
 
 
 @dataclass
-class Requests:
+class QdqParams:
     """Attributes:
     nodes: By the name of each node's output.
     elsewhere: The roundings that something other than a weighted node reads.
@@ -44,9 +44,9 @@ class Requests:
     input_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
-def strip(model: ir.Model) -> Requests:
+def strip(model: ir.Model) -> QdqParams:
     """Leave a float model with the rounded weights. A ValueError says what cannot be read."""
-    graph, requests = model.graph, Requests()
+    graph, params = model.graph, QdqParams()
     constants = Constants(model.opset_imports)
     constants.mark(graph)
     nodes = [node for node in graph if not constants.has(node.outputs[0])]
@@ -56,20 +56,20 @@ def strip(model: ir.Model) -> Requests:
             _require_pair(node, constants)
         elif node.op_type in _WEIGHTED and constants.has(node.inputs[1]):
             source = _quantizer_of(node.inputs[0], constants)
-            request = Request(node.name or "", roundings.get(source), _peaks(node, constants))  # type: ignore[arg-type]
-            if request.input or request.peaks is not None:
-                requests.nodes[node.outputs[0].name or ""] = request
+            request = Request(node.name or "", roundings.get(source), _amax(node, constants))  # type: ignore[arg-type]
+            if request.input or request.amax is not None:
+                params.nodes[node.outputs[0].name or ""] = request
     for node, rounding in roundings.items():
-        if _has_other_reader(node, requests, constants):
-            requests.elsewhere.append(rounding.name)
+        if _has_other_reader(node, params, constants):
+            params.elsewhere.append(rounding.name)
         if (origin := before(node.inputs[0], {"Clip", "Cast"})) in graph.inputs:
-            ends = rounding.step * rounding.low, rounding.step * rounding.high
-            requests.input_ranges[origin.name or ""] = float(ends[0].min()), float(ends[1].max())
+            ends = rounding.scale * rounding.low, rounding.scale * rounding.high
+            params.input_ranges[origin.name or ""] = float(ends[0].min()), float(ends[1].max())
 
     _fold_constants(graph, nodes, constants)
     Unrounder(graph, constants, model.opset_imports[""]).run(nodes, roundings)
     RemoveUnusedNodesPass()(model)
-    return requests
+    return params
 
 
 def _commutes(node: ir.Node, constants: Constants) -> bool:
@@ -94,32 +94,33 @@ def _require_pair(node: ir.Node, constants: Constants) -> None:
         raise ValueError(f"its nodes {source.name!r} and {node.name!r} have different scales")
 
 
-def _has_other_reader(node: ir.Node, requests: Requests, constants: Constants) -> bool:
+def _has_other_reader(node: ir.Node, params: QdqParams, constants: Constants) -> bool:
     for value in node.outputs:
         if value.is_graph_output():
             return True
         for reader, index in value.uses():
-            request = requests.nodes.get(reader.outputs[0].name or "")
+            request = params.nodes.get(reader.outputs[0].name or "")
             if reader.op_type == DEQUANTIZE or _commutes(reader, constants):
-                if _has_other_reader(reader, requests, constants):
+                if _has_other_reader(reader, params, constants):
                     return True
             elif reader.op_type not in ("Shape", QUANTIZE) and (index or request is None):
                 return True
     return False
 
 
-def _peaks(node: ir.Node, constants: Constants) -> Array | None:
+def _amax(node: ir.Node, constants: Constants) -> Array | None:
     source = before(node.inputs[1], REARRANGING)
     dequantize = source.producer()
     if dequantize is None or dequantize.op_type != DEQUANTIZE:
         return None
     values = constants.of(source)
-    steps = np.broadcast_to(constants.grid(dequantize, values.shape)[0], values.shape)
-    values, steps = (
-        as_filters(node, constants.of(node.inputs[1], {source: array})) for array in (values, steps)
+    scales = np.broadcast_to(constants.grid(dequantize, values.shape)[0], values.shape)
+    values, scales = (
+        as_filters(node, constants.of(node.inputs[1], {source: array}))
+        for array in (values, scales)
     )
-    peaks = np.rint(np.abs(values).max(1) / steps[:, 0])
-    return np.where((steps == steps[:, :1]).all(1), peaks, np.nan)
+    amax = np.rint(np.abs(values).max(1) / scales[:, 0])
+    return np.where((scales == scales[:, :1]).all(1), amax, np.nan)
 
 
 def _ancestors(value: ir.Value | None) -> Iterator[ir.Node]:

@@ -5,21 +5,19 @@ lacks. ncnn's Interp can compute its size from another blob's, so the arithmetic
 ONNX graph and written in ncnn's expression syntax.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from ..._ncnn.graph import Graph, Layer, Param, pnnx_outputs, tidy
+from ..._ncnn.graph import Graph, pnnx_outputs, tidy
+from ..._ncnn.layers import ComputedResize
 
-_MODES = {"nearest": 1, "linear": 2, "cubic": 3}
 _SAME_NUMBERS = {"Squeeze", "Unsqueeze", "Reshape", "Identity"}
 _FORMULAS = {"Add": "+({},{})", "Sub": "-({},{})", "Mul": "*({},{})", "Div": "trunc(/({},{}))"}
 _KNOWN_OPS = {"Shape", "Cast", "Concat", "Gather", "Slice", *_SAME_NUMBERS, *_FORMULAS}
 _LONGEST_STRING = 255
-
-InterpParams = Mapping[int, Param]
 
 
 class _Size(NamedTuple):
@@ -27,10 +25,10 @@ class _Size(NamedTuple):
     measured: frozenset[ir.Value] = frozenset()
 
 
-def find_resizes(graph: ir.Graph) -> list[InterpParams | None]:
-    """For each Resize to a computed size, in order, its Interp params if it can have any."""
+def find_resizes(graph: ir.Graph) -> list[ComputedResize | None]:
+    """For each Resize to a computed size, in order, its form in ncnn if it can have one."""
     return [
-        _interp_params(node)
+        _computed_resize(node)
         for node in graph
         if node.op_type == "Resize"
         and len(node.inputs) == 4
@@ -38,7 +36,7 @@ def find_resizes(graph: ir.Graph) -> list[InterpParams | None]:
     ]
 
 
-def _interp_params(node: ir.Node) -> InterpParams | None:
+def _computed_resize(node: ir.Node) -> ComputedResize | None:
     sizes = _evaluate(node.inputs[3])
     if len(sizes) != 4:
         return None
@@ -51,7 +49,7 @@ def _interp_params(node: ir.Node) -> InterpParams | None:
     ):
         return None
     corners = node.attributes.get_string("coordinate_transformation_mode") == "align_corners"
-    return {0: _MODES[node.attributes.get_string("mode", "nearest")], 6: int(corners), 9: formula}
+    return ComputedResize(node.attributes.get_string("mode", "nearest"), corners, formula)
 
 
 def _evaluate(value: ir.Value | None) -> list[_Size]:
@@ -98,16 +96,16 @@ def _evaluate(value: ir.Value | None) -> list[_Size]:
     return unknown
 
 
-def convert_resizes(graph: Graph, resizes: Sequence[InterpParams | None]) -> Graph:
+def convert_resizes(graph: Graph, resizes: Sequence[ComputedResize | None]) -> Graph:
     """Replace what pnnx left. Whatever cannot be replaced is reported later, as an op it lacks."""
     left = [layer for layer in graph if layer.type == "F.interpolate" and len(layer.inputs) == 2]
     if not left or len(left) != len(resizes):
         return graph
     layers = {layer.name: layer for layer in graph}
-    for layer, params in zip(left, resizes, strict=True):
-        if params and (measured := _measured_blob(graph, layer.inputs[1])):
+    for layer, resize in zip(left, resizes, strict=True):
+        if resize and (measured := _measured_blob(graph, layer.inputs[1])):
             inputs = (layer.inputs[0], measured)
-            layers[layer.name] = Layer("Interp", layer.name, inputs, layer.outputs, params)
+            layers[layer.name] = resize.layer(layer.name, inputs, layer.outputs)
     return tidy(layers.values(), pnnx_outputs(graph))
 
 

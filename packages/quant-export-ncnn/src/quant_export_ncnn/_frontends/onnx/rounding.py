@@ -26,19 +26,19 @@ class Rounding:
     """
 
     name: str
-    step: Array
+    scale: Array
     low: Array
     high: Array
 
     @property
     def fits(self) -> bool:
         """Whether ncnn's grid has the same steps. It only lacks -128."""
-        return len(self.step) == 1 and self.low[0] >= -QMAX - 1 and self.high[0] <= QMAX
+        return len(self.scale) == 1 and self.low[0] >= -QMAX - 1 and self.high[0] <= QMAX
 
     @property
-    def nearest_step(self) -> float:
-        reach = self.step * np.maximum(-self.low, self.high)
-        return float(self.step[0] if self.fits else np.float32(reach.max() / QMAX))
+    def nearest_scale(self) -> float:
+        clip = self.scale * np.maximum(-self.low, self.high)
+        return float(self.scale[0] if self.fits else np.float32(clip.max() / QMAX))
 
 
 def before(value: ir.Value | None, through: set[str]) -> ir.Value:
@@ -65,8 +65,8 @@ def clip_limits(node: ir.Node | None, constants: Constants) -> tuple[float, floa
 def rounding_of(node: ir.Node, constants: Constants) -> Rounding:
     if not all(constants.has(x) for x in node.inputs[1:] if x is not None):
         raise ValueError(f"its node {node.name!r} finds its scale as the model runs")
-    step, zero = constants.grid(node)
+    scale, zero = constants.grid(node)
     low, high = (end - zero for end in constants.ends(node))
     if limits := clip_limits(before(node.inputs[0], {"Cast"}).producer(), constants):
-        low, high = (np.rint(np.clip(limit / step, low, high)) for limit in limits)
-    return Rounding(node.name or node.outputs[0].name or "", step, low, high)
+        low, high = (np.rint(np.clip(limit / scale, low, high)) for limit in limits)
+    return Rounding(node.name or node.outputs[0].name or "", scale, low, high)

@@ -83,11 +83,15 @@ def _declared(value: ir.Value, given: Sequence[int] | None) -> _Declared:
                 f"Give it, as in --shape {value.name}=1,3,224,224."
             )
         value.shape = ir.Shape(given)
-    dims = [dim if isinstance(dim, int) else dim.value for dim in value.shape]
-    # Exporters also write an unnamed dynamic axis as -1, 0 or "?".
-    dims = [None if dim == "?" or (isinstance(dim, int) and dim < 1) else dim for dim in dims]
+    dims = declared_sizes(value.shape)
     value.shape = ir.Shape(dims)
-    return tuple(dims)
+    return dims
+
+
+def declared_sizes(shape: ir.Shape) -> _Declared:
+    """Exporters also write an unnamed dynamic axis as -1, 0 or "?"."""
+    dims = [dim if isinstance(dim, int) else dim.value for dim in shape]
+    return tuple(None if dim == "?" or (isinstance(dim, int) and dim < 1) else dim for dim in dims)
 
 
 def _leads_with_batch(dims: _Declared) -> bool:

@@ -17,11 +17,14 @@ from ..._data.fitting import Sample
 from ..._errors import QuantizeError, one_line
 from ..._model.origin import Origin
 from ..._ncnn.graph import Array
-from ..._ncnn.ports import Input, ShapeOption
+from ..._ncnn.layers import ComputedResize
+from ..._ncnn.ports import ShapeOption
 from ..._support import limits
 from .constants import DEQUANTIZE, QUANTIZE
+from .external import load_external_data
 from .normalize import (
     all_values,
+    has_other_floats,
     lengthen_small_tables,
     linearize_gemms,
     normalize,
@@ -29,44 +32,46 @@ from .normalize import (
     simplify_dynamic_reshapes,
 )
 from .origins import find_origins
-from .resizes import InterpParams, find_resizes
-from .signature import Signature, read_signature
+from .resizes import find_resizes
+from .signature import Signature, declared_sizes, read_signature
 
 if TYPE_CHECKING:
-    from .qdq import Requests
+    from .qdq import QdqParams
 
-_NEWEST_OPSET = 26  # pnnx has its own ONNX Runtime, which crashes it on a newer one.
+_NEWEST_OPSET = 26  # pnnx has its own ONNX Engine, which crashes it on a newer one.
 _IR_VERSION = 10
 _QUANTIZED_OP = re.compile(
     r"Quant|Dequant|QLinear|Integer|NBits|Bnb4|^Q(Gemm|Attention|Ordered)", re.ASCII
 )
 
 
-@dataclass(frozen=True)
+class NotOnnxError(QuantizeError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class Source:
-    """The user's model. In `copy` it is one float32 file with plain names.
+    """The user's model. In `copy` it is one float32 file with plain names, in forms for pnnx.
 
     Attributes:
+        files: The model's own, and then those of its external data.
+        is_float32: Whether it was so already.
         plain_inputs: The inputs' names in `copy`.
         node_outputs: By a node's name in `copy`, the real name of its first output.
-        requests: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
-        simulation: A copy that still has them.
+        qdq: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
     """
 
-    path: Path
+    title: str
+    files: list[Path]
     copy: Path
+    is_float32: bool
     signature: Signature
     origins: list[Origin]
-    resizes: list[InterpParams | None]
+    resizes: list[ComputedResize | None]
     real_names: Mapping[str, str]
     plain_inputs: list[str]
     node_outputs: Mapping[str, str]
-    requests: Requests | None = None
-    simulation: Path | None = None
-
-    @property
-    def inputs(self) -> tuple[Input, ...]:
-        return self.signature.inputs
+    qdq: QdqParams | None
 
     def feed(self, sample: Sample) -> list[Array]:
         """The sample, repeated to fill a fixed batch."""
@@ -75,19 +80,18 @@ class Source:
 
     def restore_names(self, message: str) -> str:
         """Put the user's names back into what a program said about the copy."""
-        message = message.replace(str(self.copy), str(self.path))
+        message = message.replace(str(self.copy), self.title)
         return re.sub(r"\b(node|value)_\d+\b", lambda m: self.real_names.get(m[0], m[0]), message)
 
 
-def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
-    model = load_onnx(path)
-    has_scales = holds_scales(model, path)
-    requests = simulation = None
+def load_source(
+    path: Path, shape: ShapeOption | None, folder: Path, title: str | None = None
+) -> Source:
+    model, files = load_onnx(path)
+    has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
     try:
         normalize(model)
-        if has_scales:
-            (simulation := folder / "simulation.onnx").write_bytes(_serialize(model, path))
-            requests = _strip(model, path)
+        qdq = _strip(model, path) if has_scales else None
         lengthen_small_tables(model.graph)
         origins = find_origins(model.graph)
         signature = read_signature(model.graph, shape)
@@ -103,16 +107,37 @@ def load_source(path: Path, shape: ShapeOption | None, folder: Path) -> Source:
     except (ValueError, RuntimeError, TypeError) as error:
         cause = _root_cause(error)
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
-    copy = folder / "model.onnx"
-    copy.write_bytes(serialized)
-    inputs = [value.name or "" for value in model.graph.inputs]
-    outputs = {x.name or "": real_names.get(x.outputs[0].name or "", "") for x in model.graph}
+    (copy := folder / "model.onnx").write_bytes(serialized)
     return Source(
-        path, copy, signature, origins, resizes, real_names, inputs, outputs, requests, simulation
+        title=title or str(path),
+        files=files,
+        copy=copy,
+        is_float32=is_float32,
+        signature=signature,
+        origins=origins,
+        resizes=resizes,
+        real_names=real_names,
+        plain_inputs=[value.name or "" for value in model.graph.inputs],
+        node_outputs={
+            x.name or "": real_names.get(x.outputs[0].name or "", "") for x in model.graph
+        },
+        qdq=qdq,
     )
 
 
-def load_onnx(path: Path) -> ir.Model:
+def write_plain_copy(source: Source) -> Path:
+    """The user's graph as one float32 file of a version that ONNX Runtime reads."""
+    model, _ = load_onnx(source.files[0])
+    normalize(model)
+    for value in model.graph.inputs:
+        if value.shape is not None:
+            value.shape = ir.Shape(declared_sizes(value.shape))
+    (copy := source.copy.with_name("plain.onnx")).write_bytes(_serialize(model, source.files[0]))
+    return copy
+
+
+def load_onnx(path: Path) -> tuple[ir.Model, list[Path]]:
+    """The model, and the files that it was read from."""
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
         raise QuantizeError(f"The model {path} {found}. Give the path of an .onnx or .param file.")
@@ -124,12 +149,13 @@ def load_onnx(path: Path) -> ir.Model:
     except OSError:
         raise
     except Exception as error:  # protobuf and onnx-ir have no base class in common.
-        raise QuantizeError(
+        raise NotOnnxError(
             f"{path} is truncated or not an ONNX model ({_root_cause(error)}). "
             "Export or download it again."
         ) from error
-    _load_external_data(model, path)
-    return model
+    _refuse_large(path, sum(tensor.nbytes for tensor in _constants(model)))
+    files = load_external_data(model, path)
+    return model, [path, *files]
 
 
 def _root_cause(error: BaseException) -> str:
@@ -159,7 +185,7 @@ def holds_scales(model: ir.Model, path: Path) -> bool:
     return bool(found)
 
 
-def _strip(model: ir.Model, path: Path) -> Requests:
+def _strip(model: ir.Model, path: Path) -> QdqParams:
     from .qdq import strip  # It brings torch, which a float model can do without so far.
 
     try:
@@ -173,19 +199,6 @@ def _strip(model: ir.Model, path: Path) -> Requests:
 
 def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
     return [value.const_value for value in all_values(model) if value.const_value is not None]
-
-
-def _load_external_data(model: ir.Model, path: Path) -> None:
-    tensors = _constants(model)
-    _refuse_large(path, sum(tensor.nbytes for tensor in tensors))
-    try:
-        ir.external_data.load_to_model(model)
-    except (OSError, ValueError) as error:
-        files = sorted({str(t.location) for t in tensors if isinstance(t, ir.ExternalTensor)})
-        raise QuantizeError(
-            f"Cannot read the external data of {path}: {one_line(error)}. Put complete copies of "
-            f"{one_line(', '.join(files))} in the model's folder."
-        ) from error
 
 
 def _make_names_plain(model: ir.Model) -> dict[str, str]:

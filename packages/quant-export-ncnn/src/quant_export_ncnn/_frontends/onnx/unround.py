@@ -55,16 +55,16 @@ class Unrounder:
             node.outputs[0].replace_all_uses_with(value)
 
     def _clipped(self, node: ir.Node, x: ir.Value, rounding: Rounding) -> ir.Value:
-        step = rounding.step
-        low, high = float((rounding.low * step).min()), float((rounding.high * step).max())
+        scale = rounding.scale
+        low, high = float((rounding.low * scale).min()), float((rounding.high * scale).max())
         source = before(x, {"Cast"}).producer()
         if source is not None and (limits := clip_limits(source, self._constants)):
             # Its own limits, which need not lie on the grid.
             own_low, own_high = (
                 end - self._constants.grid(node)[1] for end in self._constants.ends(node)
             )
-            low = max(limits[0], float((own_low * step).min()))
-            high = min(limits[1], float((own_high * step).max()))
+            low = max(limits[0], float((own_low * scale).min()))
+            high = min(limits[1], float((own_high * scale).max()))
             x = source.inputs[0] or x
         if rounding.fits:
             low = -np.inf if rounding.low[0] <= -QMAX else low

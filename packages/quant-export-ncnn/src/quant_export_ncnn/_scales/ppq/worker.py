@@ -1,7 +1,7 @@
 """The process in which ppq runs. It is given a JSON request, and writes an .npz of scales.
 
-Each key is ``<node>/<what>``: the `input` step, the `weight` steps, each filter's `peak`, and what
-equalization multiplied the weights and the bias by, as `factor0` and `factor1`.
+Each key is ``<node>/<what>``: the scales of the `input` and the `weight`, each filter's `amax`, and
+what equalization multiplied the weights and the bias by, as `factor0` and `factor1`.
 """
 
 import json
@@ -32,14 +32,14 @@ class _Samples:
 
 
 def find_scales(
-    model: str, samples: list[str], method: str | None, equalize: bool, device: str | None
+    model: str, samples: list[str], method: str | None, equalize: bool, device: str, threads: int
 ) -> dict[str, Any]:
     shims.before_import()
     import ppq
     import ppq.api
 
     shims.after_import()
-    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_num_threads(threads)
     platform, graph = ppq.TargetPlatform.NCNN_INT8, ppq.api.load_onnx_graph(model)
     setting = ppq.QuantizationSettingFactory.default_setting()
     setting.dispatcher, setting.equalization = "conservative", equalize
@@ -72,7 +72,7 @@ def find_scales(
         ):
             found[f"{name}/{what}"] = config.scale.cpu().numpy()
         values = [x.value.cpu() for x in op.parameters]
-        found[f"{name}/peak"] = values[0].flatten(1).abs().amax(1).numpy()
+        found[f"{name}/amax"] = values[0].flatten(1).abs().amax(1).numpy()
         for index, (old, new) in enumerate(zip(originals, values, strict=True)):
             if not torch.equal(old, new):
                 found[f"{name}/factor{index}"] = torch.where(old != 0, new / old, 1).numpy()

@@ -4,7 +4,8 @@ import copy
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,30 +15,65 @@ from torch import Tensor, nn
 
 from quant_observers import ObserverError, Quantizer, QuantSpec
 
-from .._errors import QuantizeError, one_line
-from .._support.extras import require_extra
+from ..._errors import QuantizeError, one_line
+from ..._support.extras import require_extra
 
+_HIDDEN = "quant_ncnn"  # A domain whose ops the optimizer does not know.
 _USE_PRESET = "Prepare and calibrate the model with get_qconfig('ncnn')."
 
 
-def write_onnx(model: nn.Module, example: Any, dynamic_shapes: Any, path: Path) -> list[Any]:
-    """Return the example as data. `model` is not changed."""
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    """Two copies of a model, `rounding` and with `floats` only, and their ONNX files.
+
+    Attributes:
+        keywords: The names of its arguments, in the order of the ONNX inputs, if it takes any so.
+        example: The example inputs, as data.
+    """
+
+    title: str
+    rounding: nn.Module
+    floats: nn.Module
+    qdq_path: Path
+    float_path: Path
+    keywords: list[str]
+    example: list[Any]
+
+    def call(self, model: nn.Module, tensors: Sequence[Tensor]) -> Any:
+        return _call(model, self.keywords, *tensors)
+
+
+def trace(model: nn.Module, example: Any, dynamic_shapes: Any, folder: Path) -> Traced:
+    """`model` is not changed."""
     require_extra("torch", "onnxscript", "export()")
     names, inputs = _arguments(example)
-    model = _copy(model)
-
-    def call(*tensors: Tensor) -> Any:
-        return model(**dict(zip(names, tensors, strict=True))) if names else model(*tensors)
-
+    rounding, floats = _copy(model), _copy(model)
+    for quantizer in (x for x in floats.modules() if isinstance(x, Quantizer)):
+        quantizer.enable_observer(False)
+        quantizer.enable_fake_quant(False)
+    paths = folder / "qdq.onnx", folder / "float.onnx"
     with torch.no_grad():
-        _settle(model, partial(call, *inputs))
-        first = _first_sample(call, inputs)
+        _settle(rounding, partial(_call, rounding, names, *inputs))
+        first = _first_sample(partial(_call, rounding, names), inputs)
         args, kwargs = ((), dict(zip(names, first, strict=True))) if names else (first, {})
-        program = _export(model, args, kwargs, dynamic_shapes)
-    _name_by_module(program.model.graph)
-    program.save(path, external_data=False)
+        for copied, path in zip((rounding, floats), paths, strict=True):
+            program = _export(copied, args, kwargs, dynamic_shapes)
+            program.save(path, external_data=False)
     order = [value.name for value in program.model.graph.inputs]
-    return [dict(zip(names, inputs, strict=True)) if names and set(order) <= set(names) else inputs]
+    by_name = bool(names) and set(order) <= set(names)
+    return Traced(
+        title=type(model).__name__,
+        rounding=rounding,
+        floats=floats,
+        qdq_path=paths[0],
+        float_path=paths[1],
+        keywords=order if by_name else names,
+        example=[dict(zip(names, inputs, strict=True)) if by_name else inputs],
+    )
+
+
+def _call(model: nn.Module, names: Sequence[str], *tensors: Tensor) -> Any:
+    return model(**dict(zip(names, tensors, strict=True))) if names else model(*tensors)
 
 
 def _arguments(example: Any) -> tuple[list[str], tuple[Tensor, ...]]:
@@ -157,9 +193,11 @@ def _export(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> An
         for logger in loggers:
             logger.setLevel(logging.ERROR)
         with warnings.catch_warnings(action="ignore"):
-            return torch.onnx.export(
-                model, args, kwargs=kwargs, dynamic_shapes=dynamic_shapes, verbose=False
-            )
+            options = {"dynamic_shapes": dynamic_shapes, "optimize": False, "verbose": False}
+            program: Any = torch.onnx.export(model, args, kwargs=kwargs, **options)
+            _optimize(program)
+            _name_by_module(program.model.graph)
+            return program
     except torch.onnx.OnnxExporterError as error:
         raise QuantizeError(
             f"torch cannot export {type(model).__name__}: {one_line(error.__cause__ or error)}. "
@@ -168,6 +206,20 @@ def _export(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> An
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+def _optimize(program: Any) -> None:
+    """Without merging a quantizer's clip into the activation before it."""
+    graph = program.model.graph
+    readers = (x for x in graph if x.op_type == "QuantizeLinear")
+    clips = [x for reader in readers if (x := reader.inputs[0].producer()) and x.op_type == "Clip"]
+    program.model.opset_imports[_HIDDEN] = 1
+    for clip in clips:
+        clip.domain = _HIDDEN
+    program.optimize()
+    for node in (x for x in program.model.graph if x.domain == _HIDDEN):
+        node.domain = ""
+    program.model.opset_imports.pop(_HIDDEN, None)
 
 
 def _name_by_module(graph: Any) -> None:

@@ -1,0 +1,57 @@
+"""What the calibration samples were like."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from .._errors import QuantizeError
+from .._ncnn.graph import Array
+from .._ncnn.ports import Input
+from .fitting import Sample
+
+
+class InputSummary:
+    """Watches samples go by, since the data may be readable only once.
+
+    Attributes:
+        count: How many there were.
+        ranges: The least and greatest value of each input.
+    """
+
+    def __init__(self, inputs: Sequence[Input]) -> None:
+        self.count = 0
+        self.ranges = [(math.inf, -math.inf)] * len(inputs)
+        self._flat_colours: object = None
+        self._varied = False
+
+    def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for sample in samples:
+            self.count += 1
+            self.ranges = [
+                (min(low, float(array.min())), max(high, float(array.max())))
+                for (low, high), array in zip(self.ranges, sample.arrays, strict=True)
+            ]
+            self._note_variety(sample)
+            yield sample
+
+    def require_variety(self, title: str) -> None:
+        if not self._varied:
+            raise QuantizeError(
+                f"All {self.count} samples in {title} are blank: all black, or of one flat colour "
+                "or value. Scales from them would ruin the model. Give real samples."
+            )
+
+    def _note_variety(self, sample: Sample) -> None:
+        if not self._varied:
+            colours = [[]] if sample.blank_photo else [_flat_colour(a) for a in sample.arrays]
+            self._varied = None in colours or self._flat_colours not in (None, colours)
+            self._flat_colours = colours
+
+
+def _flat_colour(array: Array) -> list[float] | None:
+    """The one value of the array, or of each channel of an image; None if there are more."""
+    views = [array.reshape(1, -1)]
+    if array.ndim >= 3 and array.size > 3:
+        views += [array.reshape(3, -1)] if array.shape[-3] == 3 else []
+        views += [array.reshape(-1, 3).T] if array.shape[-1] == 3 else []
+    flat = (rows[:, 0].tolist() for rows in views if (rows == rows[:, :1]).all())
+    return next(flat, None)

@@ -1,0 +1,46 @@
+"""What the pipeline knows of a model, whatever its kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from .._data.fitting import Sample
+from .._model.conversion import Conversion
+from .._ncnn.graph import Array
+from .._ncnn.ports import Input
+from .._runtime.engine import Engine
+from .._support.events import Events
+
+if TYPE_CHECKING:
+    from .onnx.source import Source
+
+Run = Callable[[Sample], Sequence[Array]]
+
+
+class Frontend(Protocol):
+    @property
+    def title(self) -> str:
+        """What to call the model in messages."""
+
+    @property
+    def inputs(self) -> Sequence[Input]: ...
+
+    @property
+    def files(self) -> Sequence[Path]:
+        """Those of the user's that the model was read from."""
+
+    @property
+    def onnx(self) -> Source | None:
+        """The model as ONNX, for the scale sources that read that."""
+
+    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
+        """Write the float ncnn model to `param` and its .bin, and check it on `samples`."""
+
+    def simulation(self) -> Run | None:
+        """For a model with its own scales, what runs it with all its rounding."""
+
+
+# Reads the model. It may write to the folder, which lasts as long as the engine.
+Opener = Callable[[Engine, Path], Frontend]

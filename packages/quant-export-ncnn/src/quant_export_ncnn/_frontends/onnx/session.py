@@ -1,0 +1,66 @@
+"""The user's model in ONNX Runtime."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..._data.fitting import Sample
+from ..._errors import QuantizeError
+from ..._model.conversion import Reference
+from ..._ncnn.graph import Array
+from ..._ncnn.ports import format_shapes
+from ..._runtime.child import RefusedError
+from ..._runtime.engine import Engine
+from .source import Source, write_plain_copy
+
+_RUNTIME = "ONNX Runtime"
+
+
+class Session:
+    def __init__(self, engine: Engine, source: Source, as_given: bool) -> None:
+        """It runs the user's own file, or else the copy that pnnx is given."""
+        self._source = source
+        for path, self._title in _as_given(source) if as_given else [(source.copy, _RUNTIME)]:
+            self._session = engine.load_onnx(path, source.title)
+            try:
+                self._session.load()
+                return
+            except RefusedError as error:
+                refusal = source.restore_names(str(error))
+        raise QuantizeError(f"{refusal} Export a valid model of standard ONNX ops.")
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(
+            title=self._title,
+            outputs=self._source.signature.outputs,
+            run=self.run,
+            unload=self._session.unload,
+            blame=f"pnnx converted {self._source.title} wrongly",
+            advice="Simplify the model (onnxslim), or export it without its post-processing.",
+        )
+
+    def accepts(self, sample: Sample) -> bool:
+        try:
+            self._session.run(self._source.feed(sample), sample.name)
+        except RefusedError:
+            return False
+        return True
+
+    def run(self, sample: Sample) -> list[Array]:
+        try:
+            outputs = self._session.run(self._source.feed(sample), sample.name)
+        except RefusedError as error:
+            shapes = format_shapes(sample.shapes)
+            raise QuantizeError(
+                f"{self._source.restore_names(str(error))} The sample is {shapes}; give data, "
+                "--crop or --shape that the model accepts."
+            ) from None
+        return [array[:1] if self._source.signature.batch > 1 else array for array in outputs]
+
+
+def _as_given(source: Source) -> Iterator[tuple[Path, str]]:
+    """The file itself, unless it rounds too coarsely to judge by or ONNX Runtime refuses it."""
+    if source.is_float32:
+        yield source.files[0], _RUNTIME
+    why = "on a plain copy of the file" if source.is_float32 else "in float32"
+    yield write_plain_copy(source), f"{_RUNTIME}, {why}"

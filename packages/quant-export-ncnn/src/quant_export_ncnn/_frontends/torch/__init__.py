@@ -1,0 +1,1 @@
+"""From a calibrated or trained PyTorch model to a float ncnn model and its scales."""

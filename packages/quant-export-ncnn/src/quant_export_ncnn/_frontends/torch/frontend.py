@@ -1,0 +1,91 @@
+"""A PyTorch model as two ONNX graphs: with its quantizers to ship, and without to judge by."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._data.fitting import Sample
+from ..._model.conversion import Conversion
+from ..._model.float_model import FloatModel
+from ..._ncnn.files import write_graph
+from ..._ncnn.graph import Array, Graph
+from ..._runtime.engine import Engine
+from ..._support.events import Events
+from ..frontend import Run
+from ..onnx.frontend import OnnxFrontend, convert_onnx
+from ..onnx.session import Session
+from ..onnx.source import load_source
+from .tracing import Traced, trace
+
+
+class TorchModel:
+    """Attributes:
+    example: The example inputs, as data.
+    """
+
+    def __init__(self, model: nn.Module, example: Any, dynamic_shapes: Any, folder: Path) -> None:
+        self._traced = trace(model, example, dynamic_shapes, folder)
+        self.example = self._traced.example
+
+    def open(self, engine: Engine, folder: Path) -> "TorchFrontend":
+        traced = self._traced
+        engine.warm_up(for_onnx=True)
+        return TorchFrontend(
+            engine, load_source(traced.qdq_path, None, folder, traced.title), traced
+        )
+
+
+@dataclass(frozen=True)
+class TorchFrontend(OnnxFrontend):
+    traced: Traced
+
+    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
+        shipping = super().convert(samples, param, events)
+        (folder := param.with_name("unrounded")).mkdir()
+        source = load_source(self.traced.float_path, None, folder, self.title)
+        session = Session(self.engine, source, as_given=False)
+        reference = replace(
+            session.reference,
+            title="PyTorch",
+            run=partial(self._run, self.traced.floats, threading.Lock()),
+            advice="Export a part of the model, without the op at fault.",
+        )
+        baseline = convert_onnx(
+            self.engine, source, session, reference, samples, folder / param.name, Events()
+        )
+        model = _named_like(shipping.model, baseline.model)
+        return replace(shipping, baseline=replace(baseline, model=model))
+
+    def simulation(self) -> Run:
+        return partial(self._run, self.traced.rounding, threading.Lock())
+
+    def _run(self, model: nn.Module, lock: threading.Lock, sample: Sample) -> list[Array]:
+        with lock, torch.no_grad():
+            result = self.traced.call(model, [torch.tensor(x) for x in self.onnx.feed(sample)])
+        outputs = [
+            x.numpy() for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, Tensor)
+        ]
+        return [x[:1] if self.onnx.signature.batch > 1 else x for x in outputs]
+
+
+def _named_like(shipping: FloatModel, floats: FloatModel) -> FloatModel:
+    """So that the table, whose keys are the layers of the one, fits the other."""
+
+    def by_node(model: FloatModel) -> dict[object, str]:
+        found = ((x, model.origins[x.name]) for x in model.weighted)
+        return {(origins[0].node, x.type): x.name for x, origins in found if origins}
+
+    wanted = by_node(shipping)
+    names = {name: wanted[key] for key, name in by_node(floats).items() if key in wanted}
+    others = (x.name for x in floats.graph if x.name not in names and x.name in shipping.origins)
+    names |= {name: f"{name}_float" for name in others}
+    graph = Graph(replace(x, name=names.get(x.name, x.name)) for x in floats.graph)
+    origins = {names.get(name, name): found for name, found in floats.origins.items()}
+    param = write_graph(graph, floats.param.with_name("renamed.param"))
+    return replace(floats, graph=graph, param=param, origins=origins)

@@ -1,0 +1,94 @@
+"""Builders and named params for the layers without trained weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from . import weighted as w
+from .graph import MOVING, Array, Layer
+
+_ADD, _MULTIPLY, _DIVIDE = 0, 2, 3
+_SHAPE_HINTS = 30
+_INTERPOLATIONS = {"nearest": 1, "linear": 2, "cubic": 3}
+# By rank, the params in which an `Input` states its sizes, outermost first.
+_INPUT_SIZES = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}
+# Their outputs are some of their inputs, or averages of them.
+_SIGN_KEEPING = MOVING | {"Concat", "ShuffleChannel", "PixelShuffle", "Reorg", "Pooling"}
+
+
+def passes_int8(layer: Layer) -> bool:
+    """Whether the layer takes an int8 blob and gives the same integers."""
+    if layer.type == "Padding":
+        # Only the sides, and with no value but zero, which int8 padding would leave unscaled.
+        return not any(layer.params.get(key) for key in (5, 6, 7, 8))
+    return layer.type in ("Split", "Flatten")
+
+
+def rectifies(layer: Layer) -> bool:
+    """Whether the output is at least 0 whatever the input."""
+    if layer.type in w.STATIC_INT8:
+        kind = layer.integer(w.ACTIVATION)
+        if kind == w.CLIP:
+            return min(layer.numbers(w.ACTIVATION_ARGUMENTS)) >= 0
+        return kind in (w.RELU, w.SIGMOID)
+    if layer.type == "Clip":
+        return min(layer.number(0, -1), layer.number(1)) >= 0
+    return layer.type == "Sigmoid" or (layer.type == "ReLU" and not layer.number(0))
+
+
+def keeps_sign(layer: Layer) -> bool:
+    if layer.type == "Interp":
+        return layer.integer(0) in (1, 2)  # Nearest and bilinear. Bicubic overshoots.
+    return layer.type in _SIGN_KEEPING or passes_int8(layer)
+
+
+def is_division(layer: Layer) -> bool:
+    """Of one blob by another."""
+    return layer.type == "BinaryOp" and len(layer.inputs) == 2 and layer.integer(0) == _DIVIDE
+
+
+def stated_sizes(source: Layer) -> list[int | None]:
+    """What an `Input` says of its shape, outermost first, with None for any size."""
+    stated = {key: size for key in _INPUT_SIZES[4] if (size := source.integer(key)) > 0}
+    keys = next(keys for keys in ((), *_INPUT_SIZES.values()) if stated.keys() <= set(keys))
+    return [stated.get(key) for key in keys]
+
+
+def with_stated_sizes(source: Layer, sizes: Sequence[int]) -> Layer:
+    return source.with_params(dict(zip(_INPUT_SIZES.get(len(sizes), ()), sizes, strict=False)))
+
+
+def without_shape_hints(layer: Layer) -> Layer:
+    """They hold for one size and one graph, and ncnn would believe them."""
+    return replace(layer, params={k: x for k, x in layer.params.items() if k != _SHAPE_HINTS})
+
+
+def scale_channels(name: str, blob: str, factors: Array, offsets: Array) -> list[Layer]:
+    """From `blob` to ``<name>_scaled``, with a factor and an offset for each channel."""
+    params, arrays = {0: len(factors), 1: 1}, {"scale": factors, "bias": offsets}
+    return [Layer("Scale", f"{name}_gain", (blob,), (f"{name}_scaled",), params, arrays)]
+
+
+def scale_columns(name: str, blob: str, factors: Array, offset: float) -> list[Layer]:
+    """The same for the columns of a matrix, with one offset for all."""
+    data, end = f"{name}_gains", (f"{name}_scaled",)
+    product = (f"{name}_product",) if offset else end
+    layers = [
+        # As one row. A vector would be matched with the rows whenever there are as many.
+        Layer("MemoryData", data, (), (data,), {0: len(factors), 1: 1}, {"data": factors}),
+        Layer("BinaryOp", f"{name}_gain", (blob, data), product, {0: _MULTIPLY}),
+    ]
+    shift = Layer("BinaryOp", f"{name}_shift", product, end, {0: _ADD, 1: 1, 2: offset})
+    return [*layers, shift] if offset else layers
+
+
+@dataclass(frozen=True)
+class ComputedResize:
+    """An `Interp` whose `size` is an expression of the sides of its second input."""
+
+    mode: str
+    align_corners: bool
+    size: str
+
+    def layer(self, name: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Layer:
+        mode, corners = _INTERPOLATIONS[self.mode], int(self.align_corners)
+        return Layer("Interp", name, inputs, outputs, {0: mode, 6: corners, 9: self.size})

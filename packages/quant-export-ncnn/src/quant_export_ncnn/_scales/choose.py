@@ -1,0 +1,50 @@
+"""The scale source that the model and the options call for. It imports torch only when used."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._errors import QuantizeError
+from .._frontends.frontend import Frontend
+from .._options import Options
+from .._support.events import Events
+
+if TYPE_CHECKING:
+    from .source import ScaleSource
+
+
+def require_one_source(
+    frontend: Frontend, table: Path | None, options: Options, has_data: bool, events: Events
+) -> None:
+    has_scales = bool(frontend.onnx and frontend.onnx.qdq)
+    givers = [f"the Q/DQ model {frontend.title}"] * has_scales + ["--table"] * bool(table)
+    finders = ["--engine ppq"] * (options.engine == "ppq") + ["--method"] * bool(options.method)
+    if givers and len(both := givers + finders) > 1:
+        raise QuantizeError(f"The scales cannot come from {both[0]} and {both[1]}. Drop one.")
+    if table and not table.is_file():
+        raise QuantizeError(f"There is no table {table}. Give --table the path of a file.")
+    if options.engine == "ppq" and frontend.onnx is None:
+        raise QuantizeError("ppq reads only ONNX. Give the ONNX model, or drop --engine ppq.")
+    if not has_data and not givers:
+        raise QuantizeError(
+            f"{frontend.title} is a float model, so its scales must be calibrated. Give --data, "
+            "with a hundred samples like those that it will see."
+        )
+    if options.effort == "best" and (givers or options.engine == "ppq"):
+        events.warn(f"--effort has no effect, since the scales come from {(givers + finders)[0]}.")
+
+
+def choose_source(
+    frontend: Frontend, table: Path | None, options: Options, events: Events
+) -> "ScaleSource":
+    from .calibrate import Calibration
+    from .ppq.source import PpqScales
+    from .qdq import QdqScales
+    from .table import TableScales
+
+    if table:
+        return TableScales(table, events.warn)
+    if frontend.onnx and frontend.onnx.qdq:
+        return QdqScales(frontend.onnx.qdq)
+    if frontend.onnx and options.engine == "ppq":
+        return PpqScales(frontend.onnx, options, events)
+    return Calibration(options.method or "mse")
