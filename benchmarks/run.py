@@ -18,6 +18,7 @@ SCRIPTS = {
     "qat_speed": "Training under quantization",
     "converted_speed": "Converted PyTorch models",
 }
+PARTS = ["ncnn", "memory", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
 EXPORT = """
 import sys, timm, torch
@@ -40,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="NAME=FILE.onnx",
         help="another 224 x 224 ImageNet classifier, beside ResNet-18",
     )
-    parser.add_argument("--only", nargs="+", choices=["ncnn", *SCRIPTS], default=["ncnn", *SCRIPTS])
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--skip", nargs="+", choices=["best"], default=[], help="an effort to skip")
     parser.add_argument("--turns", type=int, choices=range(1, 10), default=3, metavar="N")
     arguments = parser.parse_args()
@@ -111,6 +112,10 @@ def main() -> None:
     print(f"## Machine\n\n{describe_machine(gpu)}", flush=True)
     if "ncnn" in arguments.only:
         compare_quantizers(arguments)
+    if "memory" in arguments.only:
+        print("Large inputs...", file=sys.stderr)
+        tables = python(HERE / "large_inputs.py", *split_photos(arguments.photos)[0])
+        print(f"\n## Memory on large inputs\n\n{tables}", flush=True)
     for script, title in SCRIPTS.items():
         for device in ("cpu", "cuda")[: 1 + bool(gpu)] if script in arguments.only else ():
             print(f"{title} on {device}...", file=sys.stderr)

@@ -100,6 +100,24 @@ def test_the_preset_rounds_just_where_ncnn_does(build, shape, floats, bits, tmp_
     assert decibels(expected, shipped(tmp_path, x)) > decibels(simulated(plain, x), expected) + 20
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_the_float_model_is_the_one_without_any_rounding(bits, tmp_path):
+    torch.manual_seed(0)
+    plain, x = (
+        nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU6(), nn.Conv2d(8, 4, 1)),
+        stripes(8, 0)[0] * 9,
+    )
+    model = calibrated(plain, x, get_qconfig("ncnn", activation_bits=bits, weight_bits=bits))
+    report, expected = export(model, x, tmp_path), simulated(plain, x)
+    floats = np.concatenate([y.popitem()[1] for y in run(tmp_path, [x], use_float=True)])
+    assert decibels(expected, floats) > 100
+    assert (report["float_check"]["against"], report["table_faults"]) == ("PyTorch", [])
+    figure = decibels(expected, shipped(tmp_path, x))
+    assert report["outputs"][0]["sqnr_db"] == pytest.approx(figure, abs=0.05)
+    again = quantize(tmp_path / "float.param", x, tmp_path / "b", table=tmp_path / "model.table")
+    assert [layer["precision"] for layer in again["layers"]] == ["int8"] * 2
+
+
 def test_values_halfway_between_two_steps_go_the_same_way(tmp_path):
     """For the input, at a scale whose reciprocal is inexact; and for the weights."""
     layer = qat.Conv2d(1, 1, (1, 4), bias=False, qconfig=get_qconfig("ncnn", method="max"))

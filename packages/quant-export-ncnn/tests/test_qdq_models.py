@@ -179,3 +179,44 @@ def test_a_transposed_convolution_equals_its_substitute(
         for i, g in enumerate((graph, rewritten))
     )
     np.testing.assert_allclose(actual, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("most", [7, 127])
+def test_brevitas_clips_the_integers(most, path, out):
+    toy, zero, ends = Toy(), np.int8(0), (np.int8(-most), np.int8(most))
+
+    def narrow(x, scale):
+        q = toy.op("Clip", toy.op("QuantizeLinear", x, scale, zero), *ends)
+        return toy.op("DequantizeLinear", q, scale, zero)
+
+    y = toy.conv(narrow(toy.x, 2 / most), 3, 4, weight=narrow(toy.random(4, 3, 3, 3), 0.3 / most))
+    report = quantize(toy.save(path, y), None, out)
+    assert (report["layers"][0]["precision"], report["warnings"]) == ("int8", [])
+    assert toys.shipped_sqnr(path, out, noise(3, 16, 16)) > 70
+
+
+@pytest.mark.filterwarnings("ignore::quant_export_ncnn.QuantizeWarning")
+@pytest.mark.parametrize("kind", ["float8", "negative blocks"])
+def test_weights_on_no_grid_of_ncnns_are_rounded_again(kind, path, out):
+    toy, values = Toy((1, 64)), integers(64, 8, most=7)
+    if kind == "float8":
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.FLOAT8E4M3FN)
+        weight, exact = toy.op("DequantizeLinear", (values / 4).astype(dtype), 0.1), values / 40
+    else:
+        scales = np.linspace(-0.1, 0.1, 17)[:16].reshape(2, 8)
+        weight = toy.op("DequantizeLinear", values, scales, axis=0, block_size=32)
+        exact = values * scales.repeat(32, 0)
+    toy.save(path, toy.op("MatMul", symmetric(toy, toy.x), weight), opset=21)
+    [layer] = quantize(path, None, out)["layers"]
+    assert "rounded again" in layer["qdq_difference"]
+    assert toys.sqnr(noise(64) @ exact, toys.in_ncnn(out / "model.param", noise(64))) > 35
+
+
+def test_the_float_model_keeps_a_clip_that_the_grid_makes_needless(path, out):
+    toy, data = Toy(), 3 * noise(4, 3, 16, 16)
+    y = toy.conv(symmetric(toy, toy.x, 0.1), 3, 4, weight=stored(toy, WEIGHTS, 0.01))
+    y = rounded(toy, toy.op("Clip", y, 0.0, 6.0), 6 / 127)
+    y = toy.conv(y, 4, 3, weight=stored(toy, integers(3, 4, 3, 3), 0.01))
+    assert quantize(toy.save(path, y), data, out)["outputs"][0]["sqnr_db"] > 30
+    activations = [toys.param_lines(out / f"{x}.param")[1][1]["9"] for x in ("float", "model")]
+    assert activations == ["3", "1"]

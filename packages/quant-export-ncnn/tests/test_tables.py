@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from quant_export_ncnn import QuantizeError, QuantizeWarning
 from quant_export_ncnn._frontends.ncnn import NcnnFrontend
-from quant_export_ncnn._runtime.engine import Engine
 from quant_export_ncnn._int8.dynamic import as_dynamic
 from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.table import make_table
 from quant_export_ncnn._ncnn.files import read_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._ncnn.table import format_table, parse_table, safe_names
+from quant_export_ncnn._runtime.engine import Engine
 from quant_export_ncnn._scales.table import read_table
 from quant_observers import HistogramObserver
 from toys import Toy, contents, noise, param_lines, quantize, shipped_sqnr, table_rows

@@ -56,6 +56,11 @@ class StoredArray:
                 f"{self.name} is truncated: it has {self.size:,} of {needed:,} bytes. "
                 "Save it again."
             )
+        if self.size > needed:
+            raise QuantizeError(
+                f"{self.name} goes on after its first array, as when numpy.save is called several "
+                "times on one file. Save numpy.stack(arrays) once, or give each a file of its own."
+            )
         if self.fortran and needed > limits.UNSTREAMED_BYTES:
             raise QuantizeError(
                 f"{self.name} is in Fortran order, for which the limit is 1 GiB. "

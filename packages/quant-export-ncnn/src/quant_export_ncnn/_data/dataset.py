@@ -22,6 +22,7 @@ from .images import read_photo, to_rgb
 from .preprocess import Preprocess
 
 Data = str | os.PathLike[str] | Image.Image | Iterable[Any]
+_DARK = 16  # What is left of 12 bits in a file of 16.
 _MOST_DECODERS = 5  # Each holds a photo at its full size.
 _AHEAD_BYTES, _MOST_AHEAD = 2**26, 100  # Decoded while the model is still being converted.
 
@@ -118,7 +119,9 @@ class Dataset:
 
     def _photo(self, image: Image.Image, name: str) -> Iterator[Sample]:
         (sample,) = split_batch([self._recipe().apply(image, name)], self._inputs, name)
-        yield replace(sample, blank_photo=image.getcolors(maxcolors=1) is not None)
+        is_blank = image.getcolors(maxcolors=1) is not None
+        is_dark = np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)).max() < _DARK
+        yield replace(sample, blank_photo=is_blank, dark_photo=bool(is_dark))
 
     def _stack(self, arrays: Sequence[Any], name: str) -> Iterator[Sample]:
         """Arrays, stored or in memory, whose first axis counts samples; or else one sample."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from .._errors import QuantizeError, one_line
-from .._support.text import read_text
+from .._support.text import TooLargeError, read_text
 from . import images
 
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
@@ -71,6 +71,11 @@ def read_list(path: Path, folder: Path, suffixes: Sequence[str] = ()) -> list[Pa
     """A line may lack one of the `suffixes`."""
     try:
         text = read_text(path)
+    except TooLargeError as error:
+        raise QuantizeError(
+            f"Cannot read the list {path}: {error}. List fewer files, or unpack it if it is an "
+            "archive."
+        ) from None
     except ValueError:
         raise QuantizeError(
             f"The data {path} is not a photo, an .npy, an .npz or a text file that lists "

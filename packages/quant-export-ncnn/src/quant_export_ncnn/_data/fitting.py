@@ -24,6 +24,7 @@ class Sample:
     name: str
     arrays: tuple[Array, ...]
     blank_photo: bool = False  # Of one colour, which a letterbox would hide in `arrays`.
+    dark_photo: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -1,5 +1,6 @@
 """Decode a photo of any common kind to upright 8-bit RGB."""
 
+import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,24 @@ def read_photo(path: Path) -> Image.Image:
             f"The photo {path} is past the limit of {limits.PHOTO_PIXELS:,} pixels. Scale it down."
         ) from error
     except Exception as error:  # Pillow's decoders raise all sorts on damaged files.
-        cause = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
+        is_unknown, kind = isinstance(error, UnidentifiedImageError), _unreadable_kind(path)
+        if is_unknown and kind:
+            raise QuantizeError(
+                f"Cannot read the photo {path}: {kind} is not supported. Convert it to JPEG or PNG."
+            ) from error
+        cause = "it is not an image" if is_unknown else error
         raise QuantizeError(
             f"Cannot read the photo {path}: {one_line(cause)}. Replace or remove it."
         ) from error
+
+
+def _unreadable_kind(path: Path) -> str | None:
+    """Phones also give a HEIC photo the suffix of a JPEG."""
+    if path.suffix.lower() in UNREADABLE_SUFFIXES:
+        return path.suffix[1:].upper()
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return "HEIC" if file.read(11)[4:] in (b"ftyphei", b"ftypmif") else None
+    return None
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -43,6 +58,11 @@ def to_rgb(image: Image.Image) -> Image.Image:
         values = np.asarray(image)
         if image.mode == "F" or values.min() < 0 or values.max() > 65535:
             raise ValueError("its pixels are not 8 or 16 bits, so their scale is unknown")
+        if 0 < values.max() < 256:
+            raise ValueError(
+                "it has 16 bits but no pixel above 255, so it is either black or meant as 8 bits; "
+                "save it with 8 bits, or scale it to 0..65535"
+            )
         # Pillow would clip 16-bit grey at 255. It takes the high byte of 16-bit colour.
         image = Image.fromarray((values.astype(np.uint16) >> 8).astype(np.uint8))
     elif "transparency" in image.info:

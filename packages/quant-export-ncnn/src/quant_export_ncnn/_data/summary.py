@@ -1,7 +1,7 @@
 """What the calibration samples were like."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .._errors import QuantizeError
 from .._ncnn.graph import Array
@@ -21,7 +21,7 @@ class InputSummary:
         self.count = 0
         self.ranges = [(math.inf, -math.inf)] * len(inputs)
         self._flat_colours: object = None
-        self._varied = False
+        self._varied, self._all_dark = False, True
 
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
@@ -31,13 +31,20 @@ class InputSummary:
                 for (low, high), array in zip(self.ranges, sample.arrays, strict=True)
             ]
             self._note_variety(sample)
+            self._all_dark &= sample.dark_photo
             yield sample
 
-    def require_variety(self, title: str) -> None:
+    def require_variety(self, title: str, warn: Callable[[str], None]) -> None:
         if not self._varied:
             raise QuantizeError(
                 f"All {self.count} samples in {title} are blank: all black, or of one flat colour "
-                "or value. Scales from them would ruin the model. Give real samples."
+                "or value. Scales from them would ruin the model. Give real samples, and "
+                "scale any photos of 16 bits to 0..65535."
+            )
+        if self._all_dark:
+            warn(
+                f"All photos in {title} are nearly black. If they hold 10 or 12 bits in files of "
+                "16, scale them to 0..65535 first."
             )
 
     def _note_variety(self, sample: Sample) -> None:

@@ -1,6 +1,5 @@
 """An ncnn model that the user brings. Its inputs are known only by their names and `--shape`."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from .._model.origin import Origin
 from .._ncnn import weighted as w
 from .._ncnn.consistency import require_consistent
 from .._ncnn.files import read_graph, write_graph
-from .._ncnn.graph import Array, Graph, Layer, readers, tidy, uniquely_named
+from .._ncnn.graph import Array, Graph, Layer, pnnx_outputs, readers, tidy, uniquely_named
 from .._ncnn.int8 import is_int8
 from .._ncnn.layers import stated_sizes, without_shape_hints
 from .._ncnn.param import plain_text
@@ -102,10 +101,7 @@ class NcnnFrontend:
             run=self._run,
             unload=self._as_given.unload,
             blame=f"We read {self.title} otherwise than ncnn does",
-            advice=(
-                "Check that each fractional param has a decimal point and at most nine digits "
-                "after it, and that no layer reads memory that nothing wrote."
-            ),
+            advice="Check each layer's params, and that none reads memory that nothing wrote.",
         )
         return checked(self._engine, model, reference, [x.shape for x in self.inputs], samples)
 
@@ -157,11 +153,8 @@ def load_as_given(engine: Engine, param: Path, graph: Graph, copy: Path, exact: 
 
 def _output_blobs(graph: Graph) -> list[str]:
     """Those that nothing reads, and those that pnnx names as outputs."""
-    return [
-        blob
-        for blob, layer in graph.producer.items()
-        if layer.inputs and (blob not in graph.consumer or re.fullmatch(r"out\d+", blob))
-    ]
+    ends = (graph.producer.keys() - graph.consumer.keys()).union(pnnx_outputs(graph))
+    return [blob for blob in graph.in_order(ends) if graph.producer[blob].inputs]
 
 
 def _input(graph: Graph, source: Layer, given: tuple[int, ...] | None) -> Input:

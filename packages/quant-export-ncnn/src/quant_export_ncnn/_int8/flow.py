@@ -1,6 +1,8 @@
 """What can be told about a blob from the graph alone."""
 
-from .._ncnn.graph import Graph, Layer
+from collections.abc import Iterable
+
+from .._ncnn.graph import Graph, Layer, with_blobs_renamed
 from .._ncnn.layers import keeps_sign, passes_int8, rectifies
 
 
@@ -17,6 +19,20 @@ def destinations(graph: Graph, blob: str) -> list[Layer | None]:
     if layer is None or not passes_int8(layer):
         return [layer]
     return [end for output in layer.outputs for end in destinations(graph, output)]
+
+
+def renamed_from(graph: Graph, changed: Iterable[str], suffix: str) -> Graph:
+    """These blobs, and those that they are passed on to, no longer hold what their names say.
+
+    An application that extracts one then gets an error, and not other values.
+    """
+    blobs = set(changed)
+    for layer in graph:
+        if passes_int8(layer) and layer.inputs[0] in blobs:
+            blobs.update(layer.outputs)
+    while any(blob + suffix in graph.producer for blob in blobs):
+        suffix += "_"
+    return with_blobs_renamed(graph, {blob: blob + suffix for blob in blobs})
 
 
 def never_negative(graph: Graph) -> set[str]:

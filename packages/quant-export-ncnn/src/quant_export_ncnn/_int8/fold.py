@@ -9,6 +9,7 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.layers import scale_channels, scale_columns
 from .._ncnn.qspec import INT8
+from .flow import renamed_from
 from .qparams import ActivationQParams
 
 _ByReader = Mapping[str, ActivationQParams]
@@ -26,7 +27,7 @@ def scaling_layers(qparams: ActivationQParams, name: str, blob: str) -> list[Lay
 
 def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
     """`by_reader` has the qparams with channel scales, by the name of the layer that they feed."""
-    layers = {layer.name: [layer] for layer in graph}
+    layers, changed = {layer.name: [layer] for layer in graph}, list[str]()
     for layer in graph:
         for blob in layer.outputs:
             found = set(_wanted(graph, blob, by_reader))
@@ -36,13 +37,15 @@ def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
             )
             if found or qparams is None or covered:
                 continue
+            changed += graph.consumer[blob].outputs if graph.consumer[blob].type == "Split" else ()
             if folded := _folded(layers[layer.name][-1], qparams):
                 layers[layer.name][-1] = folded
+                changed.append(blob)
             else:
                 [*before, reader] = layers[graph.consumer[blob].name]
                 added = scaling_layers(qparams, reader.name, blob)
                 layers[reader.name] = [*before, *added, replace(reader, inputs=added[-1].outputs)]
-    return Graph(part for parts in layers.values() for part in parts)
+    return renamed_from(Graph(x for parts in layers.values() for x in parts), changed, "_scaled")
 
 
 def _wanted(graph: Graph, blob: str, by_reader: _ByReader) -> Iterator[ActivationQParams | None]:

@@ -7,8 +7,9 @@ import numpy as np
 from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import as_int8, ungrouped, with_int8_output
+from .._ncnn.qspec import INT8
 from .._ncnn.rewrite import padding_apart
-from .flow import destinations
+from .flow import destinations, renamed_from
 from .fold import apply_channel_scales, scaling_layers
 from .plan import Plan
 
@@ -17,7 +18,9 @@ def lower(graph: Graph, plan: Plan) -> Graph:
     scaled = {k: x.qparams for k, x in plan.int8.items() if x.qparams.channel_scale is not None}
     graph = Graph(part for layer in graph for part in _padded_int8(layer, plan))
     graph = Graph(part for x in apply_channel_scales(graph, scaled) for part in ungrouped(x))
-    return Graph(_handing_on_int8(graph, layer) for layer in graph)
+    graph = Graph(_handing_on_int8(graph, layer) for layer in graph)
+    rounded = [layer.outputs[0] for layer in graph if "output_inv_scale" in layer.arrays]
+    return renamed_from(graph, rounded, "_int8")
 
 
 def unfused(graph: Graph, plan: Plan) -> Graph:
@@ -64,7 +67,12 @@ def _handing_on_int8(graph: Graph, layer: Layer) -> Layer:
     if _input_inv_scale(layer) is None or layer.type == "InnerProduct":
         return layer
     [first, *others] = set(map(_input_inv_scale, destinations(graph, layer.outputs[0])))
-    return layer if others or first is None else with_int8_output(layer, first)
+    if others or first is None:
+        return layer
+    kind, limits = w.activation(layer)
+    if kind == w.CLIP and limits[0] == 0 and limits[1] * first > INT8.qmax - 0.25:
+        layer = w.with_activation(layer, w.RELU)  # Rounding does the rest, and ARM is faster so.
+    return with_int8_output(layer, first)
 
 
 def _input_inv_scale(layer: Layer | None) -> float | None:

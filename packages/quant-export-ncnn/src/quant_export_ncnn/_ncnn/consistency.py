@@ -15,8 +15,21 @@ _ARGUMENTS = {w.LEAKY_RELU: 1, w.CLIP: 2, w.HARDSWISH: 2}
 def require_consistent(graph: Graph) -> None:
     """A ValueError names the layer at fault."""
     for layer in graph:
-        if fault := _fault(layer):
+        if fault := _fault(layer) or _state_fault(graph, layer):
             raise ValueError(f"layer {layer.name!r} {fault}")
+
+
+def _state_fault(graph: Graph, layer: Layer) -> str | None:
+    for state in (graph.producer[blob] for blob in layer.inputs[1:] if layer.type in w.RECURRENT):
+        while state.type == "Split":
+            state = graph.producer[state.inputs[0]]
+        # ncnn starts each channel at a multiple of four floats.
+        if state.type == "MemoryData" and state.integer(2) > 1 and state.integer(0) % 4:
+            return (
+                f"reads its state {state.name!r} as rows, and so the uninitialised gap between its "
+                f"channels; write 0={state.integer(0)} 1={state.integer(2)} there"
+            )
+    return None
 
 
 def _stated_values(source: Layer) -> int:

@@ -12,8 +12,8 @@ from .graph import Array, Graph, Layer
 from .layout import Slot, slots
 from .param import format_param, parse_param
 
-_INT8_TAG = 0x000D4B38
-_DTYPES = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2", _INT8_TAG: "i1"}
+_INT8_TAG, _BFLOAT16_TAG = 0x000D4B38, 0x01348B83
+_DTYPES = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2", _BFLOAT16_TAG: "<u2", _INT8_TAG: "i1"}
 
 
 def read_graph(param: Path) -> Graph:
@@ -44,6 +44,8 @@ def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Ar
     take(-array.nbytes % 4)
     if palette is not None:
         return palette.take(array)
+    if tag == _BFLOAT16_TAG:  # The upper half of a float32.
+        return (array.astype(np.uint32) << 16).view(np.float32)
     return array if tag == _INT8_TAG else array.astype(np.float32, copy=False)
 
 

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from .._errors import QuantizeError
 
 Array = NDArray[Any]
-# ncnn converts nothing, so whether a number is an int or a float is part of its value.
+# ncnn seldom converts, so whether a number is an int or a float is part of its value.
 Param = int | float | str | tuple[int | float, ...]
 
 MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
@@ -43,11 +44,17 @@ class Layer:
             raise ParamError(f"layer {self.name!r} needs a number for param {key}")
         return float(value)
 
-    def numbers(self, key: int) -> tuple[int | float, ...]:
+    def numbers(self, key: int) -> tuple[float, ...]:
         value = self.params.get(key, ())
         if not isinstance(value, tuple):
             raise ParamError(f"layer {self.name!r} needs an array for param {key}")
-        return value
+        # ncnn stores each item of a counted array in its own type, and reads all in the last's.
+        if any(item and type(item) is not type(value[-1]) for item in value):
+            raise ParamError(
+                f"layer {self.name!r} mixes whole and fractional numbers in param {key}, which "
+                "ncnn misreads; give each a decimal point"
+            )
+        return tuple(map(float, value))
 
     def with_params(self, changes: Mapping[int, Param]) -> Layer:
         return replace(self, params={**self.params, **changes})
@@ -78,6 +85,13 @@ class Graph:
         return [blob for blob in self.producer if blob in wanted]
 
 
+def with_blobs_renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
+    def renamed(blobs: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(names.get(blob, blob) for blob in blobs)
+
+    return Graph(replace(x, inputs=renamed(x.inputs), outputs=renamed(x.outputs)) for x in graph)
+
+
 def up_to(graph: Graph, blob: str) -> Graph:
     """The inputs, and the layers that it takes to compute the blob."""
     needed, kept = {blob}, []
@@ -99,7 +113,7 @@ def readers(graph: Graph, blob: str) -> Iterator[Layer]:
 
 
 def pnnx_outputs(graph: Graph) -> list[str]:
-    return [blob for blob in graph.producer if blob.startswith("out")]
+    return [blob for blob in graph.producer if re.fullmatch(r"out\d+", blob)]
 
 
 def uniquely_named(layers: Iterable[Layer]) -> Graph:
@@ -123,12 +137,17 @@ def tidy(layers: Iterable[Layer], outputs: Collection[str]) -> Graph:
             kept.append(replace(layer, outputs=used) if layer.type == "Split" else layer)
             readings.update(layer.inputs)
     copies = {
-        b: [f"{b}_branch{i}" for i in range(count)] for b, count in readings.items() if count > 1
+        blob: [f"{blob}_branch{i}" for i in range(count)]
+        for blob, count in readings.items()
+        if count > 1 or blob in outputs
     }
     wired = []
     for layer in reversed(kept):
         inputs = tuple(copies[blob].pop() if blob in copies else blob for blob in layer.inputs)
-        wired.append(replace(layer, inputs=inputs))
-        shared = (blob for blob in layer.outputs if blob in copies)
-        wired += [Layer("Split", f"split_{blob}", (blob,), tuple(copies[blob])) for blob in shared]
+        # An output that is also read becomes a branch, so that no rewrite can change it.
+        made = {x: f"{x}_shared" if x in copies and x in outputs else x for x in layer.outputs}
+        wired.append(replace(layer, inputs=inputs, outputs=tuple(made.values())))
+        for blob in filter(copies.__contains__, layer.outputs):
+            branches = (*copies[blob], *[blob] * (blob in outputs))
+            wired.append(Layer("Split", f"split_{blob}", (made[blob],), branches))
     return Graph(wired)

@@ -31,7 +31,7 @@ def rectifies(layer: Layer) -> bool:
             return min(layer.numbers(w.ACTIVATION_ARGUMENTS)) >= 0
         return kind in (w.RELU, w.SIGMOID)
     if layer.type == "Clip":
-        return min(layer.number(0, -1), layer.number(1)) >= 0
+        return min(layer.number(0, -1.0), layer.number(1)) >= 0
     return layer.type == "Sigmoid" or (layer.type == "ReLU" and not layer.number(0))
 
 

@@ -88,7 +88,7 @@ def _parse_pair(word: str) -> tuple[int, Param]:
             return key, tuple(float(np.float32(x)) for x in numbers)
         if any(isinstance(x, float) for x in numbers):
             raise ValueError(
-                f"ncnn reads all of {word!r} as whole numbers, since the first is one; write "
+                f"ncnn takes {word!r} for whole numbers, since the first is one; write "
                 f"{items[0]}.0 for it"
             )
         return key, numbers

@@ -9,10 +9,13 @@ from . import weighted as w
 from .graph import Graph, Layer, pnnx_outputs, readers, tidy
 from .param import FLOAT_MAX
 
+_BOTH_DIRECTIONS = 2
+
 
 def rewrite(graph: Graph, integer_inputs: Collection[str] = ()) -> Graph:
     """What it takes for ncnn to run the graph."""
-    return _gather_as_embed(_crop_positions(_drop_input_casts(graph, integer_inputs)))
+    graph = _crop_positions(_drop_input_casts(graph, integer_inputs))
+    return _states_as_rows(_gather_as_embed(graph))
 
 
 def streamline(graph: Graph) -> Graph:
@@ -62,6 +65,18 @@ def _gather_as_embed(graph: Graph) -> Graph:
             )
             del layers[table.name]
     return Graph(layers.values())
+
+
+def _states_as_rows(graph: Graph) -> Graph:
+    """pnnx gives each direction's state a channel. ncnn reads rows, and so the gap between them."""
+    parts = {}
+    for layer in (x for x in graph if x.type in w.RECURRENT and x.integer(2) == _BOTH_DIRECTIONS):
+        states = layer.inputs[1:]
+        rows = tuple(f"{layer.name}_state{index}" for index in range(len(states)))
+        pairs = zip(states, rows, strict=True)
+        reshapes = [Layer("Reshape", new, (old,), (new,), {0: -1, 1: 2}) for old, new in pairs]
+        parts[layer.name] = [*reshapes, replace(layer, inputs=(layer.inputs[0], *rows))]
+    return graph.with_replaced(parts)
 
 
 def _fuse_constants(graph: Graph) -> Graph:

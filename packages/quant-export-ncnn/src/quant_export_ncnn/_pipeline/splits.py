@@ -94,7 +94,7 @@ class Intake:
             samples = self._holdout.withholding(samples)
         yield from self._reservoir.watching(samples)
         if fits:
-            self.summary.require_variety(self.title)
+            self.summary.require_variety(self.title, self._events.warn)
 
     def split(self, check: FloatCheck, fits: bool, searches: bool, ranges: Ranges) -> Splits:
         """Random inputs are drawn again, within the `ranges` that the scales turned out to have."""

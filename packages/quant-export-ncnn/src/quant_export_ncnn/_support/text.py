@@ -7,13 +7,17 @@ from pathlib import Path
 from . import limits
 
 
+class TooLargeError(ValueError):
+    pass
+
+
 def read_text(path: Path) -> str:
     """With plain line feeds. A ValueError says that it is no text."""
-    if path.stat().st_size > limits.UNSTREAMED_BYTES:
-        raise ValueError("it is too large for a text file")
     with path.open("rb") as file:
         start = file.read(4096)
         wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        if (size := path.stat().st_size) > limits.UNSTREAMED_BYTES:
+            raise TooLargeError(f"it has {size:,} bytes, and the limit for a text file is 1 GiB")
         if b"\0" in start and not wide:
             raise ValueError("it is not a text file")
         data = start + file.read()

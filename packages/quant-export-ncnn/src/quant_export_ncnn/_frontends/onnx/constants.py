@@ -1,6 +1,7 @@
 """The values that a graph computes without its inputs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -45,7 +46,8 @@ class Constants:
             scale, zero = self.grid(node, x.shape)
             if node.op_type == DEQUANTIZE:
                 return (x - zero) * scale
-            return np.clip(np.rint(x / scale) + zero, *self.ends(node))  # type: ignore[no-any-return]
+            integers = np.clip(np.rint(x / scale) + zero, *self.ends(node))
+            return integers.astype(self._integer_type(node))  # type: ignore[no-any-return]
         from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
 
         feed = {x.name: self.of(x, given) for x in node.inputs if x is not None and x.name}
@@ -57,7 +59,9 @@ class Constants:
         scale = self.of(node.inputs[1]).astype(np.float32)
         has_zero = len(node.inputs) > 2 and node.inputs[2] is not None
         zero = self.of(node.inputs[2]).astype(np.float32) if has_zero else np.zeros_like(scale)
-        if not (np.isfinite(scale) & (scale > 0)).all():
+        # Stored weights are right with any scale. ONNX Runtime's blocks have negative ones.
+        is_stored = node.op_type == DEQUANTIZE and self.has(node.inputs[0])
+        if not (np.isfinite(scale) & ((scale > 0) | is_stored)).all():
             raise ValueError(f"a scale of its node {node.name!r} is not a positive number")
         if scale.size == 1 or shape is None:
             return scale.ravel(), zero.ravel()
@@ -70,12 +74,15 @@ class Constants:
 
     def ends(self, quantize: ir.Node) -> tuple[int, int]:
         """Those of the type that a QuantizeLinear writes."""
-        zero = quantize.inputs[2] if len(quantize.inputs) > 2 else None
-        stated = ir.DataType(quantize.attributes.get_int("output_dtype") or ir.DataType.UINT8)
-        kind = stated.name if zero is None else self.of(zero).dtype.name.upper()
+        kind = self._integer_type(quantize).name.upper()
         if kind not in _INTEGER_ENDS:
             raise ValueError(f"its node {quantize.name!r} rounds to {kind}, not to integers")
         return _INTEGER_ENDS[kind]
+
+    def _integer_type(self, quantize: ir.Node) -> np.dtype[Any]:
+        zero = quantize.inputs[2] if len(quantize.inputs) > 2 else None
+        stated = ir.DataType(quantize.attributes.get_int("output_dtype") or ir.DataType.UINT8)
+        return stated.numpy() if zero is None else self.of(zero).dtype
 
 
 def constant_node(array: Array, name: str | None = None) -> ir.Node:

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from ..._ncnn.graph import Array
 from .constants import DEQUANTIZE, QUANTIZE, Constants, constant_node
 from .origins import as_filters
-from .rounding import REARRANGING, Rounding, before, rounding_of
+from .rounding import REARRANGING, Rounding, before, clip_limits, rounding_of
 from .unround import Unrounder
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -23,7 +23,7 @@ class Request:
     """A node whose input or weights the file rounds.
 
     Attributes:
-        amax: For each output channel, its greatest weight in steps. NaN if it has several scales.
+        amax: For each output channel, its greatest weight in steps. NaN if it is on no one grid.
     """
 
     node: str
@@ -49,6 +49,8 @@ def strip(model: ir.Model) -> QdqParams:
     graph, params = model.graph, QdqParams()
     constants = Constants(model.opset_imports)
     constants.mark(graph)
+    _clip_before_rounding(graph, constants)
+    constants.mark(graph)
     nodes = [node for node in graph if not constants.has(node.outputs[0])]
     roundings = {x: rounding_of(x, constants) for x in nodes if x.op_type == QUANTIZE}
     for node in nodes:
@@ -70,6 +72,25 @@ def strip(model: ir.Model) -> QdqParams:
     Unrounder(graph, constants, model.opset_imports[""]).run(nodes, roundings)
     RemoveUnusedNodesPass()(model)
     return params
+
+
+def _clip_before_rounding(graph: ir.Graph, constants: Constants) -> None:
+    """Brevitas narrows a grid by clipping the integers. Clipping the floats does the same."""
+    for node in [x for x in graph if x.op_type == QUANTIZE and not constants.has(x.outputs[0])]:
+        [clip, *others] = node.outputs[0].consumers() or [node]
+        limits = clip_limits(clip, constants) if clip.op_type == "Clip" and not others else None
+        if limits is None or not all(map(constants.has, filter(None, node.inputs[1:]))):
+            continue
+        scale, zero = constants.grid(node)
+        if scale.size == 1:
+            ends = np.clip(limits, *constants.ends(node)).astype(np.float32)
+            bounds = [constant_node(end) for end in (ends - zero) * scale]
+            early = ir.node("Clip", [node.inputs[0], *(x.outputs[0] for x in bounds)])
+            early.outputs[0].name = f"{node.outputs[0].name}.clipped"
+            graph.insert_before(node, [*bounds, early])
+            node.replace_input_with(0, early.outputs[0])
+            clip.outputs[0].replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+            graph.remove(clip, safe=True)
 
 
 def _commutes(node: ir.Node, constants: Constants) -> bool:
@@ -119,8 +140,10 @@ def _amax(node: ir.Node, constants: Constants) -> Array | None:
         as_filters(node, constants.of(node.inputs[1], {source: array}))
         for array in (values, scales)
     )
-    amax = np.rint(np.abs(values).max(1) / scales[:, 0])
-    return np.where((scales == scales[:, :1]).all(1), amax, np.nan)
+    q = values / np.where(scales, scales, 1)
+    # Eight-bit floats, for one, are no whole numbers of steps.
+    on_grid = (scales == scales[:, :1]).all(1) & (np.abs(q - np.rint(q)) < 0.01).all(1)
+    return np.where(on_grid, np.rint(np.abs(q).max(1)), np.nan)
 
 
 def _ancestors(value: ir.Value | None) -> Iterator[ir.Node]:

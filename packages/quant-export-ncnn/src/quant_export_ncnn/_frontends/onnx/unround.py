@@ -57,7 +57,7 @@ class Unrounder:
     def _clipped(self, node: ir.Node, x: ir.Value, rounding: Rounding) -> ir.Value:
         scale = rounding.scale
         low, high = float((rounding.low * scale).min()), float((rounding.high * scale).max())
-        source = before(x, {"Cast"}).producer()
+        source, kept = before(x, {"Cast"}).producer(), (-np.inf, np.inf)
         if source is not None and (limits := clip_limits(source, self._constants)):
             # Its own limits, which need not lie on the grid.
             own_low, own_high = (
@@ -66,9 +66,12 @@ class Unrounder:
             low = max(limits[0], float((own_low * scale).min()))
             high = min(limits[1], float((own_high * scale).max()))
             x = source.inputs[0] or x
+            # Unless it only narrows the grid to -127..127, it is the model's own, such as ReLU6.
+            if not np.allclose(limits, np.array([-QMAX, QMAX]) * scale[0], rtol=1e-5, atol=0):
+                kept = limits
         if rounding.fits:
-            low = -np.inf if rounding.low[0] <= -QMAX else low
-            high = np.inf if rounding.high[0] >= QMAX else high
+            low = kept[0] if rounding.low[0] <= -QMAX else low
+            high = kept[1] if rounding.high[0] >= QMAX else high
         known = clip_limits(before(x, REARRANGING | {"MaxPool"}).producer(), self._constants)
         least, most = known or (-np.inf, np.inf)
         return x if low <= least and most <= high else self._clip(node, x, low, high)
