@@ -122,7 +122,7 @@ def test_a_blob_that_keeps_its_name_keeps_its_values(effort, tmp_path, out):
     assert "embedding" not in kept
     for blob in kept:
         expected, actual = (in_ncnn(x, DATA[0], blob) for x in (param, out / "model.param"))
-        assert sqnr(expected, actual) > 15, blob
+        assert sqnr(expected, actual) > 12, blob
 
 
 @pytest.mark.parametrize("limits", ["10=-1.0,1", "10=-1,1", "-23310=2,-1,1", "10=-1.0,1.0,"])

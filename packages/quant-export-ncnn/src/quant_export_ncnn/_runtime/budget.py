@@ -7,8 +7,10 @@ _DEFAULT_MOST_JOBS = 16
 # the kept samples, and for the user's other programs.
 _SHARE, _MAIN_BYTES = 4, 2**29
 # What one job needs: a Python with ncnn, up to four forms of the model, and its live activations
-# several times over, for ncnn's workspace and the copies on both sides. Measured, rounded up.
-_CHILD_BYTES, _FORMS, _COPIES = 2**27, 4, 10
+# several times over, for ncnn's workspace and the copies on both sides. As measured.
+_CHILD_BYTES, _FORMS, _COPIES = 2**26, 4, 20
+# Beyond so many jobs, their activations together get no more than this on any machine.
+_MANY_JOBS, _MANY_JOBS_BYTES = 8, 3 * 2**29
 
 
 class MemoryBudget:
@@ -36,7 +38,8 @@ class MemoryBudget:
         return _CHILD_BYTES + _FORMS * self._weights + _COPIES * self._activations
 
     def jobs(self, extra_bytes: int = 0) -> int:
-        return max(min(self.most_jobs, self.share // (self.job_bytes + extra_bytes)), 1)
+        many = max(_MANY_JOBS, _MANY_JOBS_BYTES // max(_COPIES * self._activations, 1))
+        return max(min(self.most_jobs, many, self.share // (self.job_bytes + extra_bytes)), 1)
 
     def shortage(self) -> str | None:
         """A warning, if even one job may not fit."""
