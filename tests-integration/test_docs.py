@@ -121,4 +121,4 @@ def test_the_code_of_a_page_runs(page, files, tmp_path, monkeypatch):
 
 def test_no_code_hides_under_another_language():
     fences = {x for page in PAGES for x in re.findall(r"(?m)^```(\w*)", page.read_text())}
-    assert fences == {"", "python", "sh"}
+    assert fences == {"", "python", "sh", "cpp", "toml"}

@@ -40,6 +40,12 @@ def quantize(model, data, out, effort="fast"):
     return json.loads(measured)["peak_mib"]
 
 
+def stated(row):
+    """The README's figure for ResNet-18."""
+    line = re.search(rf"(?m)^\| {re.escape(row)} \|\D*([\d.]+) dB", (ROOT / "README.md").read_text())
+    return float(line[1])
+
+
 def judge(model, out):
     return json.loads(python(SHARED / "judge.py", model, out / "model.param", out / "model.bin"))
 
@@ -65,15 +71,15 @@ def test_the_demo_prints_predictions_size_and_speed(demo):
 
 @needs_photos
 @pytest.mark.long
-def test_the_independent_judge_finds_33_db_with_every_layer_int8(demo, tmp_path):
+def test_the_independent_judge_finds_the_readmes_figure_with_every_layer_int8(demo, tmp_path):
     out = tmp_path
     assert quantize(demo[0], SHARED / "photos/calibration", out, "default") < 4096
     scores = judge(demo[0], out)
-    assert scores["sqnr_db"] >= 33
+    assert scores["sqnr_db"] >= stated("quant-ncnn") - 1
     assert scores["int8_share"] == 1
     assert scores["size_ratio"] <= 0.28
     report = json.loads((out / "report.json").read_text())
-    assert report["outputs"][0]["sqnr_db"] == pytest.approx(scores["sqnr_db"], abs=2)
+    assert report["outputs"][0]["sqnr_db"] == pytest.approx(scores["sqnr_db"], abs=3)  # From 12 photos.
     assert all(layer["onnx_weights"] for layer in report["layers"])
 
 
@@ -87,6 +93,7 @@ def test_ten_times_the_photos_need_no_more_memory_and_give_the_same_bytes(
     out, peak = on_100_photos
     ceiling = 1536 + 400 * (len(os.sched_getaffinity(0)) - 2)  # Each core holds the model.
     assert peak < ceiling
+    assert judge(demo[0], out)["sqnr_db"] >= stated("quant-ncnn `--effort fast`") - 1
     # Keeping the 900 further samples would take 517 MiB. Runs differ by a few dozen.
     assert quantize(demo[0], tmp_path / "list.txt", tmp_path) < min(peak + 150, ceiling)
     for name in ("model.param", "model.bin", "model.table", "float.param", "float.bin"):
@@ -95,7 +102,7 @@ def test_ten_times_the_photos_need_no_more_memory_and_give_the_same_bytes(
 
 @needs_photos
 @pytest.mark.long
-def test_ppq_gives_18_db_and_its_table_the_same_model(demo, tmp_path):
+def test_ppq_gives_the_readmes_figure_and_its_table_the_same_model(demo, tmp_path):
     command = [Path(sys.executable).with_name("quant-ncnn"), "quantize", demo[0], "--out"]
     first, again = tmp_path / "first", tmp_path / "again"
     data = ["--data", SHARED / "photos/calibration", *PREPROCESSING]
@@ -103,6 +110,6 @@ def test_ppq_gives_18_db_and_its_table_the_same_model(demo, tmp_path):
     subprocess.run([*command, again, "--table", first / "model.table"], check=True)
     files = [first / "model.param", first / "model.bin"]
     scores = judge(demo[0], first)
-    assert scores["sqnr_db"] >= 18
+    assert scores["sqnr_db"] >= stated("quant-ncnn `--engine ppq`") - 1
     assert scores["int8_share"] == 1
     assert [(again / file.name).read_bytes() for file in files] == [x.read_bytes() for x in files]

@@ -23,6 +23,7 @@ _LEAST_UNSTABLE_DB, _NUDGE, _NEARLY = 40.0, 1e-6, 100
 # ONNX Runtime's sigmoid errs by about 1e-7, which is all that an empty heat map holds. And a small
 # channel may be the difference of values as large as the others in its branch.
 _NEGLIGIBLE, _NEGLIGIBLE_SHARE = 1e-6, 1e-5
+_HELD_BYTES = 2**27  # Of the reference's outputs, before they are compared.
 _MOST_TRIES = 64  # To find a sample on which an output is not negligible.
 
 
@@ -56,7 +57,10 @@ class FloatCheck:
         self.unproven = set(reference.outputs)
         self.output_shapes: dict[str, Shape] = {}
         self._sizes: set[object] = set()
-        wanted = [reference.run(sample) for sample in samples]
+        wanted = [reference.run(samples[0])]
+        at_once = max(_HELD_BYTES // max(sum(x.nbytes for x in wanted[0]), 1), 1)
+        samples, later = samples[:at_once], samples[at_once:]
+        wanted += map(reference.run, samples[1:])
         reference.unload()  # To make room. It is seldom needed again.
         self._live_share = model.live_bytes(net, samples[0]) / samples[0].nbytes
         net.engine.budget.count_activations(int(self._live_share * max(x.nbytes for x in samples)))
@@ -66,17 +70,24 @@ class FloatCheck:
         self.parts = Parts(model, net, samples[0], alike)
         for results in zip(samples, expected, runs, strict=True):
             self._compare(*results)
+        del wanted, runs, expected, alike
+        for sample in later:
+            self._check(sample)
+        reference.unload()
 
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Check each new size, since ncnn does not refuse one that the model cannot take."""
         for sample in samples:
             needs_proof = self.unproven and self.checked < _MOST_TRIES
             if needs_proof or sample.shapes not in self._sizes:
-                self._net.engine.budget.count_activations(int(self._live_share * sample.nbytes))
-                wanted = self.reference.run(sample)
-                actual = self._model.run(self._net, sample, dirty=True)
-                self._compare(sample, self._as_in_ncnn(sample, wanted, actual), actual)
+                self._check(sample)
             yield sample
+
+    def _check(self, sample: Sample) -> None:
+        self._net.engine.budget.count_activations(int(self._live_share * sample.nbytes))
+        wanted = self.reference.run(sample)
+        actual = self._model.run(self._net, sample, dirty=True)
+        self._compare(sample, self._as_in_ncnn(sample, wanted, actual), actual)
 
     def _as_in_ncnn(self, sample: Sample, wanted: Sequence[Array], actual: Feed) -> Feed:
         """The reference's outputs by blob, in the shapes of the `actual` ones."""
