@@ -42,7 +42,9 @@ def quantize(model, data, out, effort="fast"):
 
 def stated(row):
     """The README's figure for ResNet-18."""
-    line = re.search(rf"(?m)^\| {re.escape(row)} \|\D*([\d.]+) dB", (ROOT / "README.md").read_text())
+    line = re.search(
+        rf"(?m)^\| {re.escape(row)} \|\D*([\d.]+) dB", (ROOT / "README.md").read_text()
+    )
     return float(line[1])
 
 
@@ -79,7 +81,9 @@ def test_the_independent_judge_finds_the_readmes_figure_with_every_layer_int8(de
     assert scores["int8_share"] == 1
     assert scores["size_ratio"] <= 0.28
     report = json.loads((out / "report.json").read_text())
-    assert report["outputs"][0]["sqnr_db"] == pytest.approx(scores["sqnr_db"], abs=3)  # From 12 photos.
+    assert report["outputs"][0]["sqnr_db"] == pytest.approx(
+        scores["sqnr_db"], abs=3
+    )  # From 12 photos.
     assert all(layer["onnx_weights"] for layer in report["layers"])
 
 

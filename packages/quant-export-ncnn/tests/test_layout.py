@@ -9,7 +9,17 @@ PACKAGE = Path(quant_export_ncnn.__file__).parent
 # Each imports only from those after it.
 ORDER = [
     *("__init__", "_cli", "_api", "_mmdeploy", "_pipeline", "_search", "_scales", "_measure"),
-    *("_int8", "_frontends", "_model", "_data", "_runtime", "_ncnn", "_report", "_options"),
+    *(
+        "_tasks",
+        "_int8",
+        "_frontends",
+        "_model",
+        "_data",
+        "_runtime",
+        "_ncnn",
+        "_report",
+        "_options",
+    ),
     *("_support", "_errors"),
 ]
 TREES = {

@@ -6,12 +6,24 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ._errors import QuantizeWarning, as_path, file_errors
-from ._options import Budget, EffortName, EngineName, Method, Options, Preference, TargetName
+from ._options import (
+    Budget,
+    EffortName,
+    EngineName,
+    Method,
+    Options,
+    Preference,
+    Resample,
+    TargetName,
+    TaskName,
+    TaskOptions,
+)
 from ._report.schema import Report
 from ._support.events import Events
 
@@ -20,6 +32,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
     from torch.nn import Module
+
+    from ._pipeline.job import Job
 
 StrPath = str | os.PathLike[str]
 
@@ -35,6 +49,7 @@ def quantize(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     bgr: bool = False,
+    resample: Resample | None = None,
     shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
     keep_float: str | Sequence[str] = (),
     eval_data: StrPath | Iterable[Any] | None = None,
@@ -49,6 +64,12 @@ def quantize(
     min_agreement: float | None = None,
     metric: Callable[[list[dict[str, Any]], list[dict[str, Any]]], float] | None = None,
     min_metric: float | None = None,
+    max_drop: float | None = None,
+    task: TaskName | None = None,
+    labels: StrPath | None = None,
+    decode: Callable[[dict[str, Any]], Any] | None = None,
+    min_score: float | None = None,
+    nms_iou: float | None = None,
     jobs: int | None = None,
     device: str | None = None,
     progress: bool = False,
@@ -56,11 +77,13 @@ def quantize(
     """Turn a model into a verified int8 ncnn model, as `quant-ncnn quantize` does.
 
     Args:
-        model: An ONNX file, float or in Q/DQ form, or a float .param with its .bin beside it.
+        model: An ONNX file, float or in Q/DQ form; a float .param with its .bin beside it; or
+            a folder that Ultralytics exported for ncnn.
         data: Calibration samples. A photo folder, a list file, an .npy, an .npz or a folder of
             those; or an iterable, read once, of arrays, tensors, photos, paths, dicts by input
             name, or tuples with the inputs first. Each item may be a batch. Given scales
             (Q/DQ, or a `table`) are only checked on them; with None, on random inputs.
+            Ultralytics' dataset file also gives `eval_data` and `labels`.
         out: The folder for model.param, model.bin, model.table, float.param, float.bin,
             report.json and report.html. After an error it is as it was.
         resize: Scale photos so that the short side has this length.
@@ -69,6 +92,7 @@ def quantize(
         mean: Subtracted from pixels. On the 0..255 scale, in the model's channel order.
         std: Pixels are then divided by it.
         bgr: Whether the model takes blue first.
+        resample: With "ncnn", photos are resized to the very pixels that ncnn's own calls give.
         shape: The sizes of a dynamic input, or of several by name.
         keep_float: ONNX or ncnn names of layers to leave float. * and ? are wildcards.
         eval_data: Samples to measure on, in any form of `data`. By default, some of `data` are
@@ -80,11 +104,18 @@ def quantize(
         effort: How long to search for better scales and integers than one pass gives.
         target: With "vulkan", no layer pads with a value, which would send it to the CPU.
         prefer: With "speed", the layers that int8 makes slower on this CPU stay float.
-        min_sqnr: Leave layers float until every output has this SQNR.
+        min_sqnr: Leave layers float until each part of each output has this SQNR.
         min_agreement: The same for the percentage of samples with the float model's top-1.
         metric: Given the float and the int8 outputs, each a dict by name for every sample, it
             returns a figure for which higher is better.
         min_metric: The least figure that will do.
+        max_drop: The same for the points that the task's measure may lose.
+        task: What the model is for, which decides its measure. By default it is recognised.
+        labels: Those of the measured photos: class folders, COCO's JSON, or YOLO's text files.
+        decode: For a detector of any layout. Given the outputs by name, it returns a row of
+            left, top, right, bottom, score and class for each box, before suppression.
+        min_score: The score above which a box counts. By default 0.25.
+        nms_iou: The overlap above which the weaker box goes. By default 0.45, or Ultralytics' 0.7.
         jobs: How many samples may be in work at once. By default one for each core, within the
             memory. It does not change the result.
         device: Where weights are fitted and ppq runs. By default on CUDA, if that works.
@@ -96,35 +127,51 @@ def quantize(
     Raises:
         QuantizeError: With the cause and what to do about it.
     """
-    from ._data.preprocess import PhotoOptions
+    arguments = dict(locals())
+    return quantize_as(arguments, None)
+
+
+def quantize_as(arguments: dict[str, Any], config: Path | None) -> Report:
+    """With all the `arguments` of `quantize`, some of which may be from a `config`."""
     from ._frontends.files import open_file
-    from ._pipeline.job import Job
     from ._pipeline.quantize import quantize_into
 
-    job = Job(
-        model=partial(open_file, as_path("The model", model), shape, None),
-        data=data,
-        eval_data=eval_data,
-        table=None if table is None else as_path("--table", table),
-        photos=PhotoOptions(
-            resize=resize, crop=crop, letterbox=letterbox, mean=mean, std=std, bgr=bgr
-        ),
-        keep_float=[keep_float] if isinstance(keep_float, str) else list(keep_float),
-        options=Options(
-            engine=engine,
-            method=method,
-            equalize=equalize,
-            effort=effort,
-            target=target,
-            prefer=prefer,
-            jobs=jobs,
-            device=device and str(device),
-            budget=Budget(
-                min_sqnr=min_sqnr, min_agreement=min_agreement, metric=metric, min_metric=min_metric
-            ),
-        ),
+    progress, patterns = arguments.pop("progress"), arguments["keep_float"]
+    arguments["keep_float"] = [patterns] if isinstance(patterns, str) else list(patterns)
+    arguments["device"] = arguments["device"] and str(arguments["device"])
+    model, out = as_path("The model", arguments["model"]), as_path("--out", arguments["out"])
+    job = replace(
+        _job(partial(open_file, model, arguments["shape"], None), arguments),
+        eval_data=arguments["eval_data"],
+        table=_optional_path("--table", arguments["table"]),
+        keep_float=arguments["keep_float"],
+        arguments=arguments,
+        config=config,
     )
-    return _run(partial(quantize_into, as_path("--out", out), job), progress)
+    return _run(partial(quantize_into, out, job), progress, 4)
+
+
+def _job(model: Any, arguments: Mapping[str, Any]) -> Job:
+    """Each group of options has fields that are named as the arguments are."""
+    from ._data.preprocess import PhotoOptions
+    from ._pipeline.job import Job
+
+    def group(kind: Any, **others: Any) -> Any:
+        names = arguments.keys() & {field.name for field in fields(kind)}
+        return kind(**{name: arguments[name] for name in names}, **others)
+
+    return Job(
+        model=model,
+        data=arguments["data"],
+        labels=_optional_path("--labels", arguments["labels"]),
+        photos=group(PhotoOptions),
+        task=group(TaskOptions),
+        options=group(Options, budget=group(Budget)),
+    )
+
+
+def _optional_path(option: str, given: StrPath | None) -> Path | None:
+    return None if given is None else as_path(option, given)
 
 
 def compare(
@@ -139,7 +186,13 @@ def compare(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     bgr: bool = False,
+    resample: Resample | None = None,
     shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    task: TaskName | None = None,
+    labels: StrPath | None = None,
+    decode: Callable[[dict[str, Any]], Any] | None = None,
+    min_score: float | None = None,
+    nms_iou: float | None = None,
     jobs: int | None = None,
     progress: bool = False,
 ) -> Report:
@@ -147,15 +200,13 @@ def compare(
 
     Each .param has its .bin beside it. The other arguments are those of `quantize`.
     """
-    from ._data.preprocess import PhotoOptions
+    job = _job(None, dict(locals()))
+    from ._frontends.files import model_in
     from ._pipeline.compare import compare_models
 
-    params = as_path("The float model", float_param), as_path("The int8 model", int8_param)
-    photos = PhotoOptions(
-        resize=resize, crop=crop, letterbox=letterbox, mean=mean, std=std, bgr=bgr
-    )
-    folder, jobs = as_path("--out", out), Options(jobs=jobs).jobs
-    return _run(partial(compare_models, params, data, folder, photos, shape, jobs), progress)
+    given = as_path("The float model", float_param), as_path("The int8 model", int8_param)
+    params = model_in(given[0]), model_in(given[1])
+    return _run(partial(compare_models, params, shape, as_path("--out", out), job), progress)
 
 
 def export(
@@ -165,6 +216,8 @@ def export(
     *,
     eval_data: StrPath | Iterable[Any] | None = None,
     dynamic_shapes: Any = None,
+    task: TaskName | None = None,
+    decode: Callable[[dict[str, Any]], Any] | None = None,
     jobs: int | None = None,
     progress: bool = False,
 ) -> Report:
@@ -176,7 +229,7 @@ def export(
         out_dir: The folder for the files that `quantize` writes.
         eval_data: Samples to measure on in their place: arrays, in any form that `quantize` takes.
         dynamic_shapes: As for `torch.onnx.export`.
-        jobs: As for `quantize`.
+        task, decode, jobs: As for `quantize`.
         progress: Whether to show progress on standard error.
 
     Raises:
@@ -187,10 +240,16 @@ def export(
     from ._pipeline.quantize import quantize_into
 
     out, options = as_path("out_dir", out_dir), Options(jobs=jobs)
+    asked = TaskOptions(task=task, decode=decode)
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder:
         traced = TorchModel(model, example_inputs, dynamic_shapes, Path(folder))
         job = Job(
-            model=traced.open, data=traced.example, eval_data=eval_data, options=options, exact=True
+            model=traced.open,
+            data=traced.example,
+            eval_data=eval_data,
+            task=asked,
+            options=options,
+            exact=True,
         )
         return _run(partial(quantize_into, out, job), progress)
 
@@ -239,9 +298,9 @@ def get_table(
         model_cfg=model_cfg,
         out_onnx=as_path("--out-onnx", output_onnx_path),
         out_table=as_path("--out-table", output_quant_table_path),
-        image_dir=None if image_dir is None else as_path("--image-dir", image_dir),
+        image_dir=_optional_path("--image-dir", image_dir),
         dataset_type=dataset_type,
-        ncnn_param=None if ncnn_param is None else as_path("--ncnn-param", ncnn_param),
+        ncnn_param=_optional_path("--ncnn-param", ncnn_param),
         options=Options(
             engine=engine, method=method, effort="fast", jobs=jobs, device=device and str(device)
         ),
@@ -249,7 +308,7 @@ def get_table(
     return _run(partial(write_table, job), progress)
 
 
-def _run(work: Callable[[Events], Report], progress: bool) -> Report:
+def _run(work: Callable[[Events], Report], progress: bool, stacklevel: int = 3) -> Report:
     from ._support.terminal import ProgressDisplay
 
     events = ProgressDisplay() if progress else Events()
@@ -259,7 +318,7 @@ def _run(work: Callable[[Events], Report], progress: bool) -> Report:
         events.close()
         # Also after an error, which a warning may explain.
         for message in events.warnings:
-            warnings.warn(message, QuantizeWarning, stacklevel=3)
+            warnings.warn(message, QuantizeWarning, stacklevel=stacklevel)
 
 
 def run(
@@ -278,9 +337,10 @@ def run(
     Raises:
         QuantizeError: With the cause and what to do about it.
     """
-    from ._pipeline.run import infer
+    from ._pipeline.run import WrittenModel
 
     def warn(message: str) -> None:
         warnings.warn(message, QuantizeWarning, stacklevel=2)
 
-    return [outputs for _, outputs in infer(as_path("The folder", folder), data, use_float, warn)]
+    model, name = WrittenModel(as_path("The folder", folder)), "float" if use_float else "model"
+    return [outputs for _, [outputs] in model.run(data, [f"{name}.param"], warn)]

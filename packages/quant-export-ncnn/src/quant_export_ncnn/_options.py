@@ -14,6 +14,8 @@ EffortName = Literal["fast", "default", "best"]
 EngineName = Literal["native", "ppq"]
 Method = Literal["kl", "percentile", "mse", "max"]
 Preference = Literal["size", "speed"]
+Resample = Literal["pillow", "ncnn"]
+TaskName = Literal["classify", "detect", "segment", "pose", "embed", "image"]
 TargetName = Literal["cpu", "vulkan"]
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
 
@@ -22,6 +24,7 @@ Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
 class Budget:
     min_sqnr: float | None = None
     min_agreement: float | None = None
+    max_drop: float | None = None
     metric: Metric | None = None
     min_metric: float | None = None
 
@@ -33,6 +36,8 @@ class Budget:
         for name, least in self.goals.items():
             if not isinstance(least, int | float) or not math.isfinite(least):
                 raise QuantizeError(f"{name} needs a finite number; got {least!r}.")
+        if (self.max_drop or 0) < 0:
+            raise QuantizeError(f"--max-drop is the points that may be lost; got {self.max_drop}.")
         percent = self.min_agreement or 0
         if not 0 <= percent <= 100:
             raise QuantizeError(f"--min-agreement is a percentage; got {percent}.")
@@ -47,9 +52,35 @@ class Budget:
         asked = {
             "--min-sqnr": self.min_sqnr,
             "--min-agreement": self.min_agreement,
+            "--max-drop": self.max_drop,
             "min_metric": self.min_metric,
         }
         return {name: least for name, least in asked.items() if least is not None}
+
+
+def is_within(option: str, figure: float, bound: float) -> bool:
+    """For one of a budget's goals."""
+    return figure <= bound if option.startswith("--max") else figure >= bound
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions:
+    task: TaskName | None = None
+    decode: Callable[[dict[str, Any]], Any] | None = None
+    min_score: float | None = None
+    nms_iou: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.task not in (None, *get_args(TaskName)):
+            known = ", ".join(get_args(TaskName))
+            raise QuantizeError(f"--task must be one of {known}; got {self.task!r}.")
+        if self.decode is not None and not callable(self.decode):
+            raise QuantizeError(f"decode={self.decode!r} must be a function of the outputs.")
+        if self.decode is not None and self.task not in (None, "detect"):
+            raise QuantizeError(f"decode gives boxes, so it cannot go with --task {self.task}.")
+        for option, value in {"--min-score": self.min_score, "--nms-iou": self.nms_iou}.items():
+            if value is not None and not (isinstance(value, int | float) and 0 <= value <= 1):
+                raise QuantizeError(f"{option} needs a number from 0 to 1; got {value!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,11 +12,11 @@ from rich.text import Text
 from typer import Argument, Option
 
 from .. import _api
-from .._errors import QuantizeError, QuantizeWarning, as_path, file_errors
-from .._options import EffortName, EngineName, Method, Preference, TargetName
+from .._errors import QuantizeError, QuantizeWarning, as_path
+from .._options import EffortName, EngineName, Method, Preference, Resample, TargetName, TaskName
 from .._report.text import summarize, summarize_table
-from .._support.output import Outputs
-from .._support.terminal import plain_console, printable, say
+from .._support.terminal import plain_console, printable
+from .config import require_repeatable, take_config
 
 T = TypeVar("T")
 _PHOTOS = "Photos"
@@ -48,11 +48,14 @@ Std = Annotated[
     str | None, _photo_option("Then divide by this, on the 0..255 scale.", metavar="A,B,C")
 ]
 Bgr = Annotated[bool, _photo_option("The model takes blue first; so do --mean and --std.", "--bgr")]
+ResampleOption = Annotated[
+    Resample | None, _photo_option("ncnn resizes to the very pixels that ncnn's own calls give.")
+]
 Shapes = Annotated[
     list[str] | None,
     Option(help="The sizes of a dynamic input; repeat for several.", metavar="[NAME=]1,3,H,W"),
 ]
-_DATA_FORMS = "a photo folder, a list file, an .npy, an .npz, or a folder of those."
+_DATA_FORMS = "photos or arrays, as a folder, a list or one file; or Ultralytics' data.yaml."
 
 
 def _aim_option(text: str, metavar: str | None = None) -> Any:
@@ -65,6 +68,27 @@ def _scale_option(text: str, *names: str, metavar: str | None = None) -> Any:
 
 EngineOption = Annotated[EngineName, _scale_option("What finds them. ppq needs the extra [ppq].")]
 MethodOption = Annotated[Method | None, _scale_option("A fixed rule for each input's range.")]
+
+
+def _task_option(text: str, metavar: str | None = None) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel="Task")
+
+
+TaskOption = Annotated[TaskName | None, _task_option("What to judge by. By default, recognised.")]
+Labels = Annotated[
+    str | None, _task_option("Class folders, COCO's JSON or YOLO's text files.", "PATH")
+]
+MinScore = Annotated[float | None, _task_option("A box counts above this. By default 0.25.", "X")]
+NmsIou = Annotated[float | None, _task_option("The overlap that suppresses a box.", "X")]
+Config = Annotated[
+    str | None,
+    Option(
+        help="Take options from this TOML file. Those given here win.",
+        metavar="FILE",
+        is_eager=True,
+        callback=take_config,
+    ),
+]
 Jobs = Annotated[
     int | None,
     Option(
@@ -86,7 +110,10 @@ LogLevel = Literal["CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEB
 
 @app.command()
 def quantize(
-    model: Annotated[str, Argument(help="An ONNX model, float or Q/DQ, or a float ncnn .param.")],
+    context: typer.Context,
+    model: Annotated[
+        str, Argument(help="ONNX, float or Q/DQ; a float ncnn .param; or its folder.")
+    ],
     out: Annotated[str, _path_option("The folder to write the model and its report to.")],
     data: Annotated[
         str | None, _path_option(f"Calibration samples: {_DATA_FORMS} Given scales need none.")
@@ -97,6 +124,7 @@ def quantize(
     mean: Mean = None,
     std: Std = None,
     bgr: Bgr = False,
+    resample: ResampleOption = None,
     shape: Shapes = None,
     eval_data: Annotated[
         str | None, _path_option("Measure on these samples rather than on some of --data.")
@@ -117,6 +145,9 @@ def quantize(
     min_agreement: Annotated[
         float | None, _aim_option("The same for top-1 agreement with float.", "PERCENT")
     ] = None,
+    max_drop: Annotated[
+        float | None, _aim_option("The same for the points that the task may lose.", "POINTS")
+    ] = None,
     keep_float: Annotated[
         list[str] | None,
         _aim_option(
@@ -127,29 +158,20 @@ def quantize(
         Preference, _aim_option("speed leaves float what int8 slows on this CPU.")
     ] = "size",
     target: Annotated[TargetName, _aim_option("vulkan avoids what would leave the GPU.")] = "cpu",
+    task: TaskOption = None,
+    labels: Labels = None,
+    min_score: MinScore = None,
+    nms_iou: NmsIou = None,
     jobs: Jobs = None,
     device: Device = None,
+    config: Config = None,
 ) -> None:
     """Calibrate, write and verify an int8 ncnn model."""
-    report = _api.quantize(
-        model,
-        data,
-        out,
-        **_input_options(resize, crop, letterbox, mean, std, bgr, shape),
-        keep_float=keep_float or [],
-        eval_data=eval_data,
-        table=table,
-        engine=engine,
-        method=method,
-        equalize=equalize,
-        effort=effort,
-        target=target,
-        prefer=prefer,
-        min_sqnr=min_sqnr,
-        min_agreement=min_agreement,
-        jobs=jobs,
-        device=device,
-        progress=True,
+    arguments = _as_in_python(dict(locals())) | dict.fromkeys(("metric", "min_metric", "decode"))
+    if config:
+        require_repeatable(context, Path(config), Path(out))
+    report = _api.quantize_as(
+        arguments | {"keep_float": keep_float or []}, Path(config) if config else None
     )
     _show(
         summarize(report), f"{Path(out, 'model.param')}, with model.bin and report.html beside it"
@@ -168,12 +190,17 @@ def compare(
     mean: Mean = None,
     std: Std = None,
     bgr: Bgr = False,
+    resample: ResampleOption = None,
     shape: Shapes = None,
+    task: TaskOption = None,
+    labels: Labels = None,
+    min_score: MinScore = None,
+    nms_iou: NmsIou = None,
     jobs: Jobs = None,
+    config: Config = None,
 ) -> None:
     """Show where an int8 ncnn model loses accuracy and time."""
-    options = _input_options(resize, crop, letterbox, mean, std, bgr, shape)
-    report = _api.compare(float_param, int8_param, data, out, **options, jobs=jobs, progress=True)
+    report = _api.compare(**_as_in_python(dict(locals())))
     _show(summarize(report), str(Path(out, "report.html")))
 
 
@@ -197,6 +224,7 @@ def table(
     method: MethodOption = None,
     jobs: Jobs = None,
     device: Device = None,
+    config: Config = None,
 ) -> None:
     """Write a table for ncnn2int8, in place of mmdeploy's onnx2ncnn_quant_table.py."""
     level = logging.getLevelNamesMapping()[log_level]
@@ -214,18 +242,12 @@ def table(
         _show(summarize_table(report), f"{out_table} and {out_onnx}")
 
 
-def _input_options(
-    resize: Resize, crop: Crop, letterbox: bool, mean: Mean, std: Std, bgr: bool, shape: Shapes
-) -> dict[str, Any]:
-    return {
-        "resize": resize,
-        "crop": None if crop is None else _numbers("--crop", crop, int),
-        "letterbox": letterbox,
-        "mean": None if mean is None else _numbers("--mean", mean, float),
-        "std": None if std is None else _numbers("--std", std, float),
-        "bgr": bgr,
-        "shape": _shapes(shape or []),
-    }
+def _as_in_python(options: dict[str, Any]) -> dict[str, Any]:
+    """A command's parameters as the arguments of its function."""
+    kinds = {"crop": int, "mean": float, "std": float}
+    numbers = {k: _numbers(f"--{k}", options[k], kinds[k]) for k in kinds if options[k] is not None}
+    arguments = {k: x for k, x in options.items() if k not in ("context", "config")}
+    return arguments | numbers | {"shape": _shapes(options["shape"] or []), "progress": True}
 
 
 def _show(lines: Sequence[tuple[str, str]], written: str) -> None:
@@ -242,24 +264,17 @@ def run(
     save: Annotated[
         str | None, _path_option("Write the outputs to this .npz, a row for each sample.")
     ] = None,
+    draw: Annotated[
+        str | None, _path_option("Draw the float and the int8 results side by side in this file.")
+    ] = None,
 ) -> None:
     """Run a written model, with the preprocessing that it was calibrated with."""
-    from .._pipeline.run import infer
-    from .outputs import describe_output, save_outputs
+    from .running import run_model
 
-    console, results = plain_console(), []
-    path = None if save is None else as_path("--save", save)
-    with file_errors():
-        spare = Outputs({path: "--save"} if path else {}).spare
-    given = as_path("The folder", folder)
-    for name, outputs in infer(given, data, use_float, lambda text: say("Warning", text), spare):
-        console.print(printable(name))
-        for key, array in outputs.items():
-            console.print(printable(f"  {key} {describe_output(array)}"))
-        if path:
-            results.append(outputs)
-    if path:
-        save_outputs(results, path)
+    paths = (
+        x if x is None else as_path(name, x) for name, x in (("--save", save), ("--draw", draw))
+    )
+    run_model(as_path("The folder", folder), data, use_float, *paths)
 
 
 def _numbers(option: str, text: str, kind: Callable[[str], T]) -> list[T]:

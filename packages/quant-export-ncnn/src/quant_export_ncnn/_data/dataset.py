@@ -16,12 +16,12 @@ from .._ncnn.graph import Array
 from .._ncnn.ports import Input
 from .._support import machine
 from .arrays import open_arrays
-from .files import find_files, is_array_file
-from .fitting import Sample, fitted_shape, pick, require_fit, split_batch
+from .files import PhotoList, find_files, is_array_file
+from .fitting import PhotoFacts, Sample, fitted_shape, pick, require_fit, split_batch
 from .images import read_photo, to_rgb
 from .preprocess import Preprocess
 
-Data = str | os.PathLike[str] | Image.Image | Iterable[Any]
+Data = str | os.PathLike[str] | Image.Image | Iterable[Any] | PhotoList
 _DARK = 16  # What is left of 12 bits in a file of 16.
 _MOST_DECODERS = 5  # Each holds a photo at its full size.
 _AHEAD_BYTES, _MOST_AHEAD = 2**26, 100  # Decoded while the model is still being converted.
@@ -52,7 +52,10 @@ class Dataset:
         self._files: list[Path] = []
         self.title = title
         self.total: int | None = None
-        if isinstance(data, str | os.PathLike):
+        if isinstance(data, PhotoList):
+            self.title, self._files, self.total = data.title, data.files, len(data.files)
+            reading(*self._files)
+        elif isinstance(data, str | os.PathLike):
             self.title = os.fspath(data)
             path = as_path(f"--{title.replace('_', '-')}", data)
             self._files = find_files(path, warn)
@@ -75,7 +78,7 @@ class Dataset:
 
     def _samples(self) -> Iterator[Sample]:
         data = self._data
-        if self.total:
+        if self.total or isinstance(data, PhotoList):
             yield from self._photo_files()
         elif isinstance(data, str | os.PathLike):
             for path in self._files:
@@ -109,7 +112,7 @@ class Dataset:
 
     def _file(self, path: Path) -> Iterator[Sample]:
         if not is_array_file(path):
-            yield from self._photo(read_photo(path), str(path))
+            yield from self._photo(read_photo(path), str(path), path)
             return
         with open_arrays(path) as by_key:
             stored = pick(by_key, self._inputs, str(path))
@@ -117,11 +120,21 @@ class Dataset:
                 array.check()
             yield from self._stack(stored, str(path))
 
-    def _photo(self, image: Image.Image, name: str) -> Iterator[Sample]:
-        (sample,) = split_batch([self._recipe().apply(image, name)], self._inputs, name)
-        is_blank = image.getcolors(maxcolors=1) is not None
-        is_dark = np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)).max() < _DARK
-        yield replace(sample, blank_photo=is_blank, dark_photo=bool(is_dark))
+    def _photo(self, image: Image.Image, name: str, path: Path | None = None) -> Iterator[Sample]:
+        recipe = self._recipe()
+        (sample,) = split_batch([recipe.apply(image, name)], self._inputs, name)
+        scale, offset = recipe.placement(image.size)
+        facts = PhotoFacts(
+            path=path,
+            size=image.size,
+            scale=scale,
+            offset=offset,
+            is_blank=image.getcolors(maxcolors=1) is not None,
+            is_dark=bool(
+                np.asarray(image.resize((64, 64), Image.Resampling.NEAREST)).max() < _DARK
+            ),
+        )
+        yield replace(sample, photo=facts)
 
     def _stack(self, arrays: Sequence[Any], name: str) -> Iterator[Sample]:
         """Arrays, stored or in memory, whose first axis counts samples; or else one sample."""

@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import QuantizeError, one_line
@@ -15,12 +16,18 @@ _DATA_SUFFIXES = images.SUFFIXES | ARRAY_SUFFIXES
 _JUNK_FOLDERS = {"__MACOSX", "@eaDir"}  # Resource forks and thumbnails, named like the photos.
 
 
+@dataclass(frozen=True)
+class PhotoList:
+    title: str
+    files: list[Path]
+
+
 def is_array_file(path: Path) -> bool:
     return path.suffix.lower() in ARRAY_SUFFIXES
 
 
-def find_files(path: Path, warn: Callable[[str], None]) -> list[Path]:
-    """All photos or all array files, and at least one."""
+def find_files(path: Path, warn: Callable[[str], None], arrays: bool = True) -> list[Path]:
+    """All photos or all array files, and at least one. Without `arrays`, those are skipped."""
     if not path.exists():
         raise QuantizeError(
             f"The data {path} does not exist. Give a photo folder, a list file, an .npy or an .npz."
@@ -31,6 +38,8 @@ def find_files(path: Path, warn: Callable[[str], None]) -> list[Path]:
         files = [path]
     else:
         files = read_list(path, path.parent)
+    if not arrays and not (files := [file for file in files if not is_array_file(file)]):
+        raise QuantizeError(f"{path} holds arrays, and labels need photos. Give those.")
     kinds = {is_array_file(file): file for file in reversed(files)}
     if len(kinds) > 1:
         raise QuantizeError(

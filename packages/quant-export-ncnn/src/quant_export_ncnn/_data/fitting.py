@@ -5,6 +5,7 @@ import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,14 +18,30 @@ from .._support import limits
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, kw_only=True)
+class PhotoFacts:
+    """The photo that a sample was made of. Pairs have the width first.
+
+    Attributes:
+        scale, offset: What takes a place in the photo to one in the model's input.
+        is_blank: Whether it has one colour, which a letterbox would hide.
+    """
+
+    path: Path | None
+    size: tuple[int, int]
+    scale: tuple[float, float]
+    offset: tuple[int, int]
+    is_blank: bool
+    is_dark: bool
+
+
 @dataclass(frozen=True)
 class Sample:
     """One finite array per input, in its shape and dtype. `name` lets the user find it."""
 
     name: str
     arrays: tuple[Array, ...]
-    blank_photo: bool = False  # Of one colour, which a letterbox would hide in `arrays`.
-    dark_photo: bool = False
+    photo: PhotoFacts | None = None
 
     @property
     def nbytes(self) -> int:

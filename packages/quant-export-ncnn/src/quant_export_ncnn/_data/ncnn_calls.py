@@ -9,7 +9,6 @@ from .preprocess import LETTERBOX_GREY, Preprocess
 class _Language:
     """Format strings. Each listing takes the `w` x `h` RGB bytes in `rgb`, and leaves `mat`."""
 
-    comment: str
     real: str
     integer: str
     least: str
@@ -19,10 +18,10 @@ class _Language:
     cut: str
     pad: str
     normalize: tuple[str, ...]
+    channels_last: tuple[str, ...]
 
 
 _CPP = _Language(
-    comment="// {}",
     real="const double {} = {};",
     integer="const int {} = {};",
     least="std::min({}, {})",
@@ -35,9 +34,13 @@ _CPP = _Language(
         "const float mean[] = {{{0}}}, norm[] = {{{1}}};",
         "mat.substract_mean_normalize(mean, norm);",
     ),
+    channels_last=(
+        "ncnn::Mat chw = mat; mat = ncnn::Mat(chw.c, chw.w, chw.h);",
+        "for (int c = 0; c < chw.c; c++) for (int y = 0; y < chw.h; y++)",
+        "  for (int x = 0; x < chw.w; x++) mat.channel(y).row(x)[c] = chw.channel(c).row(y)[x];",
+    ),
 )
 _PYTHON = _Language(
-    comment="# {}",
     real="{} = {}",
     integer="{} = {}",
     least="min({}, {})",
@@ -47,6 +50,10 @@ _PYTHON = _Language(
     cut="mat = ncnn.copy_cut_border(scaled, {})",
     pad="mat = ncnn.copy_make_border(scaled, {}, ncnn.BorderType.BORDER_CONSTANT, {})",
     normalize=("mat.substract_mean_normalize([{0}], [{1}])",),
+    channels_last=(
+        "pixels = np.ascontiguousarray(mat.numpy().transpose(1, 2, 0))",
+        "mat = ncnn.Mat(pixels).clone()",
+    ),
 )
 
 
@@ -73,11 +80,11 @@ def _listing(recipe: Preprocess, say: _Language) -> list[str]:
             lines.append(say.integer.format(name, spare if want else 0))
         border = ", ".join(say.half.format(x) for x in ("dh", "dh + 1", "dw", "dw + 1"))
         lines.append((say.cut if recipe.fit == "crop" else say.pad).format(border, LETTERBOX_GREY))
-    mean = ", ".join(f"{value:.7g}" for value in recipe.mean)
-    norm = ", ".join(f"{1 / value:.7g}" for value in recipe.std)
+    mean = ", ".join(f"{value:.9g}" for value in recipe.mean)
+    norm = ", ".join(f"{1 / value:.9g}" for value in recipe.std)
     lines += [line.format(mean, norm) for line in say.normalize]
     if recipe.layout == "HWC":
-        lines.append(say.comment.format("Then permute mat from CHW to HWC, as the model takes it."))
+        lines += say.channels_last
     return lines
 
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, get_args
 
 import numpy as np
 from PIL import Image
@@ -11,6 +11,7 @@ from PIL import Image
 from .._errors import QuantizeError, require_sizes
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input, format_shape
+from .._options import Resample
 from .._support import limits
 
 LETTERBOX_GREY = 114  # What the YOLO family is trained with.
@@ -26,6 +27,18 @@ class PhotoOptions:
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     bgr: bool = False
+    resample: Resample | None = None
+
+    def __post_init__(self) -> None:
+        if self.resample not in (None, *get_args(Resample)):
+            raise QuantizeError(f"--resample must be pillow or ncnn; got {self.resample!r}.")
+
+    def over(self, usual: "PhotoOptions") -> "PhotoOptions":
+        """With the `usual` options of the model for each matter that these say nothing of."""
+        given = self.given()
+        matters = (("resize", "crop", "letterbox"), ("mean", "std"), ("resample",))
+        open_ = (names for names in matters if not any(f"--{name}" in given for name in names))
+        return replace(self, **{name: getattr(usual, name) for names in open_ for name in names})
 
     def given(self) -> list[str]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -46,6 +59,7 @@ class Preprocess:
             set the short side. "letterbox" shrinks and pads. "stretch" keeps the aspect ratio
             only where a side is None, and with both None leaves just `resize`.
         mean, std: On the 0..255 scale, in the order of `channels`.
+        resample: Both are bilinear, but only Pillow smooths a photo before it shrinks it.
     """
 
     channels: str  # "RGB", "BGR" or "GRAY"
@@ -56,11 +70,10 @@ class Preprocess:
     height: int | None
     mean: Sequence[float]
     std: Sequence[float]
+    resample: Resample = "pillow"
 
     def apply(self, image: Image.Image, name: str) -> Array:
         """Take an RGB image, and return float32 in `layout`, without a batch axis."""
-        if self.channels == "GRAY":
-            image = image.convert("L")
         # Channels first, since numpy is slow along an axis of three.
         planes = np.atleast_3d(np.asarray(self._reshape(image, name))).transpose(2, 0, 1)
         values = (planes[::-1] if self.channels == "BGR" else planes).astype(np.float32, order="C")
@@ -68,9 +81,46 @@ class Preprocess:
         values /= np.array(self.std, np.float32)[:, None, None]
         return values if self.layout == "CHW" else values.transpose(1, 2, 0)
 
+    def photo(self, array: Array) -> Image.Image:
+        """What `apply` made, in RGB."""
+        values = array.reshape(array.shape[-3:])
+        pixels = (
+            values if self.layout == "HWC" else values.transpose(1, 2, 0)
+        ) * self.std + self.mean
+        pixels = np.rint(pixels[..., ::-1] if self.channels == "BGR" else pixels).clip(0, 255)
+        return Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)).astype(np.uint8))
+
+    def placement(self, size: tuple[int, int]) -> tuple[tuple[float, float], tuple[int, int]]:
+        """The scale and the offset that a photo of this size gets."""
+        scaled, final = self._sizes(Size(*size))
+        spare = [b - a for a, b in zip(scaled, final, strict=True)]
+        left, top = (x // 2 if self.fit == "letterbox" else -(-x // 2) for x in spare)
+        return (scaled.width / size[0], scaled.height / size[1]), (left, top)
+
+    def _sizes(self, size: Size) -> tuple[Size, Size]:
+        """Once scaled, and at the end."""
+        scaled = self._scaled(size)
+        return scaled, Size(self.width or scaled.width, self.height or scaled.height)
+
+    def _resized(self, image: Image.Image, size: Size) -> Image.Image:
+        is_grey = self.channels == "GRAY"
+        if self.resample == "pillow":
+            return (image.convert("L") if is_grey else image).resize(
+                size, Image.Resampling.BILINEAR
+            )
+        import ncnn  # Its own code, so that the tensor is the application's to the last bit.
+
+        # It reads two pixels along each side, whether they are there or not.
+        pixels = np.pad(
+            np.asarray(image), [(0, int(x == 1)) for x in (*image.size[::-1], 3)], "edge"
+        )
+        kind = ncnn.Mat.PixelType.PIXEL_RGB2GRAY if is_grey else ncnn.Mat.PixelType.PIXEL_RGB
+        planes = np.array(ncnn.Mat.from_pixels_resize(pixels, kind, *pixels.shape[1::-1], *size))
+        planes = planes.astype(np.uint8)
+        return Image.fromarray(planes[0] if is_grey else planes.transpose(1, 2, 0))
+
     def _reshape(self, image: Image.Image, name: str) -> Image.Image:
-        scaled = self._scaled(Size(*image.size))
-        final = Size(self.width or scaled.width, self.height or scaled.height)
+        scaled, final = self._sizes(Size(*image.size))
         too_large = math.prod(final) * len(self.mean) > limits.SAMPLE_VALUES
         if too_large or math.prod(scaled) > limits.PHOTO_PIXELS:
             width, height = final if too_large else scaled
@@ -78,7 +128,7 @@ class Preprocess:
                 f"{name} would become {width} x {height} pixels, which is past the limit of "
                 f"{limits.SAMPLE_VALUES:,} values a sample. Give a smaller --resize or --shape."
             )
-        image = image.resize(scaled, Image.Resampling.BILINEAR)
+        image = self._resized(image, scaled)
         if self.fit == "letterbox":
             canvas = Image.new(image.mode, final, (LETTERBOX_GREY,) * len(self.mean))
             canvas.paste(
@@ -104,6 +154,22 @@ class Preprocess:
             sides = zip((self.width, self.height), size, strict=True)
             ratio = min((wanted / side for wanted, side in sides if wanted), default=1.0)
         return Size(*(max(round(side * ratio), 1) for side in size))
+
+
+def as_planes(array: Array) -> Array | None:
+    """``[channels, height, width]``, if it is one image of 1 or 3 channels."""
+    if array.ndim in (3, 4) and array.size == math.prod(array.shape[-3:]):
+        image = array.reshape(array.shape[-3:])
+        planes = image if len(image) in (1, 3) else image.transpose(2, 0, 1)
+        return planes if len(planes) in (1, 3) else None
+    return None
+
+
+def input_size(array: Array) -> tuple[int, int]:
+    """The height and the width of an input."""
+    planes = as_planes(array)
+    height, width = (1, 1, *(array if planes is None else planes).shape)[-2:]
+    return height, width
 
 
 def plan_preprocess(
@@ -142,6 +208,7 @@ def plan_preprocess(
         height=height,
         mean=mean,
         std=std,
+        resample=options.resample or "pillow",
     )
 
 
@@ -226,9 +293,15 @@ class Recipe:
     """The preprocessing, planned when the first photo needs it."""
 
     def __init__(
-        self, options: PhotoOptions, inputs: Sequence[Input], warn: Callable[[str], None]
+        self,
+        options: PhotoOptions,
+        usual: PhotoOptions | None,
+        inputs: Sequence[Input],
+        warn: Callable[[str], None],
     ) -> None:
-        self._arguments = options, inputs, warn
+        """`usual` are the options that the model's metadata implies."""
+        self._given = options.given()
+        self._arguments = options.over(usual) if usual else options, inputs, warn
         self.planned: Preprocess | None = None
 
     def __call__(self) -> Preprocess:
@@ -236,7 +309,7 @@ class Recipe:
         return self.planned
 
     def require_used(self, title: str) -> None:
-        if not self.planned and (unused := self._arguments[0].given()):
+        if not self.planned and (unused := self._given):
             raise QuantizeError(
                 f"{title} holds arrays, which go to the model as they are, and "
                 f"{', '.join(unused)} would apply only to photos. Drop that, or give photos."

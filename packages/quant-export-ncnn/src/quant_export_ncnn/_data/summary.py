@@ -31,7 +31,7 @@ class InputSummary:
                 for (low, high), array in zip(self.ranges, sample.arrays, strict=True)
             ]
             self._note_variety(sample)
-            self._all_dark &= sample.dark_photo
+            self._all_dark &= bool(sample.photo and sample.photo.is_dark)
             yield sample
 
     def require_variety(self, title: str, warn: Callable[[str], None]) -> None:
@@ -49,7 +49,8 @@ class InputSummary:
 
     def _note_variety(self, sample: Sample) -> None:
         if not self._varied:
-            colours = [[]] if sample.blank_photo else [_flat_colour(a) for a in sample.arrays]
+            is_blank = sample.photo and sample.photo.is_blank
+            colours = [[]] if is_blank else [_flat_colour(a) for a in sample.arrays]
             self._varied = None in colours or self._flat_colours not in (None, colours)
             self._flat_colours = colours
 

@@ -9,7 +9,10 @@ from .._runtime.engine import Engine
 from .frontend import Frontend
 from .ncnn import NcnnFrontend
 
-_FROM_TORCH = "Write it with torch.onnx.export, or give a quantized module to export() in Python."
+_FROM_TORCH = (
+    "Write it as ONNX, with torch.onnx.export or `yolo export format=onnx`, or give a quantized "
+    "module to export() in Python."
+)
 _OTHER_FORMATS = {
     **dict.fromkeys((".pt", ".pth", ".pt2", ".ckpt", ".torchscript"), ("PyTorch", _FROM_TORCH)),
     ".safetensors": ("safetensors", f"It holds only weights: load them first. {_FROM_TORCH}"),
@@ -20,9 +23,18 @@ _OTHER_FORMATS = {
 }
 
 
+def model_in(path: Path) -> Path:
+    """A folder stands for its one ncnn model, as Ultralytics writes it."""
+    params = sorted(path.glob("[!.]*.param")) if path.is_dir() else []
+    if len(params) > 1:
+        raise QuantizeError(f"{path} has both {params[0].name} and {params[1].name}. Give one.")
+    return params[0] if params else path
+
+
 def open_file(
     path: Path, shape: ShapeOption | None, title: str | None, engine: Engine, folder: Path
 ) -> Frontend:
+    path = model_in(path)
     suffix = path.suffix.lower()
     engine.warm_up(for_onnx=suffix != ".param")
     if suffix == ".param":

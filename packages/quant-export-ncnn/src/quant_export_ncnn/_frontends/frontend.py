@@ -12,6 +12,7 @@ from .._ncnn.graph import Array
 from .._ncnn.ports import Input
 from .._runtime.engine import Engine
 from .._support.events import Events
+from .ultralytics import Card
 
 if TYPE_CHECKING:
     from .onnx.source import Source
@@ -34,6 +35,10 @@ class Frontend(Protocol):
     @property
     def onnx(self) -> Source | None:
         """The model as ONNX, for the scale sources that read that."""
+
+    @property
+    def card(self) -> Card | None:
+        """What the model's metadata says of its task and its input."""
 
     def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
         """Write the float ncnn model to `param` and its .bin, and check it on `samples`."""

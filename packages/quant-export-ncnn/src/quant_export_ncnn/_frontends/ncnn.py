@@ -21,6 +21,7 @@ from .._ncnn.table import safe_names
 from .._runtime.engine import Engine, Net
 from .._support.events import Events
 from .._support.text import read_text
+from .ultralytics import FILE_NAME, card_beside
 
 
 def load_graph(param: Path) -> Graph:
@@ -56,7 +57,9 @@ class NcnnFrontend:
     ) -> None:
         self._engine, self._sizes = engine, set[object]()
         self.title, self.files = str(param), [param, param.with_suffix(".bin")]
-        read = load_float_graph(param)
+        read, self.card = load_float_graph(param), card_beside(param)
+        self.files += [param.with_name(FILE_NAME)] if self.card else []
+        shape = shape or (self.card.shape if self.card else None)
         ends = _output_blobs(read)
         graph = uniquely_named(tidy(map(without_shape_hints, read), ends))
         sources = [layer for layer in graph if layer.type == "Input"]

@@ -3,53 +3,44 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import numpy as np
-
 from .._data.fitting import Sample
 from .._data.shelf import Shelf
 from .._int8.lower import lower
 from .._int8.plan import Plan
-from .._model.conversion import Conversion
 from .._model.parallel import each
-from .._ncnn.graph import Array
 from .._runtime.engine import Feed
+from .judge import Judge, PartMeter, added
 
 R = TypeVar("R")
 
 
 class Evaluator:
-    def __init__(self, conversion: Conversion, samples: Sequence[Sample], shelf: Shelf) -> None:
-        self.conversion, self.samples = conversion, samples
-        model, self._engine = conversion.model, conversion.net.engine
-        self._expected, self._signals = [], dict.fromkeys(model.output_blobs, 0.0)
-        for outputs in self._engine.map(lambda x: model.run(conversion.net, x), samples):
-            self._expected.append(shelf.put(outputs))
-            self._signals = {k: total + _energy(outputs[k]) for k, total in self._signals.items()}
+    def __init__(self, judge: Judge, samples: Sequence[Sample], shelf: Shelf) -> None:
+        self.judge, self.conversion, self.samples = judge, judge.conversion, samples
+        model, net = self.conversion.model, self.conversion.net
 
-    def compared(self, plan: Plan, compare: Callable[[Feed, Feed], R]) -> list[R]:
-        """For each sample, what `compare` makes of the float and the int8 outputs."""
-        model = self.conversion.model
+        def run(sample: Sample) -> tuple[Feed, PartMeter]:
+            outputs = model.run(net, sample)
+            return outputs, judge.meter(sample, outputs, outputs)
+
+        found = [(shelf.put(outputs), meter) for outputs, meter in net.engine.map(run, samples)]
+        self._expected = [fetch for fetch, _ in found]
+        self._signals = added(meter for _, meter in found).signals
+
+    def compared(self, plan: Plan, compare: Callable[[Sample, Feed, Feed], R]) -> list[R]:
+        """For each sample, what `compare` makes of it and its float and int8 outputs."""
+        model, engine = self.conversion.model, self.conversion.net.engine
 
         def run(index: int) -> R:
-            return compare(self._expected[index](), model.run(net, self.samples[index]))
+            sample = self.samples[index]
+            return compare(sample, self._expected[index](), model.run(net, sample))
 
-        with model.load_variant(self._engine, lower(model.graph, plan), "a trial") as net:
-            return list(each(self._engine, run, range(len(self.samples))))
+        with model.load_variant(engine, lower(model.graph, plan), "a trial") as net:
+            return list(each(engine, run, range(len(self.samples))))
 
-    def noise(self, expected: Feed, actual: Feed) -> float:
-        """In one sample, over the signal in all. Each output counts alike, however small."""
-        shares = [
-            _energy(actual[blob] - expected[blob]) / signal
-            if actual[blob].shape == expected[blob].shape
-            else np.inf
-            for blob, signal in self._signals.items()
-            if signal
-        ]
-        return float(np.nan_to_num(np.mean(shares or [0]), nan=1e30, posinf=1e30))
+    def measure(self, plan: Plan) -> PartMeter:
+        return added(self.compared(plan, self.judge.meter))
 
-    def sqnr(self, plan: Plan) -> float:
-        return float(-10 * np.log10(sum(self.compared(plan, self.noise)) + 1e-30))
-
-
-def _energy(values: Array) -> float:
-    return float(np.einsum("i,i", values.ravel(), values.ravel(), dtype=np.float64))
+    def noise(self, sample: Sample, expected: Feed, actual: Feed) -> float:
+        """In any one sample, as shares of each part's signal in these, added up."""
+        return float(self.judge.meter(sample, expected, actual).shares(self._signals).sum())

@@ -1,18 +1,11 @@
-"""Measure an int8 model's outputs in real ncnn against the float ones."""
+"""The figures of one whole output."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from .._data.fitting import Sample
-from .._errors import QuantizeError
-from .._frontends.frontend import Run
-from .._model.conversion import Conversion
-from .._model.parallel import each
 from .._model.sqnr import Meter
 from .._ncnn.graph import Array
-from .._runtime.engine import Net
 
 
 @dataclass
@@ -51,37 +44,3 @@ class OutputScore:
         """How often, in percent, the greatest value is in the same place. For vectors only."""
         is_vector = len(self.matches) == self.samples
         return 100 * sum(self.matches) / self.samples if is_vector else None
-
-
-def total(scores: Iterable[dict[str, OutputScore]]) -> dict[str, OutputScore]:
-    totals: dict[str, OutputScore] = {}
-    for by_blob in scores:
-        for blob, score in by_blob.items():
-            totals.setdefault(blob, OutputScore()).absorb(score)
-    return totals
-
-
-def score_outputs(
-    conversion: Conversion, int8: Net, samples: Iterable[Sample], simulation: Run | None = None
-) -> dict[str, OutputScore]:
-    """By output blob. The int8 model runs with dirty memory."""
-    model = conversion.model
-
-    def score(sample: Sample) -> dict[str, OutputScore]:
-        expected, actual = model.run(conversion.net, sample), model.run(int8, sample, dirty=True)
-        for blob in expected:
-            if not np.isfinite(expected[blob]).all():
-                model.blame_non_finite(conversion.net, sample, blob)
-            if actual[blob].shape != expected[blob].shape or not np.isfinite(actual[blob]).all():
-                raise QuantizeError(
-                    f"On {sample.name} the int8 model's output {blob} has NaN, infinity or another "
-                    "shape than in float. Use --keep-float on the layers before any division, "
-                    "logarithm or root."
-                )
-        scores = {blob: OutputScore.of(expected[blob], actual[blob]) for blob in expected}
-        simulated = simulation(sample) if simulation else ()
-        for port, wanted in zip(model.outputs, simulated, strict=False):
-            scores[port.blob].simulated.add(wanted, port.from_ncnn(actual[port.blob], wanted.shape))
-        return scores
-
-    return total(each(int8.engine, score, samples))

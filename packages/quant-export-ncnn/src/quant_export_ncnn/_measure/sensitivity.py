@@ -15,6 +15,7 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 from .._report.schema import Histogram
 from .._runtime.engine import Feed, Net
+from .judge import Judge, PartMeter
 
 _BINS = 48
 _MASKED = 1e30  # An attention mask, which would stretch a histogram to no purpose.
@@ -25,25 +26,24 @@ class LayerSensitivity:
     """Attributes:
     macs: How many multiplications it makes, roughly.
     own: The layer's output in int8, from its float input.
-    effects: By output blob, the model's when only this layer is int8.
+    effect: The model's outputs when only this layer is int8.
     """
 
     macs: int
     outlines: list[Array]
     own: Meter = field(default_factory=Meter)
-    effects: dict[str, Meter] = field(default_factory=dict)
+    effect: PartMeter | None = None
 
     def absorb(self, other: "LayerSensitivity") -> None:
         """Add what another sample showed."""
         self.outlines += other.outlines
         self.own.absorb(other.own)
-        for blob, meter in other.effects.items():
-            self.effects.setdefault(blob, Meter()).absorb(meter)
+        self.effect = self.effect and other.effect and self.effect + other.effect
 
     @property
     def effect_db(self) -> float:
-        """On the output that suffers most."""
-        return min((meter.db for meter in self.effects.values() if meter.signal), default=math.inf)
+        """On the part that suffers most."""
+        return self.effect.db if self.effect else math.inf
 
     @property
     def histogram(self) -> Histogram | None:
@@ -56,10 +56,11 @@ class LayerSensitivity:
 
 
 def layer_sensitivity(
-    conversion: Conversion, int8: Net, names: Collection[str], samples: Sequence[Sample]
+    judge: Judge, int8: Net, names: Collection[str], samples: Sequence[Sample]
 ) -> dict[str, LayerSensitivity]:
     """For every layer with weights. Those with these `names` are tried as in the unfused `int8`."""
-    model, floats, layers = conversion.model, conversion.net, conversion.model.weighted
+    model, floats = judge.conversion.model, judge.conversion.net
+    layers = model.weighted
     cuts = {x.name: model.cut(x, after=True) for x in layers if x.name in names}
     needs = [(*x.inputs, *x.outputs, *cuts.get(x.name, ())) for x in layers]
 
@@ -74,9 +75,7 @@ def layer_sensitivity(
                 state |= dict(zip(layer.outputs, results, strict=True))
                 where = f"{sample.name}, after {model.describe(layer)}"
                 outputs = floats.run(state, model.output_blobs, where)
-                found.effects = {
-                    blob: Meter().add(expected[blob], y) for blob, y in outputs.items()
-                }
+                found.effect = judge.meter(sample, expected, outputs)
         return found
 
     def measure(sample: Sample) -> dict[str, LayerSensitivity]:

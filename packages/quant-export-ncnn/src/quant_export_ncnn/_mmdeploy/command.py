@@ -67,7 +67,7 @@ def write_table(job: TableJob, events: Events) -> Report:
         data = _tensors(job, deploy, config, onnx.inputs[0], events, outputs)
         opener = partial(open_file, cut, None, str(job.onnx))
         with converted(
-            inner := Job(model=opener, data=data, options=job.options), outputs, events
+            inner := Job(model=opener, data=data, options=job.options), lambda _: outputs, events
         ) as given:
             built = build(inner, given, events, partial(as_in_a_table, onnx))
         scales = Scales(built.model, built.plan)

@@ -34,7 +34,7 @@ class Part:
 
 class Parts:
     """Attributes:
-    of: The parts, by output blob.
+    of: The parts, by output blob, in the order of the model's `output_blobs`.
     """
 
     def __init__(self, model: FloatModel, net: Net, sample: Sample, seen: Sequence[Feed]) -> None:

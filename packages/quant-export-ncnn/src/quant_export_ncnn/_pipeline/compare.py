@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from .._data.dataset import Data, Dataset
-from .._data.preprocess import PhotoOptions, Recipe
+from .._data.dataset import Dataset
+from .._data.preprocess import Recipe
 from .._data.reservoir import SampleReservoir
 from .._data.shelf import Shelf
 from .._data.summary import InputSummary
@@ -15,9 +16,10 @@ from .._errors import QuantizeError, file_errors
 from .._frontends.ncnn import NcnnFrontend, load_as_given, load_graph
 from .._int8.plan import Int8Layer, Plan
 from .._int8.qparams import ActivationQParams
-from .._measure.outputs import score_outputs
 from .._measure.sensitivity import accumulated_error, layer_sensitivity
+from .._measure.surprises import resizing_cost
 from .._measure.timing import Times, time_layers, time_models
+from .._measure.verify import verify
 from .._model.float_model import FloatModel
 from .._model.parallel import one_torch_thread
 from .._ncnn import weighted as w
@@ -30,34 +32,37 @@ from .._runtime.engine import Engine
 from .._support.events import Events
 from .._support.output import Outputs
 from .build import WHOLE_ROUNDS
+from .job import Job
+from .judging import make_judge, pictures
 from .quantize import REPORT_FILES, write_folder
 from .report import Measured, Provenance, make_report
+from .sources import Sources, find_sources
 from .splits import Peeked
 
 _LAYER_SAMPLES = 4
 
 
 def compare_models(
-    params: tuple[Path, Path],
-    data: Data,
-    out: Path,
-    photos: PhotoOptions,
-    shape: ShapeOption | None,
-    jobs: int | None,
-    events: Events,
+    params: tuple[Path, Path], shape: ShapeOption | None, out: Path, job: Job, events: Events
 ) -> Report:
+    """Of the `job`, only the data and how to read and judge it count."""
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
         outputs, folder = Outputs({out / file: "--out" for file in REPORT_FILES}), Path(name)
         outputs.spare(*params)
         if all((out / file).exists() for file in ("model.table", FILE_NAME)):
             raise QuantizeError(f"{out} has the report of a written model. Choose another --out.")
-        with Engine(jobs) as engine, one_torch_thread():
+        with Engine(job.options.jobs) as engine, one_torch_thread():
             events.stage("Reading the models")
             frontend = NcnnFrontend(engine, params[0], shape, folder)
-            recipe = Recipe(photos, frontend.inputs, events.warn)
-            samples = Dataset(data, frontend.inputs, recipe, events.warn, reading=outputs.spare)
-            measured = _measure(frontend, params, Peeked(samples), recipe, folder, events)
-        write_folder(out, report := make_report(measured, Provenance(), events), {})
+            sources = find_sources(None, job.data, job.labels, frontend.card, outputs.spare, events)
+            usual = frontend.card.photos if frontend.card else None
+            recipe = Recipe(job.photos, usual, frontend.inputs, events.warn)
+            assert sources.eval_data is not None
+            data = Dataset(
+                sources.eval_data, frontend.inputs, recipe, events.warn, "data", outputs.spare
+            )
+            measured, drawn = _measure(frontend, params, Peeked(data), recipe, job, sources, events)
+        write_folder(out, report := make_report(measured, Provenance(), events), drawn, {}, {})
     return report
 
 
@@ -66,11 +71,12 @@ def _measure(
     params: tuple[Path, Path],
     samples: Peeked,
     recipe: Recipe,
-    folder: Path,
+    job: Job,
+    sources: Sources,
     events: Events,
-) -> Measured:
+) -> tuple[Measured, list[tuple[str, Image.Image]]]:
     recipe.require_used(samples.title)
-    model, theirs = frontend.given, load_graph(params[1])
+    model, theirs, folder = frontend.given, load_graph(params[1]), frontend.given.param.parent
     if missing := [
         x.blob for x in (*model.inputs, *model.outputs) if x.blob not in theirs.producer
     ]:
@@ -80,33 +86,38 @@ def _measure(
         )
     plan, replacements = _match(model, theirs, events)
     conversion = frontend.as_read(list(samples.ahead))
+    judge, task = make_judge(conversion, list(samples.ahead), job.task, frontend.card, sources)
     engine, summary = conversion.net.engine, InputSummary(frontend.inputs)
     reservoir = SampleReservoir(Shelf(folder, 0), _LAYER_SAMPLES, 0)
 
     events.stage("Comparing in ncnn", samples.total)
     watched = reservoir.watching(summary.watching(conversion.check.watching(events.count(samples))))
     shipped = load_as_given(engine, params[1], theirs, folder / "int8.param", exact=False)
-    scores = score_outputs(conversion, shipped, watched)
+    verified = verify(judge, shipped, watched)
     events.stage("Checking each layer")
     ranking, floats = reservoir.kept, engine.load_ncnn(model.param, "the float model")
     int8 = model.load_variant(engine, model.graph.with_replaced(replacements), "their layers")
     is_whole = len(replacements) == len(model.origins) - len(plan.float_reasons)
-    return Measured(
+    measured = Measured(
         title=f"{params[1]} against {params[0]}",
         inputs=frontend.inputs,
         conversion=conversion,
         plan=plan,
         params=params,
         recipe=recipe.planned,
-        scores=scores,
+        resizing_cost=resizing_cost(judge, recipe.planned, ranking),
+        judge=judge,
+        task=task,
+        score=verified.score,
         input_ranges=summary.ranges,
         test_title=samples.title,
         layer_samples=len(ranking),
-        sensitivity=layer_sensitivity(conversion, int8, replacements, ranking),
+        sensitivity=layer_sensitivity(judge, int8, replacements, ranking),
         accumulated=accumulated_error(conversion, int8, ranking) if is_whole else {},
         times=time_layers(model, (floats, int8), replacements, ranking[0], _LAYER_SAMPLES),
         whole=Times(*time_models(model, [floats, shipped], ranking[0], WHOLE_ROUNDS)),
     )
+    return measured, pictures(judge, shipped, verified.unlike, recipe.planned)
 
 
 def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict[str, list[Layer]]]:

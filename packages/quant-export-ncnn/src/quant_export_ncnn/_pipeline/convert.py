@@ -2,7 +2,7 @@
 
 import importlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,19 +31,23 @@ class Converted:
 
 
 @contextmanager
-def converted(job: Job, outputs: Outputs, events: Events) -> Iterator[Converted]:
+def converted(
+    job: Job, outputs: Callable[[Frontend], Outputs], events: Events
+) -> Iterator[Converted]:
+    """`outputs` gives the files that will be written for such a model."""
     with (
         tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name,
         Engine(job.options.jobs) as engine,
     ):
         events.stage("Reading the model and data")
         frontend = job.model(engine, folder := Path(name))
-        outputs.spare(*frontend.files, *filter(None, [job.table]))
+        spare = outputs(frontend).spare
+        spare(*frontend.files, *filter(None, [job.table]))
         require_one_source(frontend, job.table, job.options, job.data is not None, events)
         qdq = frontend.onnx and frontend.onnx.qdq
         shelf = Shelf(folder, min(EFFORTS[job.options.effort].sample_bytes, engine.budget.share))
         ranges = qdq.input_ranges if qdq else {}
-        intake = Intake(job, frontend.inputs, ranges, shelf, events, outputs.spare)
+        intake = Intake(job, frontend, ranges, shelf, events, spare)
 
         events.stage("Converting to float ncnn")
         with ThreadPoolExecutor(1) as thread:

@@ -1,11 +1,16 @@
 """`quantize`, from a job to its output folder."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .._errors import file_errors
+from PIL import Image
+
+from .._errors import QuantizeError, file_errors
+from .._frontends import ultralytics
+from .._frontends.frontend import Frontend
 from .._report.schema import FILE_NAME, PAGE_NAME, Report, write_report
+from .._support import config
 from .._support.events import Events
 from .._support.output import Outputs, publish
 from .convert import converted
@@ -13,24 +18,60 @@ from .job import Job
 
 MODEL_FILES = ("model.param", "model.bin", "model.table", "float.param", "float.bin")
 REPORT_FILES = (FILE_NAME, PAGE_NAME)
+FLOAT_FOLDER = "float"
 
 
 def quantize_into(out: Path, job: Job, events: Events) -> Report:
+    def outputs(frontend: Frontend | None) -> Outputs:
+        names = [*MODEL_FILES, *REPORT_FILES, *_texts(out, job, frontend)]
+        return Outputs({_place(out, name, frontend): "--out" for name in names})
+
     with file_errors():
-        outputs = Outputs({out / name: "--out" for name in (*MODEL_FILES, *REPORT_FILES)})
+        outputs(None)  # Most faults of the folder show before the model is read.
         with converted(job, outputs, events) as given:
             from .build import build  # Only now, since it needs torch.
 
-            built = build(job, given, events)
-            write_folder(out, built.report, built.files)
+            built, frontend = build(job, given, events), given.frontend
+            files = {_place(out, name, frontend): file for name, file in built.files.items()}
+            write_folder(out, built.report, built.pictures, files, _texts(out, job, frontend))
     return built.report
 
 
-def write_folder(out: Path, report: Report, files: Mapping[str, Path]) -> None:
+def _place(out: Path, name: str, frontend: Frontend | None) -> Path:
+    """Ultralytics loads the first .param that it finds in a folder, so there may be only one."""
+    if not (frontend and frontend.card and ultralytics.FOLDER_MARK in out.resolve().name):
+        return out / name
+    if others := [x for x in out.glob("*.param") if x.name != "model.param"]:
+        raise QuantizeError(
+            f"Ultralytics could load {others[0]} in place of the int8 model. Move it, or choose "
+            "another --out."
+        )
+    return out / FLOAT_FOLDER / name if name.startswith("float.") else out / name
+
+
+def _texts(out: Path, job: Job, frontend: Frontend | None) -> dict[str, str]:
+    """The small files that need no measurement, by name."""
+    texts = {ultralytics.FILE_NAME: frontend.card.as_yaml()} if frontend and frontend.card else {}
+    if job.arguments is None:
+        return texts
+    path = out / config.FILE_NAME
+    if not (job.config and path.exists() and path.samefile(job.config)):
+        return texts | {config.FILE_NAME: config.format_config(job.arguments, out)}
+    return texts  # The user's own file is never written over.
+
+
+def write_folder(
+    out: Path,
+    report: Report,
+    pictures: Sequence[tuple[str, Image.Image]],
+    files: Mapping[Path, Path],
+    texts: Mapping[str, str],
+) -> None:
     from .._report.html import write_page
 
     with tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
-        write_report(report, Path(name))
-        write_page(report, Path(name))
-        files = {**files, **{file: Path(name, file) for file in REPORT_FILES}}
-        publish({out / file: written for file, written in files.items()})
+        write_report(report, folder := Path(name))
+        write_page(report, pictures, folder)
+        for file, text in texts.items():
+            (folder / file).write_bytes(text.encode(errors="replace"))
+        publish({**files, **{out / file: folder / file for file in (*REPORT_FILES, *texts)}})

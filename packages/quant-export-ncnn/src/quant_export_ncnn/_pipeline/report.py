@@ -14,8 +14,8 @@ from .._data.ncnn_calls import ncnn_calls
 from .._data.preprocess import Preprocess
 from .._int8.plan import Plan
 from .._int8.table import Table
+from .._measure.judge import Judge, Score, decibels
 from .._measure.kernels import KernelCheck
-from .._measure.outputs import OutputScore
 from .._measure.sensitivity import LayerSensitivity
 from .._measure.timing import Times
 from .._model.conversion import Conversion
@@ -27,7 +27,10 @@ from .._ncnn.ports import Input, Port
 from .._report import schema
 from .._report.advice import doubts
 from .._report.usage import ncnn_usage
+from .._report.verdict import verdict
 from .._support.events import Events
+from .._tasks.detect import Detect, count_boxes
+from .._tasks.recognize import Recognized
 
 _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
@@ -42,7 +45,10 @@ class Measured:
     plan: Plan
     params: tuple[Path, Path]
     recipe: Preprocess | None
-    scores: Mapping[str, OutputScore]
+    resizing_cost: schema.ResizingCost | None
+    judge: Judge
+    task: Recognized | None
+    score: Score
     input_ranges: Sequence[tuple[float, float]]
     test_title: str
     test_used_for: Sequence[str] = ()
@@ -89,7 +95,10 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
         model=measured.title,
         inputs=inputs,
         outputs=outputs,
+        task=_task_entry(measured),
+        verdict="poor",
         preprocessing=cast(schema.Preprocessing, asdict(recipe)) if recipe else None,
+        resizing_cost=measured.resizing_cost,
         ncnn_calls=ncnn_calls(recipe) if recipe else None,
         ncnn_usage=ncnn_usage(inputs, outputs),
         scales_from=made.scales_from,
@@ -105,7 +114,7 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
         else None,
         verification={
             "data": measured.test_title,
-            "samples": measured.scores[model.outputs[0].blob].samples,
+            "samples": measured.score.outputs[model.outputs[0].blob].samples,
             "used_in_calibration": "the scales" in measured.test_used_for,
             "used_for": list(measured.test_used_for),
             "random_inputs": measured.is_random,
@@ -126,7 +135,7 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
     )
     for doubt in doubts(report, check.unproven) if made.scales_from else ():
         events.warn(doubt)
-    return {**report, "warnings": list(events.warnings)}
+    return {**report, "verdict": verdict(report)[0], "warnings": list(events.warnings)}
 
 
 def _decibels(value: float) -> float:
@@ -135,6 +144,29 @@ def _decibels(value: float) -> float:
 
 def _figure(meter: SqnrMeter | None) -> float | None:
     return _decibels(meter.db) if meter and (meter.signal or meter.noise) else None
+
+
+def _task_entry(measured: Measured) -> schema.TaskEntry | None:
+    if (found := measured.task) is None:
+        return None
+    records = [] if measured.is_random else measured.score.records
+    return schema.TaskEntry(
+        name=found.name,
+        assumed=found.assumed,
+        measures=found.task.measures(records, thorough=True) if records else [],
+        boxes=count_boxes(records) if records and isinstance(found.task, Detect) else None,
+        settings=found.settings,
+    )
+
+
+def _part_entries(measured: Measured, blob: str) -> list[schema.PartEntry]:
+    meter = measured.score.parts
+    parts = ((key, part) for key, some in measured.judge.parts.of.items() for part in some)
+    return [
+        schema.PartEntry(name=part.name, sqnr_db=_decibels(decibels(share)) if signal else None)
+        for (key, part), share, signal in zip(parts, meter.shares(), meter.signals, strict=True)
+        if key == blob
+    ]
 
 
 def _input_entry(measured: Measured, index: int) -> schema.InputEntry:
@@ -152,7 +184,7 @@ def _input_entry(measured: Measured, index: int) -> schema.InputEntry:
 
 
 def _output_entry(measured: Measured, name: str, port: Port) -> schema.OutputEntry:
-    score, conversion = measured.scores[port.blob], measured.conversion
+    score, conversion = measured.score.outputs[port.blob], measured.judge.conversion
     is_vector = score.agreement is not None
     return schema.OutputEntry(
         onnx_name=name,
@@ -160,6 +192,7 @@ def _output_entry(measured: Measured, name: str, port: Port) -> schema.OutputEnt
         shape=list(conversion.check.output_shapes[port.blob]),
         ncnn_drops_axis=port.batch_axis,
         sqnr_db=_decibels(score.meter.db),
+        parts=_part_entries(measured, port.blob),
         kind=vector_kind(conversion.model.graph, port.blob, name) if is_vector else None,
         agreement_percent=score.agreement,
         cosine=round(statistics.fmean(score.cosines), 6) if is_vector else None,
@@ -181,7 +214,7 @@ def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.L
         weights=w.weight_count(layer),
         products=found.macs,
         own_sqnr_db=_figure(found.own) if is_int8 else None,
-        effect_sqnr_db=_decibels(found.effect_db) if found.effects else None,
+        effect_sqnr_db=_decibels(found.effect_db) if found.effect else None,
         accumulated_sqnr_db=_figure(measured.accumulated.get(name)),
         histogram=found.histogram,
         input_scale=chosen.qparams.inv_scale if chosen else None,

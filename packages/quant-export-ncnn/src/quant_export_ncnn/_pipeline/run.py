@@ -1,74 +1,99 @@
 """Feed samples to a written model, as its report says they must be fed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from .._data.dataset import Data, Dataset
+from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
 from .._errors import QuantizeError, file_errors, one_line
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input, Port, make_feed
-from .._report.stored import StoredReport, read_report
+from .._report.stored import read_report
 from .._runtime.engine import Engine
-from .quantize import MODEL_FILES, REPORT_FILES
+from .._tasks.stored import restore
+from .._tasks.task import Task
+from .quantize import FLOAT_FOLDER, MODEL_FILES, REPORT_FILES
 
 
-def infer(
-    folder: Path,
-    data: Data,
-    use_float: bool,
-    warn: Callable[[str], None],
-    reading: Callable[..., None] = lambda *_: None,
-) -> Iterator[tuple[str, dict[str, Array]]]:
-    """For each sample, its name and the outputs by their ONNX names."""
-    with file_errors():
-        report = read_report(folder)
-        reading(*(folder / name for name in (*MODEL_FILES, *REPORT_FILES)))
-        inputs = [
-            Input(name=x.onnx_name, shape=x.shape, dtype=x.dtype, batch_axis=x.batch_axis)
-            for x in report.inputs
-        ]
-        ports = [
-            Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis, dtype=x.ncnn_dtype)
-            for x in report.inputs
-        ]
-        samples = Dataset(data, inputs, lambda: _recipe(report, folder), warn, reading=reading)
-        param = folder / ("float.param" if use_float else "model.param")
-        order = _output_blobs(report, param)
-        with Engine() as engine:
-            net = engine.load_ncnn(param, str(param), dirty=False)
-            for sample in samples:
-                blobs = net.run(make_feed(ports, sample.arrays), order, sample.name)
-                yield sample.name, _as_in_onnx(report, blobs)
+class WrittenModel:
+    def __init__(self, folder: Path) -> None:
+        with file_errors():
+            self._folder, self._report = folder, read_report(folder)
+        stored = self._report.preprocessing
+        self.recipe = Preprocess(**stored.model_dump()) if stored else None
 
+    @property
+    def files(self) -> list[Path]:
+        return [self._file(name) for name in (*MODEL_FILES, *REPORT_FILES)]
 
-def _recipe(report: StoredReport, folder: Path) -> Preprocess:
-    if report.preprocessing is None:
-        raise QuantizeError(
-            f"The model in {folder} was calibrated on arrays, so no preprocessing for photos is "
-            "recorded. Give an .npy or .npz file."
-        )
-    return Preprocess(**report.preprocessing.model_dump())
+    @cached_property
+    def task(self) -> Task | None:
+        settings = self._report.task and self._report.task.settings
+        try:
+            return restore(settings) if settings else None
+        except (ValueError, KeyError, TypeError) as error:
+            raise QuantizeError(
+                f"The task in the report of {self._folder} is damaged: {one_line(error, 80)}. "
+                "Quantize the model again."
+            ) from error
 
+    def run(
+        self,
+        data: Data,
+        names: Sequence[str],
+        warn: Callable[[str], None],
+        reading: Callable[..., None] = lambda *_: None,
+    ) -> Iterator[tuple[Sample, list[dict[str, Array]]]]:
+        """Each sample, and its outputs by their ONNX names for each of these .param files."""
+        inputs, ports = [], []
+        for x in self._report.inputs:
+            inputs.append(
+                Input(name=x.onnx_name, shape=x.shape, dtype=x.dtype, batch_axis=x.batch_axis)
+            )
+            ports.append(Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis, dtype=x.ncnn_dtype))
+        with file_errors():
+            samples = Dataset(data, inputs, self._require_recipe, warn, reading=reading)
+            orders = {param: self._output_blobs(param) for param in map(self._file, names)}
+            with Engine() as engine:
+                nets = [(engine.load_ncnn(x, str(x), dirty=False), orders[x]) for x in orders]
+                for sample in samples:
+                    feed = make_feed(ports, sample.arrays)
+                    runs = (net.run(feed, order, sample.name) for net, order in nets)
+                    yield sample, [*map(self._as_in_onnx, runs)]
 
-def _output_blobs(report: StoredReport, param: Path) -> list[str]:
-    """Read from the files themselves, since ncnn takes many a damaged one without complaint."""
-    try:
-        graph = read_graph(param)
-        for entry in (*report.inputs, *report.outputs):
-            if entry.ncnn_name not in graph.producer:
-                raise ValueError(f"it lacks the blob {entry.ncnn_name!r} of report.json")
-    except ValueError as error:
-        raise QuantizeError(
-            f"{param} or its .bin is damaged: {one_line(error)}. Quantize the model again."
-        ) from error
-    return graph.in_order(entry.ncnn_name for entry in report.outputs)
+    def _file(self, name: str) -> Path:
+        is_aside = name.startswith("float.") and not (self._folder / name).exists()
+        aside = self._folder / FLOAT_FOLDER / name
+        return aside if is_aside and aside.exists() else self._folder / name
 
+    def _require_recipe(self) -> Preprocess:
+        if self.recipe is None:
+            raise QuantizeError(
+                f"The model in {self._folder} was calibrated on arrays, so no preprocessing for "
+                "photos is recorded. Give an .npy or .npz file."
+            )
+        return self.recipe
 
-def _as_in_onnx(report: StoredReport, blobs: dict[str, Array]) -> dict[str, Array]:
-    outputs = {}
-    for entry in report.outputs:
-        port = Port(blob=entry.ncnn_name, batch_axis=entry.ncnn_drops_axis)
-        outputs[entry.onnx_name] = port.from_ncnn(blobs[port.blob], entry.shape)
-    return outputs
+    def _output_blobs(self, param: Path) -> list[str]:
+        """Read from the files themselves, since ncnn takes many a damaged one without a word."""
+        report = self._report
+        try:
+            graph = read_graph(param)
+            for entry in (*report.inputs, *report.outputs):
+                if entry.ncnn_name not in graph.producer:
+                    raise ValueError(f"it lacks the blob {entry.ncnn_name!r} of report.json")
+        except ValueError as error:
+            raise QuantizeError(
+                f"{param} or its .bin is damaged: {one_line(error)}. Quantize the model again."
+            ) from error
+        return graph.in_order(entry.ncnn_name for entry in report.outputs)
+
+    def _as_in_onnx(self, blobs: dict[str, Array]) -> dict[str, Array]:
+        outputs = {}
+        for entry in self._report.outputs:
+            port = Port(blob=entry.ncnn_name, batch_axis=entry.ncnn_drops_axis)
+            outputs[entry.onnx_name] = port.from_ncnn(blobs[port.blob], entry.shape)
+        return outputs

@@ -13,13 +13,15 @@ from .._data.reservoir import Holdout, SampleReservoir
 from .._data.shelf import Shelf
 from .._data.summary import InputSummary
 from .._errors import QuantizeError
+from .._frontends.frontend import Frontend
 from .._model.conversion import CHECKED_SAMPLES, FloatCheck
-from .._ncnn.ports import Input
 from .._options import EFFORTS
 from .._support.events import Events
 from .job import Job
+from .sources import find_sources
 
 _ONE_IN = 4  # Of the kept samples, one in so many validates.
+_FOREIGN_SAMPLES = 12
 Ranges = Mapping[str, tuple[float, float]]
 
 
@@ -32,6 +34,7 @@ class Splits:
     test: What the reported accuracy comes from. It can be read once, unless it is a sequence.
     test_title: What to call it.
     test_used_for: What it chose too, where there were too few samples to hold any out.
+    foreign: A few of the evaluation data, once that has been read.
     """
 
     fit: Sequence[Sample]
@@ -41,6 +44,7 @@ class Splits:
     test_title: str
     test_size: int | None
     test_used_for: list[str]
+    foreign: SampleReservoir
 
 
 class Intake:
@@ -54,23 +58,26 @@ class Intake:
     def __init__(
         self,
         job: Job,
-        inputs: Sequence[Input],
+        frontend: Frontend,
         ranges: Ranges,
         shelf: Shelf,
         events: Events,
         reading: Callable[..., None],
     ) -> None:
         """`ranges` are for random inputs, by name."""
-        self._options, self._inputs, self._shelf, self._events = job.options, inputs, shelf, events
+        inputs, card = frontend.inputs, frontend.card
+        self._inputs, self._shelf, self._events = inputs, shelf, events
+        self.sources = find_sources(job.data, job.eval_data, job.labels, card, reading, events)
         self._has_budget, self._reading = bool(job.options.budget.goals), reading
-        self.recipe, self.summary = Recipe(job.photos, inputs, events.warn), InputSummary(inputs)
-        given = {"data": job.data, "eval_data": job.eval_data}
+        self.recipe = Recipe(job.photos, card.photos if card else None, inputs, events.warn)
+        self.summary = InputSummary(inputs)
+        given = {"data": self.sources.data, "eval_data": self.sources.eval_data}
         opened = [self._open(data, title) for title, data in given.items() if data is not None]
         self.is_random = not opened
         if self.is_random and self._has_budget:
             option = next(iter(job.options.budget.goals))
             raise QuantizeError(f"{option} needs real samples. Give --eval-data.")
-        if self.is_random and job.photos.given():
+        if self.is_random and (card or job.photos.given()):
             self.recipe()  # For the report, and for `run`.
         self._data, *others = opened or [self._random(ranges)]
         self._evaluation = others[0] if others else None
@@ -116,9 +123,10 @@ class Intake:
         uses = {"the scales": fits, "the search steps": fit, "the float layers": self._has_budget}
         budget, source, used_for = validation, self._data, [use for use in uses if uses[use]]
         test: Iterable[Sample] = validation
+        foreign = SampleReservoir(self._shelf, _FOREIGN_SAMPLES, 0)
         if self._evaluation:
             source, used_for = self._evaluation, used_for[-1:] if self._has_budget else []
-            test = check.watching(source)
+            test = foreign.watching(check.watching(source))
             if self._has_budget:
                 best = EFFORTS["best"]
                 reservoir = SampleReservoir(self._shelf, best.samples, best.sample_bytes)
@@ -133,6 +141,7 @@ class Intake:
             test_title=source.title,
             test_size=len(test) if isinstance(test, Sequence) else source.total,
             test_used_for=used_for,
+            foreign=foreign,
         )
 
     def _open(self, data: Data, title: str) -> "Peeked":

@@ -1,11 +1,11 @@
-"""What a report comes to, in words: the verdict, and what to try next."""
+"""What a report comes to, in words: what to try next, and what to doubt."""
 
 import shlex
 from collections.abc import Collection, Iterator
 
+from .._options import is_within
 from .schema import LayerEntry, Report
-
-POOR_DB, FAIR_DB, GOOD_DB = 10.0, 20.0, 30.0
+from .verdict import FAIR_DB, GOOD_DB, POOR_DB, verdict, worst_part
 
 
 def layer_name(layer: LayerEntry) -> str:
@@ -34,28 +34,14 @@ def int8_share(report: Report) -> float:
     return int8 / max(sum(x["weights"] for x in report["layers"]), 1)
 
 
-def verdict(report: Report) -> tuple[str, str]:
-    """A grade of good, fair or poor, and a sentence."""
-    figure = min(output["sqnr_db"] for output in report["outputs"])
-    if all(layer["precision"] == "float" for layer in report["layers"]):
-        return "poor", "No layer is int8: this is the float model."
-    if report["verification"]["random_inputs"]:
-        return "fair", "The model was checked on random inputs only, so its accuracy is unknown."
-    if figure >= GOOD_DB and report["verification"]["used_for"]:
-        return "fair", "The int8 model is close to the float one on the samples that shaped it."
-    if figure >= GOOD_DB:
-        return "good", "The int8 model is close to the float one."
-    if figure >= FAIR_DB:
-        return "fair", "The int8 model loses a little. Check it with your own metric."
-    if figure >= POOR_DB:
-        return "poor", "The int8 model loses enough to change some results."
-    return "poor", "The int8 model is probably not usable."
-
-
 def next_steps(report: Report) -> Iterator[str]:
-    figure = min(output["sqnr_db"] for output in report["outputs"])
+    figure, task, checked = worst_part(report)[0], report["task"], report["verification"]
+    if task and not task["measures"] and not checked["random_inputs"]:
+        yield "Check the preprocessing and --min-score, and give samples with something to find."
+    elif task and not checked["used_for"] and verdict(report)[1].startswith("These few"):
+        yield "Measure on a hundred samples or more, with --eval-data."
     calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
-    if figure < GOOD_DB and not report["verification"]["random_inputs"]:
+    if figure < GOOD_DB and verdict(report)[0] != "good" and not checked["random_inputs"]:
         if report["preprocessing"] and figure < FAIR_DB:
             yield "Check that the preprocessing below is the one that the model was trained with."
         if worst := worst_layers(report):
@@ -70,7 +56,9 @@ def next_steps(report: Report) -> Iterator[str]:
         if calibration and calibration["samples"] < 100:
             yield f"Calibrate on a hundred samples or more, not {calibration['samples']}."
         if is_ours and not report["budget"]:
-            yield f"Add --min-sqnr {GOOD_DB:g} to find layers to leave float that reach it."
+            has_drop = task and any(x["drop"] is not None for x in task["measures"])
+            goal = "--max-drop 1" if has_drop else f"--min-sqnr {GOOD_DB:g}"
+            yield f"Add {goal} to find layers to leave float that reach it."
     if timing["int8_ms"] >= timing["float_ms"] and (slower := slower_layers(report)):
         option = ", or add --prefer speed" if is_ours else ""
         yield (
@@ -84,7 +72,12 @@ def next_steps(report: Report) -> Iterator[str]:
             f"Only {int8_share(report):.0%} of the weights are int8. The largest float layer is "
             f"{layer_name(largest)}, because {largest['float_reason']}."
         )
-    if report["verification"]["used_for"] or report["verification"]["random_inputs"]:
+    if (cost := report["resizing_cost"]) and cost["output_sqnr_db"] < figure:
+        yield (
+            "Resizing with ncnn changes the result more than int8 does. Resize with antialiasing "
+            "in the application, or measure what it will get with --resample ncnn."
+        )
+    if checked["used_for"] or checked["random_inputs"]:
         yield "Before you ship, measure on real samples that were not used here (--eval-data)."
 
 
@@ -94,7 +87,14 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
         yield "No layer became int8: the written model is the float one."
     data = report["verification"]["data"]
     for goal in report["budget"]:
-        if goal["on_test"] is not None and goal["on_test"] < goal["least"]:
+        if not goal["met"]:
+            yield (
+                f"{goal['option']} {goal['least']:g} is not met: on the test samples, a tenth of "
+                "the boxes or more are lost. Calibrate on samples like those, or ask for more."
+            )
+        elif goal["on_test"] is not None and not is_within(
+            goal["option"], goal["on_test"], goal["least"]
+        ):
             yield (
                 f"{goal['option']} {goal['least']:g} is met on the samples that chose the float "
                 f"layers, but the test samples give {goal['on_test']:.4g}. Ask for a little more."
@@ -108,15 +108,17 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
             )
         if report["verification"]["random_inputs"]:
             continue
+        parts = [(x["sqnr_db"], x["name"]) for x in output["parts"] if x["sqnr_db"] is not None]
+        worst = min([(output["sqnr_db"], ""), *parts])
         if output["onnx_name"] in unproven and (check := report["float_check"]):
             yield (
                 f"The output {name} is about zero on all {check['samples']} samples compared with "
                 f"{check['against']}, so its conversion is unproven. Use samples that the model "
                 "responds to."
             )
-        elif output["sqnr_db"] < POOR_DB:
+        elif worst[0] < POOR_DB and verdict(report)[0] == "poor":
             yield (
-                f"The output {name} has an SQNR of only {output['sqnr_db']:.1f} dB, so the int8 "
-                "model is probably not usable. Check the preprocessing, then try --keep-float on "
-                "the worst layers."
+                f"The output {f'{name} {worst[1]}'.strip()} has an SQNR of only {worst[0]:.1f} dB, "
+                "so the int8 model is probably not usable. Check the preprocessing, then try "
+                "--keep-float on the worst layers."
             )

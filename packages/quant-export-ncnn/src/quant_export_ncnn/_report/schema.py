@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 FORMAT = "quant-ncnn-report"
 VERSION = 1
@@ -10,6 +10,7 @@ FILE_NAME, PAGE_NAME = "report.json", "report.html"
 
 
 ScalesFrom = Literal["native", "ppq", "qdq", "table"]
+Grade = Literal["good", "fair", "poor"]
 
 
 class Port(TypedDict):
@@ -26,8 +27,14 @@ class InputEntry(Port):
     range: list[float]
 
 
+class PartEntry(TypedDict):
+    name: str
+    sqnr_db: float | None
+
+
 class OutputEntry(Port):
     sqnr_db: float
+    parts: list[PartEntry]
     kind: Literal["scores", "embedding"] | None
     agreement_percent: float | None
     cosine: float | None
@@ -71,6 +78,39 @@ class Preprocessing(TypedDict):
     height: int | None
     mean: list[float]
     std: list[float]
+    resample: Literal["pillow", "ncnn"]
+
+
+class ResizingCost(TypedDict):
+    samples: int
+    input_sqnr_db: float
+    output_sqnr_db: float
+
+
+class Measure(TypedDict):
+    name: str
+    unit: str
+    value: float
+    float_value: float | None
+    drop: float | None
+    low: float | None
+    high: float | None
+    detail: str
+    grades: list[Grade] | None
+
+
+class Boxes(TypedDict):
+    kept: int
+    lost: int
+    added: int
+
+
+class TaskEntry(TypedDict):
+    name: str
+    assumed: str | None
+    measures: list[Measure]
+    boxes: Boxes | None
+    settings: dict[str, Any] | None
 
 
 class Samples(TypedDict):
@@ -102,6 +142,7 @@ class BudgetEntry(TypedDict):
     least: float
     reached: float
     on_test: float | None
+    met: bool
     samples: int
 
 
@@ -141,7 +182,10 @@ class Report(TypedDict):
     model: str
     inputs: list[InputEntry]
     outputs: list[OutputEntry]
+    task: TaskEntry | None
+    verdict: Grade
     preprocessing: Preprocessing | None
+    resizing_cost: ResizingCost | None
     ncnn_calls: dict[str, list[str]] | None
     ncnn_usage: dict[str, list[str]]
     scales_from: ScalesFrom | None

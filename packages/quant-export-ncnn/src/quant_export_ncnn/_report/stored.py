@@ -5,7 +5,7 @@ Other keys are ignored. A key that is added here needs a default, for the older 
 
 import json
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -40,12 +40,18 @@ class StoredPreprocessing(BaseModel):
     height: PositiveInt | None
     mean: list[float]
     std: list[float]
+    resample: Literal["pillow", "ncnn"] = "pillow"
+
+
+class StoredTask(BaseModel):
+    settings: dict[str, Any] | None = None
 
 
 class StoredReport(BaseModel):
     inputs: list[StoredInput]
     outputs: list[StoredOutput]
     preprocessing: StoredPreprocessing | None = None
+    task: StoredTask | None = None
 
 
 def read_report(folder: Path) -> StoredReport:
@@ -64,11 +70,11 @@ def read_report(folder: Path) -> StoredReport:
         return StoredReport.model_validate(data)
     except ValueError as error:
         raise QuantizeError(
-            f"Cannot read {path}: {_cause(error)}. Quantize the model again."
+            f"Cannot read {path}: {validation_fault(error)}. Quantize the model again."
         ) from error
 
 
-def _cause(error: ValueError) -> str:
+def validation_fault(error: ValueError) -> str:
     if not isinstance(error, ValidationError):
         return one_line(error)
     first = error.errors()[0]

@@ -5,17 +5,19 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from .advice import int8_share, layer_name, next_steps, slower_layers, verdict, worst_layers
-from .schema import BudgetEntry, Port, Preprocessing, Report
+from .advice import int8_share, layer_name, next_steps, slower_layers, worst_layers
+from .schema import BudgetEntry, Measure, Port, Preprocessing, Report
+from .verdict import verdict
 
-_WORST_LAYERS = 3
+_WORST_LAYERS, _FLOAT_LAYERS = 3, 5
 
 
 def summarize(report: Report) -> list[tuple[str, str]]:
     """Lines of a heading and a text. The heading is empty where a line continues the last."""
     sections = {
-        "Input": _inputs(report),
+        "Task": _task(report),
         "Accuracy": _accuracy(report),
+        "Input": _inputs(report),
         "Size": _size(report),
         "Speed": _speed(report),
         "Layers": _layers(report),
@@ -55,6 +57,34 @@ def _names(port: Port) -> str:
     return " = ".join(dict.fromkeys((port["ncnn_name"], port["onnx_name"])))
 
 
+def _task(report: Report) -> Iterator[str]:
+    if task := report["task"]:
+        yield task["name"] + (f", assumed because {task['assumed']}" if task["assumed"] else "")
+    else:
+        yield "not known, so SQNR decides; --task names one"
+
+
+def describe_measure(measure: Measure) -> tuple[str, str]:
+    """The figure, and what it rests on."""
+    unit, low, high = measure["unit"].replace("dB", " dB"), measure["low"], measure["high"]
+    figure, detail = f"{measure['value']:.1f}{unit}", measure["detail"]
+    interval = "one sample has no interval"
+    if low is not None and high is not None:
+        interval = f"95% interval {low:.1f} to {high:.1f}"
+    if (of_float := measure["float_value"]) is None:
+        return figure, f"{detail}; {interval}"
+    return figure, f"float {of_float:.1f}%, drop {measure['drop']:.1f}; {interval}; {detail}"
+
+
+def describe_resizing(report: Report) -> str | None:
+    if not (cost := report["resizing_cost"]):
+        return None
+    return (
+        f"ncnn resizes without antialiasing: its input is {cost['input_sqnr_db']:.0f} dB from "
+        f"this, and the float output {cost['output_sqnr_db']:.0f} dB (see --resample)"
+    )
+
+
 def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
         shape = "x".join(str(size or "?") for size in entry["shape"])
@@ -64,6 +94,8 @@ def _inputs(report: Report) -> Iterator[str]:
             yield f"ncnn takes its axis {axis} as a batch: ncnn.Mat(x, batch_index={axis})"
     if recipe := report["preprocessing"]:
         yield describe_preprocessing(recipe)
+    if cost := describe_resizing(report):
+        yield cost
 
 
 def describe_preprocessing(recipe: Preprocessing) -> str:
@@ -72,6 +104,7 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
         steps.append(f"short side {recipe['resize']}")
     if recipe["height"] or recipe["width"]:
         steps.append(f"{recipe['fit']} to {recipe['height'] or '?'}x{recipe['width'] or '?'}")
+    steps += ["resized as ncnn does"] * (recipe["resample"] == "ncnn")
     for name, values in (("mean", recipe["mean"]), ("std", recipe["std"])):
         steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
     return ", ".join(steps)
@@ -80,7 +113,14 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
 def _output_figures(report: Report) -> Iterator[str]:
     for entry in report["outputs"]:
         line = f"{_names(entry)}, SQNR {entry['sqnr_db']:.1f} dB"
-        if entry["kind"] == "embedding":
+        parts = sorted(
+            (x["sqnr_db"], x["name"]) for x in entry["parts"] if x["sqnr_db"] is not None
+        )
+        if len(entry["parts"]) > 1 and parts:
+            line += f"; its worst part, {parts[0][1]}, has {parts[0][0]:.1f} dB"
+        if report["task"] and report["task"]["measures"]:
+            pass  # They lead.
+        elif entry["kind"] == "embedding":
             line += f", cosine similarity {entry['cosine']:.4f}"
         elif entry["agreement_percent"] is not None:
             line += f", top-1 agreement {entry['agreement_percent']:.1f}%"
@@ -105,6 +145,10 @@ def describe_samples(report: Report) -> str:
 
 
 def describe_goal(goal: BudgetEntry) -> str:
+    if not goal["met"]:
+        return (
+            f"{goal['option']} {goal['least']:g} is not met: the test samples lose too many boxes"
+        )
     line = f"{goal['option']} {goal['least']:g} is met: {readable_number(goal['reached'])}"
     if goal["on_test"] is None:
         return line
@@ -113,6 +157,8 @@ def describe_goal(goal: BudgetEntry) -> str:
 
 
 def _accuracy(report: Report) -> Iterator[str]:
+    for measure in report["task"]["measures"] if report["task"] else ():
+        yield "{} {} ({})".format(measure["name"], *describe_measure(measure))
     yield from _output_figures(report)
     yield describe_samples(report)
     for goal in report["budget"]:
@@ -176,7 +222,7 @@ def _worst_layers(report: Report) -> Iterator[str]:
         yield f"{sqnr:.1f} dB  {layer_name(layer)}"
     if worst:
         samples = report["verification"]["layer_samples"]
-        line = f"the output when each alone is int8, on {samples} samples"
+        line = f"the output's worst part when each alone is int8, on {samples} samples"
         option = f"; to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
         yield line + option * bool(report["scales_from"])
 
@@ -197,4 +243,6 @@ def _float_layers(report: Report) -> Iterator[str]:
             by_reason[layer["float_reason"]].append(layer_name(layer))
     for reason, names in by_reason.items():
         yield f"because {reason}:"
-        yield from (f"  {name}" for name in names)
+        yield from (f"  {name}" for name in names[:_FLOAT_LAYERS])
+        if len(names) > _FLOAT_LAYERS:
+            yield f"  and {len(names) - _FLOAT_LAYERS} more, which the report lists"

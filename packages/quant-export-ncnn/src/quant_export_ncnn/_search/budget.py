@@ -1,57 +1,93 @@
 """Few and cheap layers to leave float, for the model to meet what the user asks."""
 
-import functools
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from .._data.fitting import Sample
 from .._errors import QuantizeError
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
-from .._measure.outputs import OutputScore, total
+from .._measure.judge import Score
 from .._measure.sensitivity import LayerSensitivity
 from .._model.float_model import FloatModel
-from .._options import Budget
+from .._options import Budget, is_within
+from .._report.schema import Boxes
 from .._runtime.engine import Feed
 from .._support.events import Events
+from .._tasks.detect import Detect, count_boxes, loses_a_tenth
+from .._tasks.task import Task, drop_of
 
 REASON = "the accuracy budget needs it"
 _FAR = 1e300
 _MOST_RETURNS = 24  # How many float layers are tried in int8 again.
 
 
-def _built_in_figures(budget: Budget, scores: Mapping[str, OutputScore]) -> dict[str, float]:
-    """For each goal but the user's own metric, from the output that does worst."""
-    found = {}
-    if budget.min_sqnr is not None:
-        found["--min-sqnr"] = min(score.meter.db for score in scores.values())
+@dataclass(frozen=True)
+class Reached:
+    """Attributes:
+    figures: One for each goal.
+    boxes: For a detector. While it loses a tenth of them, no budget is met.
+    """
+
+    figures: Mapping[str, float]
+    boxes: Boxes | None
+
+    @property
+    def keeps_its_boxes(self) -> bool:
+        return not (self.boxes and loses_a_tenth(self.boxes))
+
+    def meets(self, budget: Budget) -> bool:
+        goals = budget.goals.items()
+        return self.keeps_its_boxes and all(is_within(x, self.figures[x], y) for x, y in goals)
+
+
+def reached_by(plan: Plan, budget: Budget, evaluator: Evaluator) -> Reached:
+    judge = evaluator.judge
+
+    def compare(sample: Sample, expected: Feed, actual: Feed) -> tuple[Score, list[Feed]]:
+        score = judge.score(sample, expected, actual, thorough=False)
+        return score, [expected, actual] if budget.metric else []  # Only that needs them all.
+
+    [score, *others], outputs = zip(*evaluator.compared(plan, compare), strict=True)
+    for other in others:
+        score.absorb(other)
+    found = {"--min-sqnr": score.parts.db}
     if budget.min_agreement is not None:
-        if not (shares := [x.agreement for x in scores.values() if x.agreement is not None]):
-            raise QuantizeError(
-                "--min-agreement needs an output that is a vector of scores, and this model "
-                "has none. Use --min-sqnr."
-            )
-        found["--min-agreement"] = min(shares)
-    return found
-
-
-def budget_figures(budget: Budget, evaluator: Evaluator, plan: Plan) -> dict[str, float]:
-    """One for each goal."""
-
-    def compare(expected: Feed, actual: Feed) -> tuple[dict[str, OutputScore], list[Feed]]:
-        scores = {blob: OutputScore.of(expected[blob], actual[blob]) for blob in expected}
-        return scores, [expected, actual] if budget.metric else []  # Only that needs them all.
-
-    scores, outputs = zip(*evaluator.compared(plan, compare), strict=True)
-    found = _built_in_figures(budget, total(scores))
+        found["--min-agreement"] = _agreement(score)
+    if budget.max_drop is not None:
+        found["--max-drop"] = _drop(judge.task, score)
     if budget.metric is not None:
-        sides = ([*map(evaluator.conversion.named, x)] for x in zip(*outputs, strict=True))
+        sides = ([*map(judge.conversion.named, x)] for x in zip(*outputs, strict=True))
         found["min_metric"] = float(budget.metric(*sides))
     # As numbers that JSON has.
-    return {
-        name: float(np.nan_to_num(x, nan=-_FAR, posinf=_FAR, neginf=-_FAR))
-        for name, x in found.items()
-    }
+    figures = {x: float(np.nan_to_num(found[x], True, -_FAR, _FAR, -_FAR)) for x in budget.goals}
+    return Reached(figures, count_boxes(score.records) if isinstance(judge.task, Detect) else None)
+
+
+def _agreement(score: Score) -> float:
+    if not (shares := [x.agreement for x in score.outputs.values() if x.agreement is not None]):
+        raise QuantizeError(
+            "--min-agreement needs an output that is a vector of scores, and this model has none. "
+            "Use --max-drop or --min-sqnr."
+        )
+    return min(shares)
+
+
+def _drop(task: Task | None, score: Score) -> float:
+    if task is None:
+        raise QuantizeError(
+            "--max-drop is in the measure of a task, and the outputs do not show one. Give --task, "
+            "or use --min-sqnr."
+        )
+    if (drop := drop_of(task.measures(score.records, thorough=False))) is None:
+        raise QuantizeError(
+            "--max-drop has nothing to go by: the float model finds nothing in these samples, or "
+            "the task's measure is in dB. Give samples with something to find, or use --min-sqnr."
+        )
+    return drop
 
 
 def meet(
@@ -60,28 +96,24 @@ def meet(
     plan: Plan,
     layers: Mapping[str, LayerSensitivity],
     events: Events,
-) -> tuple[Plan, dict[str, float]]:
-    """The plan, and what it reaches of each goal."""
-    tried: list[dict[str, float]] = []
-    samples = len(evaluator.samples)
-
-    @functools.cache
-    def figures(floats: frozenset[str]) -> dict[str, float]:
-        tried.append(budget_figures(budget, evaluator, plan.with_float(REASON, *floats)))
-        events.advance()
-        return tried[-1]
+) -> tuple[Plan, Reached]:
+    tried: dict[frozenset[str], Reached] = {}
 
     def holds(floats: Sequence[str]) -> bool:
-        return all(x >= budget.goals[name] for name, x in figures(frozenset(floats)).items())
+        if frozenset(floats) not in tried:
+            trial = plan.with_float(REASON, *floats)
+            tried[frozenset(floats)] = reached_by(trial, budget, evaluator)
+            events.advance()
+        return tried[frozenset(floats)].meets(budget)
 
-    costs = _costs(evaluator.conversion.model, plan, layers)
-    harm = {name: 10 ** (-max(layers[name].effect_db, -100) / 10) for name in plan.names}
-    order = sorted(plan.names, key=lambda name: -harm[name] / costs[name])
+    model = evaluator.conversion.model
+    costs, order = _costs(model, plan, layers), by_harm_for_cost(model, plan, layers)
     chosen: list[str] = []
     if not holds(chosen):
-        chosen = [name for name in order if name != min(order, key=harm.__getitem__, default=None)]
+        mildest = max(order, key=lambda name: layers[name].effect_db, default=None)
+        chosen = [name for name in order if name != mildest]
         if not holds(chosen):
-            raise QuantizeError(_unmet(budget, tried, samples))
+            raise QuantizeError(_unmet(budget, list(tried.values()), len(evaluator.samples)))
         too_few, enough = 0, len(order) - 1
         while enough - too_few > 1:
             middle = (too_few + enough) // 2
@@ -92,7 +124,15 @@ def meet(
         for name in sorted(chosen, key=lambda name: -costs[name])[:_MOST_RETURNS]:
             if holds(rest := [other for other in chosen if other != name]):
                 chosen = rest
-    return plan.with_float(REASON, *chosen), figures(frozenset(chosen))
+    return plan.with_float(REASON, *chosen), tried[frozenset(chosen)]
+
+
+def by_harm_for_cost(
+    model: FloatModel, plan: Plan, layers: Mapping[str, LayerSensitivity]
+) -> list[str]:
+    """The int8 layers, the most worth leaving float first."""
+    costs = _costs(model, plan, layers)
+    return sorted(plan.names, key=lambda x: layers[x].effect_db + 10 * math.log10(costs[x]))
 
 
 def _costs(
@@ -105,12 +145,14 @@ def _costs(
     return {name: sum(x[name] / max(sum(x.values()), 1) for x in parts) for name in sizes}
 
 
-def _unmet(budget: Budget, tried: list[dict[str, float]], samples: int) -> str:
-    best = ", ".join(
-        f"{max(figures[name] for figures in tried):.4g} for {name} {least:g}"
-        for name, least in budget.goals.items()
-    )
+def _unmet(budget: Budget, tried: Sequence[Reached], samples: int) -> str:
+    def best(option: str) -> float:
+        figures = sorted(reached.figures[option] for reached in tried)
+        return figures[-1] if is_within(option, figures[-1], figures[0]) else figures[0]
+
+    found = ", ".join(f"{best(x):.4g} for {x} {bound:g}" for x, bound in budget.goals.items())
+    boxes = ", and a tenth of the boxes were lost" * all(not x.keeps_its_boxes for x in tried)
     return (
         f"The budget cannot be met with any layer in int8. The best on {samples} samples was "
-        f"{best}. Ask for less, or ship the float model."
+        f"{found}{boxes}. Ask for less, or ship the float model."
     )

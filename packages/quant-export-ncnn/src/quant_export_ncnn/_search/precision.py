@@ -8,6 +8,7 @@ from .._frontends.onnx.rounding import Rounding
 from .._int8.dynamic import as_dynamic
 from .._int8.lower import lower, unfused
 from .._int8.plan import Plan
+from .._measure.judge import Judge
 from .._measure.kernels import KernelCheck, check_kernels
 from .._measure.sensitivity import LayerSensitivity, layer_sensitivity
 from .._measure.timing import Times, time_layers, time_models
@@ -43,12 +44,13 @@ def load_unfused(conversion: Conversion, plan: Plan) -> Net:
 
 
 def select_precision(
-    conversion: Conversion,
+    judge: Judge,
     plan: Plan,
     samples: Sequence[Sample],
     layer_samples: int,
     roundings: Mapping[str, Rounding],
 ) -> Precision:
+    conversion = judge.conversion
     on_trial = [x for x in conversion.model.graph if x.type in DYNAMIC_INT8 and plan.is_open(x)]
     tried = plan.with_dynamic(*map(as_dynamic, on_trial))
     int8 = load_unfused(conversion, tried)
@@ -56,7 +58,7 @@ def select_precision(
     wrong = (name for name, check in kernels.items() if check.miscomputed)
     plan = tried.with_float("ncnn's int8 kernel gave a wrong result for it on this CPU", *wrong)
     int8.engine.trim()
-    sensitivity = layer_sensitivity(conversion, int8, plan.names, samples[:layer_samples])
+    sensitivity = layer_sensitivity(judge, int8, plan.names, samples[:layer_samples])
     for layer in on_trial:
         if not (figure := sensitivity[layer.name].effect_db) >= _LEAST_DYNAMIC_DB:
             why = f"ncnn's int8 form of it alone would take the output to {figure:.0f} dB"
@@ -65,13 +67,14 @@ def select_precision(
 
 
 def fastest(
-    conversion: Conversion, precision: Precision, floats: Net, sample: Sample
+    conversion: Conversion, precision: Precision, sample: Sample
 ) -> tuple[Plan, dict[str, Times]]:
-    """With the layers' times. `floats` is the float model as users load it.
+    """With the layers' times.
 
     The plans are timed whole as well, since a layer alone pays for what its neighbours would do.
     """
-    model, plan, engine = conversion.model, precision.plan, floats.engine
+    model, plan, engine = conversion.model, precision.plan, conversion.net.engine
+    floats = engine.load_ncnn(model.param, "the float model")  # As users load it.
     times = time_layers(model, (floats, precision.unfused), plan.names, sample, _SPEED_ROUNDS)
     slower = [name for name, x in times.items() if (x.int8_ms or 0) > x.float_ms]
     reason = "int8 makes it slower on this CPU"

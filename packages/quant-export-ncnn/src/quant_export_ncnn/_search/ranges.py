@@ -47,7 +47,7 @@ def search_ranges(
             if np.array_equal(changed, x):
                 return 0
             feed = {blob: blobs[blob] for blob in cuts[site]} | dict.fromkeys(reads[site], changed)
-            return evaluator.noise(expected, net.run(feed, model.output_blobs, sample.name))
+            return evaluator.noise(sample, expected, net.run(feed, model.output_blobs, sample.name))
 
         # Rounding is measured once and scaled, which is steadier than a draw for each range.
         squares = np.array([np.mean(each.inv_scales(x) ** -2.0) for each in candidates[site]])

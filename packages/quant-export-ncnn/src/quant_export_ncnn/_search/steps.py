@@ -6,6 +6,7 @@ from functools import partial
 
 from .._int8.plan import Int8Layer, Plan
 from .._measure.evaluator import Evaluator
+from .._measure.judge import PartMeter
 from .._ncnn.qspec import INT8
 from .._ncnn.target import TARGETS
 from .._options import EFFORTS, Effort, Options
@@ -128,6 +129,17 @@ STEPS = (
 )
 
 
+def _gains(new: PartMeter, old: PartMeter) -> bool:
+    """In the worst part; or in the others, where it leaves that one as it is."""
+    if abs(new.db - old.db) > _LEAST_GAIN_DB:
+        return new.db > old.db
+    return new.overall_db > old.overall_db + _LEAST_GAIN_DB
+
+
+def _rounded(meter: PartMeter) -> float:
+    return round(min(meter.db, 200), 2)
+
+
 def search(
     plan: Plan, fitter: Fitter, evaluator: Evaluator, options: Options
 ) -> tuple[Plan, list[SearchStep]]:
@@ -135,17 +147,20 @@ def search(
     fitter.events.stage("Observing each channel")
     clips = {x: INT8.qmax / plan.int8[x.layers[0].name].qparams.inv_scale for x in fitter.sites()}
     state = _State(plan, clips, Shaping(pad_values=TARGETS[options.target].pads_with_values))
-    shared, best = _Search(fitter, evaluator, EFFORTS[options.effort], state), evaluator.sqnr(plan)
-    tried = [SearchStep(step="calibrated ranges", sqnr_db=round(best, 2), kept=True)]
+    shared, best = (
+        _Search(fitter, evaluator, EFFORTS[options.effort], state),
+        evaluator.measure(plan),
+    )
+    tried = [SearchStep(step="calibrated ranges", sqnr_db=_rounded(best), kept=True)]
     for step in STEPS:
         kept_names = {None, *(x["step"] for x in tried if x["kept"])}
         if not step.when(options) or step.after not in kept_names:
             continue
         fitter.events.stage(f"Trying {step.name}")
         if proposal := step.propose(shared, state):
-            figure = evaluator.sqnr(proposal.plan)
+            figure = evaluator.measure(proposal.plan)
             loses_none = proposal.plan.int8.keys() == plan.int8.keys()
-            if kept := figure > best + _LEAST_GAIN_DB and loses_none:
+            if kept := _gains(figure, best) and loses_none:
                 state, best = proposal, figure
-            tried.append(SearchStep(step=step.name, sqnr_db=round(figure, 2), kept=kept))
+            tried.append(SearchStep(step=step.name, sqnr_db=_rounded(figure), kept=kept))
     return state.plan, tried

@@ -15,6 +15,7 @@ from ..._ncnn.rewrite import rewrite
 from ..._runtime.engine import Engine
 from ..._support.events import Events
 from ..frontend import Run
+from ..ultralytics import Card
 from . import pnnx
 from .origins import match_origins
 from .session import Session
@@ -38,6 +39,10 @@ class OnnxFrontend:
     @property
     def files(self) -> Sequence[Path]:
         return self.onnx.files
+
+    @property
+    def card(self) -> Card | None:
+        return self.onnx.card
 
     def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
         source = self.onnx

@@ -20,6 +20,7 @@ from ..._ncnn.graph import Array
 from ..._ncnn.layers import ComputedResize
 from ..._ncnn.ports import ShapeOption
 from ..._support import limits
+from ..ultralytics import Card, card_in_onnx
 from .constants import DEQUANTIZE, QUANTIZE
 from .external import load_external_data
 from .normalize import (
@@ -72,6 +73,7 @@ class Source:
     plain_inputs: list[str]
     node_outputs: Mapping[str, str]
     qdq: QdqParams | None
+    card: Card | None
 
     def feed(self, sample: Sample) -> list[Array]:
         """The sample, repeated to fill a fixed batch."""
@@ -89,6 +91,11 @@ def load_source(
 ) -> Source:
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
+    card = card_in_onnx(model.metadata_props, path)
+    if card and any(
+        value.shape is None or value.shape.is_dynamic() for value in model.graph.inputs
+    ):
+        shape = shape or card.shape
     try:
         normalize(model)
         qdq = _strip(model, path) if has_scales else None
@@ -122,6 +129,7 @@ def load_source(
             x.name or "": real_names.get(x.outputs[0].name or "", "") for x in model.graph
         },
         qdq=qdq,
+        card=card,
     )
 
 

@@ -1,0 +1,79 @@
+"""The work of `quant-ncnn run`."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from .._data.fitting import Sample
+from .._data.preprocess import input_size
+from .._errors import QuantizeError, file_errors
+from .._pipeline.run import WrittenModel
+from .._support.output import Outputs, publish
+from .._support.terminal import plain_console, printable, say
+from .._tasks.detect import Detect
+from .._tasks.drawing import class_name, side_by_side
+from .._tasks.results import drawn_results
+from .._tasks.task import Outputs as Results
+from .outputs import describe_output, save_outputs
+
+_MOST_DRAWN, _MOST_LISTED = 8, 20
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp")
+
+
+def run_model(
+    folder: Path, data: str, use_float: bool, save: Path | None, draw: Path | None
+) -> None:
+    model, console = WrittenModel(folder), plain_console()
+    if draw and (
+        draw.suffix.lower() not in _PICTURES or (save and draw.resolve() == save.resolve())
+    ):
+        raise QuantizeError(f"--draw needs a .png, .jpg or .webp file of its own; got {draw}.")
+    with file_errors():
+        outputs = Outputs(
+            {path: name for path, name in ((save, "--save"), (draw, "--draw")) if path}
+        )
+        outputs.spare(*model.files)
+    both = ["float.param", "model.param"]
+    names, results = both if draw else [both[not use_float]], []
+    rows: list[list[tuple[Image.Image, str]]] = []
+    for sample, found in model.run(data, names, lambda text: say("Warning", text), outputs.spare):
+        shown = found[0 if use_float else -1]
+        for line in _lines(model, sample, shown):
+            console.print(printable(line))
+        results += [shown] if save else []
+        if draw and len(rows) < _MOST_DRAWN:
+            rows.append(_drawn(model, sample, found))
+    if save:
+        save_outputs(results, save)
+    if draw:
+        with file_errors(), tempfile.TemporaryDirectory() as name:
+            side_by_side(rows).save(picture := Path(name, draw.name))
+            publish({draw: picture})
+
+
+def _lines(model: WrittenModel, sample: Sample, outputs: Results) -> Iterator[str]:
+    yield sample.name
+    yield from (f"  {name} {describe_output(array)}" for name, array in outputs.items())
+    if isinstance(task := model.task, Detect):
+        found, photo = task.detections(outputs, input_size(sample.arrays[0])), sample.photo
+        boxes = (found.boxes - photo.offset * 2) / (photo.scale * 2) if photo else found.boxes
+        rows = [*zip(boxes, found.scores, found.classes.tolist(), strict=True)]
+        for box, score, index in rows[:_MOST_LISTED]:
+            place = "{:.0f}, {:.0f} to {:.0f}, {:.0f}".format(*box)
+            yield f"  {class_name(task.names, index)} {score:.2f} at {place}"
+        if len(rows) > _MOST_LISTED:
+            yield f"  and {len(rows) - _MOST_LISTED} more boxes"
+
+
+def _drawn(
+    model: WrittenModel, sample: Sample, found: list[dict[str, Any]]
+) -> list[tuple[Image.Image, str]]:
+    if model.task and (row := drawn_results(model.task, sample, model.recipe, found)):
+        return row
+    raise QuantizeError(
+        "--draw needs photos, and a model that was quantized with a --task that has something to "
+        "show and without decode=. Use --save."
+    )

@@ -1,0 +1,83 @@
+"""What Ultralytics' exporters record of a model. Its own package is never imported."""
+
+import ast
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast, get_args
+
+import yaml
+
+from .._data.preprocess import PhotoOptions
+from .._data.yolo import class_names, read_yaml
+from .._errors import QuantizeError, one_line, require_sizes
+from .._options import TaskName
+
+FILE_NAME = "metadata.yaml"
+FOLDER_MARK = "_ncnn_model"  # Ultralytics takes a folder with this in its name for an ncnn model.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    """Attributes:
+    task: None for one that we have no measure for, such as oriented boxes.
+    size: Height and width.
+    fields: All of the metadata.
+    """
+
+    task: TaskName | None
+    size: tuple[int, int]
+    names: list[str]
+    kpt_shape: tuple[int, int] | None
+    fields: Mapping[str, Any]
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """Of the input. A classifier takes any size, but the others have their anchors built in."""
+        channels = self.fields.get("channels", 3)
+        return None if self.task == "classify" else (1, channels, *self.size)
+
+    @property
+    def photos(self) -> PhotoOptions:
+        """As its predictor does it. OpenCV resizes as ncnn does, and torchvision as Pillow."""
+        if self.task == "classify":
+            return PhotoOptions(resize=max(self.size), crop=self.size, std=255)
+        return PhotoOptions(letterbox=True, std=255, resample="ncnn")
+
+    def as_yaml(self) -> str:
+        """For the folder of the int8 model, which takes one photo at a time, at one size."""
+        arguments = {**(self.fields.get("args") or {}), "batch": 1, "dynamic": False}
+        fields = {**self.fields, "batch": 1, "args": arguments}
+        return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
+
+
+def card_in_onnx(properties: Mapping[str, str], path: Path) -> Card | None:
+    """ONNX holds each value as the text of a Python literal."""
+    fields: dict[str, Any] = dict(properties)
+    for key in fields.keys() - {"description", "date", "version"}:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            fields[key] = ast.literal_eval(fields[key])
+    return _card(fields, path)
+
+
+def card_beside(param: Path) -> Card | None:
+    path = param.with_name(FILE_NAME)
+    return _card(read_yaml(path), path) if path.is_file() else None
+
+
+def _card(fields: Mapping[str, Any], path: Path) -> Card | None:
+    if not fields.keys() >= {"task", "imgsz", "names"}:
+        return None
+    sizes = require_sizes(f"imgsz in the metadata of {path}", fields["imgsz"])
+    points = fields.get("kpt_shape") and require_sizes(f"kpt_shape in {path}", fields["kpt_shape"])
+    if (points and len(points) != 2) or not isinstance(fields.get("args") or {}, Mapping):
+        shown = one_line({key: fields.get(key) for key in ("kpt_shape", "args")}, 120)
+        raise QuantizeError(f"The metadata of {path} is damaged: {shown}. Export the model again.")
+    return Card(
+        task=cast(TaskName, fields["task"]) if fields["task"] in get_args(TaskName) else None,
+        size=(sizes[0], sizes[-1]),
+        names=class_names(fields["names"], path),
+        kpt_shape=(points[0], points[1]) if points else None,
+        fields=fields,
+    )

@@ -1,0 +1,108 @@
+"""The one objective, the SQNR of the worst part of any output, and the task's own measures."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from .._data.fitting import Sample
+from .._model.conversion import Conversion
+from .._model.parts import Parts
+from .._ncnn.graph import Array
+from .._runtime.engine import Feed
+from .._tasks.task import Record, Task
+from .outputs import OutputScore
+
+_SEEN_SAMPLES, _SEEN_BYTES = 8, 2**27
+_FAR = 1e30
+
+
+@dataclass
+class PartMeter:
+    """The signal and the noise in each part of each output."""
+
+    signals: Array
+    noises: Array
+
+    def __add__(self, other: "PartMeter") -> "PartMeter":
+        return PartMeter(self.signals + other.signals, self.noises + other.noises)
+
+    def shares(self, signals: Array | None = None) -> Array:
+        """Noise over these `signals`, or over its own. It is 0 for a part without any."""
+        signals = self.signals if signals is None else signals
+        shares = np.divide(self.noises, signals, out=np.zeros_like(signals), where=signals > 0)
+        return np.nan_to_num(shares, nan=_FAR, posinf=_FAR)
+
+    @property
+    def db(self) -> float:
+        """Of the worst part."""
+        return decibels(self.shares().max())
+
+    @property
+    def overall_db(self) -> float:
+        """With the shares of all parts added up, so that each counts alike, however small."""
+        return decibels(self.shares().sum())
+
+
+def decibels(share: float) -> float:
+    return -10 * math.log10(share) if share else math.inf
+
+
+def added(meters: Iterable[PartMeter]) -> PartMeter:
+    [first, *others] = meters
+    return sum(others, first)
+
+
+@dataclass
+class Score:
+    """Attributes:
+    outputs: By blob.
+    records: The task's, for each sample.
+    """
+
+    parts: PartMeter
+    outputs: dict[str, OutputScore]
+    records: list[Record] = field(default_factory=list)
+
+    def absorb(self, other: "Score") -> None:
+        self.parts += other.parts
+        self.records += other.records
+        for blob, score in other.outputs.items():
+            self.outputs[blob].absorb(score)
+
+
+@dataclass(frozen=True)
+class Judge:
+    conversion: Conversion
+    parts: Parts
+    task: Task | None = None
+
+    def meter(self, sample: Sample, expected: Feed, actual: Feed) -> PartMeter:
+        signals, noises = [], []
+        for blob in self.parts.of:
+            wanted, got = expected[blob], actual[blob]
+            error = got - wanted if got.shape == wanted.shape else wanted
+            signals.append(self.parts.energies(sample, blob, wanted))
+            noises.append(self.parts.energies(sample, blob, error))
+        return PartMeter(np.concatenate(signals), np.concatenate(noises))
+
+    def score(self, sample: Sample, expected: Feed, actual: Feed, thorough: bool) -> Score:
+        outputs = {blob: OutputScore.of(expected[blob], actual[blob]) for blob in expected}
+        score = Score(self.meter(sample, expected, actual), outputs)
+        if self.task:
+            named = map(self.conversion.named, (expected, actual))
+            score.records.append(self.task.record(sample, next(named), next(named), thorough))
+        return score
+
+
+def float_outputs(conversion: Conversion, samples: Sequence[Sample]) -> list[Feed]:
+    """For a few samples of the size of the first, from which parts and tasks are told."""
+    first = samples[0]
+    seen = [conversion.model.run(conversion.net, first)]
+    count = min(_SEEN_SAMPLES, _SEEN_BYTES // sum(x.nbytes for x in seen[0].values()))
+    alike = (sample for sample in samples[1:count] if sample.shapes == first.shapes)
+    return [
+        *seen,
+        *conversion.net.engine.map(lambda x: conversion.model.run(conversion.net, x), alike),
+    ]

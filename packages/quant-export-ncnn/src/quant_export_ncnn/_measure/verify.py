@@ -1,0 +1,61 @@
+"""Measure the written int8 files in real ncnn, with dirty memory, against the float model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._data.fitting import Sample
+from .._errors import QuantizeError
+from .._frontends.frontend import Run
+from .._model.parallel import each
+from .._runtime.engine import Net
+from .judge import Judge, Score
+
+_MOST_UNLIKE = 3
+
+
+@dataclass(frozen=True)
+class Verified:
+    """Attributes:
+    unlike: The samples on which the task's results differ most, the worst first.
+    """
+
+    score: Score
+    unlike: list[Sample]
+
+
+def verify(
+    judge: Judge, int8: Net, samples: Iterable[Sample], simulation: Run | None = None
+) -> Verified:
+    model, floats = judge.conversion.model, judge.conversion.net
+
+    def measure(sample: Sample) -> tuple[Sample, Score]:
+        expected, actual = model.run(floats, sample), model.run(int8, sample, dirty=True)
+        for blob in expected:
+            if not np.isfinite(expected[blob]).all():
+                model.blame_non_finite(floats, sample, blob)
+            if actual[blob].shape != expected[blob].shape or not np.isfinite(actual[blob]).all():
+                raise QuantizeError(
+                    f"On {sample.name} the int8 model's output {blob} has NaN, infinity or another "
+                    "shape than in float. Use --keep-float on the layers before any division, "
+                    "logarithm or root."
+                )
+        score = judge.score(sample, expected, actual, thorough=True)
+        for port, wanted in zip(
+            model.outputs, simulation(sample) if simulation else (), strict=False
+        ):
+            shipped = port.from_ncnn(actual[port.blob], wanted.shape)
+            score.outputs[port.blob].simulated.add(wanted, shipped)
+        return sample, score
+
+    total, unlike = None, list[tuple[float, Sample]]()
+    for sample, score in each(int8.engine, measure, samples):
+        unlike += [(record.difference, sample) for record in score.records]
+        unlike = sorted(unlike, key=lambda pair: -pair[0])[:_MOST_UNLIKE]
+        if total is None:
+            total = score
+        else:
+            total.absorb(score)
+    assert total is not None
+    return Verified(total, [sample for _, sample in unlike])

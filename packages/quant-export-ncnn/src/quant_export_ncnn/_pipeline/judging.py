@@ -1,0 +1,56 @@
+"""The judge of a job's model, and pictures of what it finds."""
+
+from collections.abc import Sequence
+
+from PIL import Image
+
+from .._data.fitting import Sample
+from .._data.preprocess import Preprocess
+from .._frontends.ultralytics import Card
+from .._measure.judge import Judge, float_outputs
+from .._model.conversion import Conversion
+from .._model.kinds import vector_kind
+from .._model.parts import Parts
+from .._options import TaskOptions
+from .._runtime.engine import Net
+from .._tasks.drawing import side_by_side
+from .._tasks.recognize import Evidence, Recognized, recognize
+from .._tasks.results import drawn_results
+from .sources import Sources
+
+
+def make_judge(
+    conversion: Conversion,
+    samples: Sequence[Sample],
+    options: TaskOptions,
+    card: Card | None,
+    sources: Sources,
+) -> tuple[Judge, Recognized | None]:
+    model, seen = conversion.model, float_outputs(conversion, samples)
+    named = [conversion.named(outputs) for outputs in seen]
+    shapes = conversion.check.output_shapes
+    vectors = {
+        name: vector_kind(model.graph, port.blob, name)
+        for name, port in zip(named[0], model.outputs, strict=False)
+        if None not in shapes[port.blob] and named[0][name].squeeze().ndim == 1
+    }
+    evidence = Evidence(
+        sample=samples[0], seen=named, vectors=vectors, card=card, names=sources.names
+    )
+    found = recognize(options, evidence, sources.labels)
+    parts = Parts(model, conversion.net, samples[0], seen)
+    return Judge(conversion, parts, found.task if found else None), found
+
+
+def pictures(
+    judge: Judge, int8: Net, samples: Sequence[Sample], recipe: Preprocess | None
+) -> list[tuple[str, Image.Image]]:
+    """Each sample's name, and its float and int8 results side by side."""
+    conversion, drawn = judge.conversion, []
+    for sample in samples if judge.task else ():
+        results = [
+            conversion.named(conversion.model.run(x, sample)) for x in (conversion.net, int8)
+        ]
+        if judge.task and (row := drawn_results(judge.task, sample, recipe, results)):
+            drawn.append((sample.name, side_by_side([row])))
+    return drawn

@@ -1,0 +1,185 @@
+"""From a detector's outputs to its boxes, before suppression."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from .._errors import QuantizeError, one_line
+from .._ncnn.graph import Array
+from .boxes import Detections, areas, from_centres
+from .task import Outputs
+
+Size = tuple[int, int]  # Height and width.
+_NORMALIZED = 2  # Boxes that stay below this are in shares of the input, not in pixels.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Where the boxes and scores are. report.json records it, for `run`.
+
+    Attributes:
+        boxes, scores: The names of their outputs, which may be the same.
+        candidates_last: Whether these have a column for each candidate, and not a row.
+        start: In one output, the index of the first class score. At 5, objectness comes before.
+        classes: How many scores there are. The values after them are the extras.
+        background: The index among those that stands for no object.
+        prototypes: The output of which masks are made.
+        keypoints: Their number, and the values of each.
+    """
+
+    boxes: str
+    scores: str
+    form: Literal["corners", "centres"]
+    classes: int
+    candidates_last: bool = False
+    start: int = 0
+    normalized: bool = False
+    background: int | None = None
+    prototypes: str | None = None
+    keypoints: tuple[int, int] | None = None
+
+    @property
+    def object_classes(self) -> int:
+        return self.classes - (self.background is not None)
+
+    def __call__(self, outputs: Outputs, size: Size, least: float, each_class: bool) -> Detections:
+        """Those that score above `least`, with their best class or with `each_class` that does."""
+        boxes, rows = (as_rows(outputs[x], self.candidates_last) for x in (self.boxes, self.scores))
+        scores = rows[:, self.start : self.start + self.classes]
+        if self.start == 5:
+            scores = scores * rows[:, 4:5]
+        if self.background is not None:
+            scores = np.delete(scores, self.background, 1)
+        if each_class:
+            chosen, classes = np.nonzero(scores > least)
+        else:
+            chosen = np.flatnonzero(scores.max(1) > least)
+            classes = scores[chosen].argmax(1)
+        boxes = boxes[chosen, :4] * (np.tile(size[::-1], 2) if self.normalized else 1)
+        boxes = from_centres(boxes) if self.form == "centres" else boxes
+        extras = rows[chosen, self.start + self.classes :]
+        return _with_area(Detections(boxes, scores[chosen, classes], classes, extras))
+
+
+def as_rows(output: Array, candidates_last: bool) -> Array:
+    """With one for each candidate."""
+    matrix = output.reshape(output.shape[-2:]) if output.ndim > 1 else output[None]
+    return matrix.T if candidates_last or len(matrix) == 1 else matrix
+
+
+def is_normalized(boxes: Array) -> bool:
+    return bool(boxes.size and np.median(np.abs(boxes[:, 2:])) < _NORMALIZED)
+
+
+@dataclass(frozen=True)
+class UserDecoder:
+    decode: Callable[[dict[str, Any]], Any]
+
+    def __call__(self, outputs: Outputs, size: Size, least: float, each_class: bool) -> Detections:
+        returned = self.decode({name: x.copy() for name, x in outputs.items()})
+        try:
+            rows = np.asarray(returned, np.float64)
+        except (TypeError, ValueError):
+            rows = np.zeros(1)
+        rows = rows if rows.size else np.zeros((0, 6))
+        if (
+            rows.ndim != 2
+            or rows.shape[1] != 6
+            or (rows[:, 5] != np.abs(np.rint(rows[:, 5]))).any()
+        ):
+            raise QuantizeError(
+                "decode must return a row of left, top, right, bottom, score and class for each "
+                f"box; got {one_line(getattr(returned, 'shape', repr(returned)), 80)}."
+            )
+        scale = np.tile(size[::-1], 2) if is_normalized(rows[:, :4]) else 1
+        rows = rows[rows[:, 4] > least]
+        found = Detections(rows[:, :4] * scale, rows[:, 4], rows[:, 5].astype(int), rows[:, 6:])
+        return _with_area(found)
+
+
+def _with_area(found: Detections) -> Detections:
+    """A box without any could match nothing, not even itself."""
+    return found.take(areas(found.boxes) > 0)
+
+
+def masks_of(found: Detections, prototypes: Array, size: Size) -> Array:
+    """``[n, height, width]`` at the size of the prototypes, each cut to its box."""
+    count, height, width = prototypes.shape[-3:]
+    logits = (found.extras @ prototypes.reshape(count, -1)).reshape(-1, height, width)
+    left, top, right, bottom = (found.boxes * np.tile([width / size[1], height / size[0]], 2)).T
+    xs, ys = np.arange(width) + 0.5, np.arange(height) + 0.5
+    across = (xs >= left[:, None]) & (xs < right[:, None])
+    down = (ys >= top[:, None]) & (ys < bottom[:, None])
+    return (logits > 0) & down[:, :, None] & across[:, None]  # type: ignore[no-any-return]
+
+
+def find_layout(
+    seen: Sequence[Outputs], size: Size, classes: int | None, keypoints: tuple[int, int] | None
+) -> Layout | None:
+    """From the float outputs of some samples, and from what the model's metadata says."""
+    shapes = {name: x.shape for name, x in seen[0].items()}
+    matrices = [name for name, shape in shapes.items() if len(shape) in (2, 3)]
+    maps = [name for name, shape in shapes.items() if len(shape) == 4]
+    if len(matrices) == 1 and len(maps) <= 1:
+        extras = shapes[maps[0]][1] if maps else int(np.prod(keypoints or 0))
+        return _joined(seen, matrices[0], size, classes, extras, next(iter(maps), None), keypoints)
+    found = (_separate(seen, a, b) for a in matrices for b in matrices if a != b)
+    return next(filter(None, found), None) if len(shapes) == 2 else None
+
+
+def _joined(
+    seen: Sequence[Outputs],
+    name: str,
+    size: Size,
+    classes: int | None,
+    extras: int,
+    prototypes: str | None,
+    keypoints: tuple[int, int] | None,
+) -> Layout | None:
+    """Ultralytics' ``[4 + classes + extras, cells]``, or YOLOv5's ``[3 * cells, 5 + classes]``."""
+    strides = [(8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)]
+    cells = {sum(-(-size[0] // x) * -(-size[1] // x) for x in some) for some in strides}
+    height, width = seen[0][name].shape[-2:]
+    for start, count, values in ((4, width, height), (5, height / 3, width)):
+        found = values - start - extras
+        if count in cells and found > 0 and classes in (None, found):
+            rows = np.concatenate([as_rows(x[name], start == 4) for x in seen])
+            if _are_probabilities(rows[:, 4 : start + found]):
+                return Layout(
+                    boxes=name,
+                    scores=name,
+                    form="centres",
+                    classes=found,
+                    candidates_last=start == 4,
+                    start=start,
+                    normalized=is_normalized(rows[:, :4]),
+                    prototypes=prototypes,
+                    keypoints=keypoints,
+                )
+    return None
+
+
+def _separate(seen: Sequence[Outputs], boxes: str, scores: str) -> Layout | None:
+    last = seen[0][boxes].shape[-1] != 4
+    corners, shares = (np.concatenate([as_rows(x[k], last) for x in seen]) for k in (boxes, scores))
+    if corners.shape != (len(shares), 4) or len(shares) < 2 * len(seen):
+        return None
+    has_corners = (corners[:, 2:] >= corners[:, :2]).all(1).mean() > 0.99
+    if not _are_probabilities(shares) or not (has_corners or (corners[:, 2:] >= 0).all()):
+        return None
+    is_softmax = shares.shape[1] > 1 and np.allclose(shares.sum(1), 1, atol=1e-3)
+    return Layout(
+        boxes=boxes,
+        scores=scores,
+        form="corners" if has_corners else "centres",
+        classes=shares.shape[1],
+        candidates_last=last,
+        normalized=is_normalized(corners),
+        background=int(shares.mean(0).argmax()) if is_softmax else None,
+    )
+
+
+def _are_probabilities(values: Array) -> bool:
+    return bool(values.min() >= 0 and values.max() <= 1.0001)

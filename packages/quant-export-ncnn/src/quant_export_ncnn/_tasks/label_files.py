@@ -1,0 +1,211 @@
+"""Read labels: class folders, COCO's JSON, or YOLO's text files."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from .._data.files import find_files
+from .._errors import QuantizeError, one_line
+from .._report.stored import validation_fault
+from .._support.text import read_text
+from .boxes import from_centres
+from .labels import ClassLabels, Instance, ObjectLabels
+
+Labels = ClassLabels | ObjectLabels
+Keypoints = tuple[int, int] | None
+_MOST_SHARE = 1.5  # A box may reach beyond its photo, but pixels are far more than this.
+
+
+def read_labels(
+    path: Path,
+    photos: Sequence[Path],
+    keypoints: Keypoints,
+    reading: Callable[..., None],
+    warn: Callable[[str], None],
+) -> Labels:
+    """For these `photos`. `keypoints` is the shape of those in a YOLO file."""
+    if not path.exists():
+        raise QuantizeError(f"There are no labels {path}. Give a COCO .json file or a folder.")
+    labels: Labels
+    stems = {photo.stem for photo in photos}
+    if path.is_file():
+        reading(path)
+        labels = _coco(path, photos)
+    elif texts := [x for x in sorted(path.rglob("*.txt")) if x.stem in stems]:
+        by_stem = _unique(texts, lambda x: x.stem)
+        files = [by_stem.get(x.stem) or _in_same_folder(x, texts) for x in photos]
+        return yolo_labels(str(path), dict(zip(photos, files, strict=True)), keypoints, reading)
+    else:
+        labels = _class_folders(path, photos)
+    _require_some(labels.title, len(labels.by_photo), photos)
+    if unlabelled := [x for x in photos if x not in labels.by_photo]:
+        warn(
+            f"{path} has no labels for {len(unlabelled)} of the {len(photos)} photos, such as "
+            f"{unlabelled[0]}. They are only compared with float."
+        )
+    return labels
+
+
+def _require_some(title: str, count: int, photos: Sequence[Path]) -> None:
+    if not count:
+        raise QuantizeError(
+            f"The labels in {title} match none of the {len(photos)} photos to be measured, such as "
+            f"{photos[0]}. They are paired by file name; give the labels of those photos."
+        )
+
+
+def _unique(items: Sequence[Any], key: Callable[[Any], str]) -> dict[str, Any]:
+    counts = Counter(map(key, items))
+    return {key(item): item for item in items if counts[key(item)] == 1}
+
+
+def _in_same_folder(photo: Path, texts: Sequence[Path]) -> Path | None:
+    """Among several label files of its name, as in train/ and val/."""
+    rivals = [text for text in texts if text.stem == photo.stem]
+    fitting = [text for text in rivals if text.parent.name == photo.parent.name]
+    if rivals and len(fitting) != 1:
+        raise QuantizeError(
+            f"Both {rivals[0]} and {rivals[1]} could label {photo}. Give --labels one folder."
+        )
+    return next(iter(fitting), None)
+
+
+def _class_folders(root: Path, photos: Sequence[Path]) -> ClassLabels:
+    try:
+        files = [x for x in find_files(root, lambda _: None) if x.parent != root]
+    except QuantizeError:
+        files = []
+    folders = sorted(x.name for x in root.iterdir() if x.is_dir() and x.name[0] not in "._@")
+    classes = {x.absolute(): x.relative_to(root).parts[0] for x in files}
+    by_name = {name: classes[x] for name, x in _unique(list(classes), lambda x: x.name).items()}
+    found = {x: classes.get(x.absolute()) or by_name.get(x.name) for x in photos}
+    by_photo = {photo: folders.index(name) for photo, name in found.items() if name in folders}
+    return ClassLabels(str(root), by_photo, folders)
+
+
+def yolo_labels(
+    title: str, files: dict[Path, Path | None], keypoints: Keypoints, reading: Callable[..., None]
+) -> ObjectLabels:
+    """A photo without a file, in `files`, shows nothing."""
+    present = {photo: file for photo, file in files.items() if file and file.is_file()}
+    _require_some(title, len(present), list(files))
+    reading(*present.values())
+    by_photo = {x: _yolo_file(present[x], keypoints) if x in present else [] for x in files}
+    return ObjectLabels(title, by_photo, (), in_pixels=False)
+
+
+def _yolo_file(file: Path, keypoints: Keypoints) -> list[Instance]:
+    found, where = [], str(file)
+    try:
+        for number, line in enumerate(read_text(file).split("\n"), 1):
+            where = f"{file}, line {number},"
+            if words := line.partition("#")[0].split():
+                found.append(_yolo_line([*map(float, words)], keypoints, where))
+    except ValueError as error:
+        raise QuantizeError(
+            f"{where} is no YOLO label: {one_line(error)}. Write a class, and then a box or a "
+            "polygon in shares of the photo's sides, with spaces between and decimal points."
+        ) from None
+    return found
+
+
+def _yolo_line(numbers: list[float], keypoints: Keypoints, where: str) -> Instance:
+    index, values = numbers[0], np.array(numbers[1:])
+    if not index.is_integer() or index < 0 or not np.isfinite(values).all():
+        raise ValueError("its class is no whole number from 0, or a value is not finite")
+    polygons, points = [], None
+    if keypoints:
+        if len(values) != 4 + keypoints[0] * keypoints[1]:
+            raise ValueError(f"it has {len(values)} values, not a box and {keypoints[0]} keypoints")
+        points = np.column_stack([values[4:].reshape(keypoints), np.ones(keypoints[0])])[:, :3]
+    if keypoints or len(values) == 4:
+        box = from_centres(values[None, :4])[0]
+    elif len(values) >= 6 and not len(values) % 2:
+        polygons = [values.reshape(-1, 2)]
+        box = np.concatenate([polygons[0].min(0), polygons[0].max(0)])
+    else:
+        raise ValueError(f"it has {len(values)} values after its class")
+    if np.abs(box).max() > _MOST_SHARE or (box[2:] < box[:2]).any():
+        raise ValueError("its values are not between 0 and 1")
+    return Instance(where=where, index=int(index), box=box, polygons=polygons, keypoints=points)
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class _Image(_Entry):
+    id: int | str
+    file_name: str
+
+
+class _Category(_Entry):
+    id: int
+    name: str
+
+
+class _Annotation(_Entry):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    iscrowd: bool = False
+    segmentation: list[list[float]] | dict[str, Any] | None = None
+    keypoints: list[float] | None = None
+
+
+class _Coco(_Entry):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+
+def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
+    try:
+        data = _Coco.model_validate(json.loads(read_text(path)))
+    except ValueError as error:
+        raise QuantizeError(
+            f"{path} is not in COCO's format: {validation_fault(error)}. Give such a .json file, "
+            "a folder of YOLO's text files, or a folder with one folder for each class."
+        ) from None
+    categories = sorted(data.categories, key=lambda category: category.id)
+    indices = {category.id: index for index, category in enumerate(categories)}
+    by_image = defaultdict(list)
+    for number, entry in enumerate(data.annotations):
+        where = f"{path}, annotations[{number}],"
+        if entry.category_id not in indices:
+            raise QuantizeError(
+                f"{where} has the category {entry.category_id}, which the file does not list. Add "
+                "it to its categories."
+            )
+        by_image[str(entry.image_id)].append(_instance(entry, indices[entry.category_id], where))
+    ids = defaultdict(list)
+    for image in data.images:
+        ids[PureWindowsPath(image.file_name).name].append(image)
+    by_photo = {}
+    for photo in photos:
+        rivals = ids.get(photo.name, [])
+        parts = ((x, PureWindowsPath(x.file_name).parts) for x in rivals)
+        fitting = [x for x, own in parts if len(rivals) == 1 or photo.parts[-len(own) :] == own]
+        if len(fitting) == 1:
+            by_photo[photo] = by_image[str(fitting[0].id)]
+    return ObjectLabels(str(path), by_photo, [x.name for x in categories], in_pixels=True)
+
+
+def _instance(entry: _Annotation, index: int, where: str) -> Instance:
+    left, top, width, height = entry.bbox
+    # COCO stores only crowds as bitmaps. Those stand in by their boxes.
+    outlines = entry.segmentation if isinstance(entry.segmentation, list) else []
+    points = entry.keypoints if entry.keypoints and not len(entry.keypoints) % 3 else None
+    return Instance(
+        where=where,
+        index=index,
+        box=np.array([left, top, left + width, top + height]),
+        polygons=[np.reshape(x, (-1, 2)) for x in outlines if len(x) >= 6 and not len(x) % 2],
+        keypoints=np.reshape(points, (-1, 3)) if points else None,
+        is_crowd=entry.iscrowd,
+    )
