@@ -11,6 +11,7 @@ from .._model.conversion import Conversion
 from .._model.parts import Parts
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
+from .._tasks.detect import Detect
 from .._tasks.task import Record, Task
 from .outputs import OutputScore
 
@@ -20,7 +21,7 @@ _FAR = 1e30
 
 @dataclass
 class PartMeter:
-    """The signal and the noise in each part of each output."""
+    """The signal and the noise in each part of each output, then in a detector's decoded ones."""
 
     signals: Array
     noises: Array
@@ -85,6 +86,11 @@ class Judge:
             error = got - wanted if got.shape == wanted.shape else wanted
             signals.append(self.parts.energies(sample, blob, wanted))
             noises.append(self.parts.energies(sample, blob, error))
+        if isinstance(self.task, Detect):
+            signal, noise = self.task.energies(
+                sample, *map(self.conversion.named, (expected, actual))
+            )
+            signals, noises = [*signals, signal], [*noises, noise]
         return PartMeter(np.concatenate(signals), np.concatenate(noises))
 
     def score(self, sample: Sample, expected: Feed, actual: Feed, thorough: bool) -> Score:

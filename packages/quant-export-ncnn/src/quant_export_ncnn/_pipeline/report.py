@@ -29,7 +29,7 @@ from .._report.advice import doubts
 from .._report.usage import ncnn_usage
 from .._report.verdict import verdict
 from .._support.events import Events
-from .._tasks.detect import Detect, count_boxes
+from .._tasks.detect import DECODED, Detect, count_boxes
 from .._tasks.recognize import Recognized
 
 _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
@@ -155,16 +155,19 @@ def _task_entry(measured: Measured) -> schema.TaskEntry | None:
         assumed=found.assumed,
         measures=found.task.measures(records, thorough=True) if records else [],
         boxes=count_boxes(records) if records and isinstance(found.task, Detect) else None,
+        parts=_part_entries(measured, None),
         settings=found.settings,
     )
 
 
-def _part_entries(measured: Measured, blob: str) -> list[schema.PartEntry]:
+def _part_entries(measured: Measured, blob: str | None) -> list[schema.PartEntry]:
+    """Those of this output, or else the decoded ones."""
     meter = measured.score.parts
-    parts = ((key, part) for key, some in measured.judge.parts.of.items() for part in some)
+    names = [(key, part.name) for key, some in measured.judge.parts.of.items() for part in some]
+    parts = [*names, *((None, name) for name in DECODED)]
     return [
-        schema.PartEntry(name=part.name, sqnr_db=_decibels(decibels(share)) if signal else None)
-        for (key, part), share, signal in zip(parts, meter.shares(), meter.signals, strict=True)
+        schema.PartEntry(name=name, sqnr_db=_decibels(decibels(share)) if signal else None)
+        for (key, name), share, signal in zip(parts, meter.shares(), meter.signals, strict=False)
         if key == blob
     ]
 

@@ -41,7 +41,8 @@ def next_steps(report: Report) -> Iterator[str]:
     elif task and not checked["used_for"] and verdict(report)[1].startswith("These few"):
         yield "Measure on a hundred samples or more, with --eval-data."
     calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
-    if figure < GOOD_DB and verdict(report)[0] != "good" and not checked["random_inputs"]:
+    is_short = figure < GOOD_DB or not checked["used_for"]
+    if is_short and verdict(report)[0] != "good" and not checked["random_inputs"]:
         if report["preprocessing"] and figure < FAIR_DB:
             yield "Check that the preprocessing below is the one that the model was trained with."
         if worst := worst_layers(report):

@@ -110,6 +110,7 @@ class TaskEntry(TypedDict):
     assumed: str | None
     measures: list[Measure]
     boxes: Boxes | None
+    parts: list[PartEntry]
     settings: dict[str, Any] | None
 
 

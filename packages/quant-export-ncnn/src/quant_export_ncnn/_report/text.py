@@ -76,6 +76,12 @@ def describe_measure(measure: Measure) -> tuple[str, str]:
     return figure, f"float {of_float:.1f}%, drop {measure['drop']:.1f}; {interval}; {detail}"
 
 
+def describe_decoded(report: Report) -> str:
+    parts = report["task"]["parts"] if report["task"] else []
+    figures = [f"{x['name']} {x['sqnr_db']:.1f} dB" for x in parts if x["sqnr_db"] is not None]
+    return f"once decoded: {', '.join(figures)}" * bool(figures)
+
+
 def describe_resizing(report: Report) -> str | None:
     if not (cost := report["resizing_cost"]):
         return None
@@ -160,6 +166,8 @@ def _accuracy(report: Report) -> Iterator[str]:
     for measure in report["task"]["measures"] if report["task"] else ():
         yield "{} {} ({})".format(measure["name"], *describe_measure(measure))
     yield from _output_figures(report)
+    if decoded := describe_decoded(report):
+        yield decoded
     yield describe_samples(report)
     for goal in report["budget"]:
         yield describe_goal(goal)

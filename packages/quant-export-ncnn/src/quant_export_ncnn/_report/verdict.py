@@ -20,6 +20,10 @@ def worst_part(report: Report) -> tuple[float, str]:
         for part in output["parts"]
         if part["sqnr_db"] is not None
     ]
+    decoded = report["task"]["parts"] if report["task"] else []
+    parts += [
+        (x["sqnr_db"], f"the decoded {x['name']}") for x in decoded if x["sqnr_db"] is not None
+    ]
     return min(parts or [(x["sqnr_db"], repr(x["onnx_name"])) for x in report["outputs"]])
 
 

@@ -15,6 +15,32 @@ Size = tuple[int, int]  # Height and width.
 _NORMALIZED = 2  # Boxes that stay below this are in shares of the input, not in pixels.
 
 
+@dataclass(frozen=True)
+class Candidates:
+    """Every box that a detector proposes, however unlikely, in the order of its outputs.
+
+    Attributes:
+        scores: With a column for each class, or with one for the `classes` that are given.
+    """
+
+    boxes: Array
+    scores: Array
+    extras: Array
+    classes: Array | None = None
+
+    def above(self, least: float, each_class: bool = False) -> Detections:
+        """With their best class, or with `each_class` that scores above `least`."""
+        # A box without an area could match nothing, not even itself.
+        likely = (self.scores > least) & (areas(self.boxes) > 0)[:, None]
+        if each_class:
+            rows, columns = np.nonzero(likely)
+        else:
+            rows = np.flatnonzero(likely.any(1))
+            columns = self.scores[rows].argmax(1)
+        classes = columns if self.classes is None else self.classes[rows]
+        return Detections(self.boxes[rows], self.scores[rows, columns], classes, self.extras[rows])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     """Where the boxes and scores are. report.json records it, for `run`.
@@ -44,23 +70,16 @@ class Layout:
     def object_classes(self) -> int:
         return self.classes - (self.background is not None)
 
-    def __call__(self, outputs: Outputs, size: Size, least: float, each_class: bool) -> Detections:
-        """Those that score above `least`, with their best class or with `each_class` that does."""
+    def candidates(self, outputs: Outputs, size: Size) -> Candidates:
         boxes, rows = (as_rows(outputs[x], self.candidates_last) for x in (self.boxes, self.scores))
         scores = rows[:, self.start : self.start + self.classes]
         if self.start == 5:
             scores = scores * rows[:, 4:5]
         if self.background is not None:
             scores = np.delete(scores, self.background, 1)
-        if each_class:
-            chosen, classes = np.nonzero(scores > least)
-        else:
-            chosen = np.flatnonzero(scores.max(1) > least)
-            classes = scores[chosen].argmax(1)
-        boxes = boxes[chosen, :4] * (np.tile(size[::-1], 2) if self.normalized else 1)
+        boxes = boxes[:, :4] * np.tile(size[::-1], 2) if self.normalized else boxes[:, :4]
         boxes = from_centres(boxes) if self.form == "centres" else boxes
-        extras = rows[chosen, self.start + self.classes :]
-        return _with_area(Detections(boxes, scores[chosen, classes], classes, extras))
+        return Candidates(boxes, scores, rows[:, self.start + self.classes :])
 
 
 def as_rows(output: Array, candidates_last: bool) -> Array:
@@ -77,7 +96,7 @@ def is_normalized(boxes: Array) -> bool:
 class UserDecoder:
     decode: Callable[[dict[str, Any]], Any]
 
-    def __call__(self, outputs: Outputs, size: Size, least: float, each_class: bool) -> Detections:
+    def candidates(self, outputs: Outputs, size: Size) -> Candidates:
         returned = self.decode({name: x.copy() for name, x in outputs.items()})
         try:
             rows = np.asarray(returned, np.float64)
@@ -94,14 +113,7 @@ class UserDecoder:
                 f"box; got {one_line(getattr(returned, 'shape', repr(returned)), 80)}."
             )
         scale = np.tile(size[::-1], 2) if is_normalized(rows[:, :4]) else 1
-        rows = rows[rows[:, 4] > least]
-        found = Detections(rows[:, :4] * scale, rows[:, 4], rows[:, 5].astype(int), rows[:, 6:])
-        return _with_area(found)
-
-
-def _with_area(found: Detections) -> Detections:
-    """A box without any could match nothing, not even itself."""
-    return found.take(areas(found.boxes) > 0)
+        return Candidates(rows[:, :4] * scale, rows[:, 4:5], rows[:, 6:], rows[:, 5].astype(int))
 
 
 def masks_of(found: Detections, prototypes: Array, size: Size) -> Array:

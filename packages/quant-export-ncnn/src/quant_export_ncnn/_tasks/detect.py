@@ -19,6 +19,7 @@ from .labels import ObjectLabels
 from .statistics import Estimate, jackknife, labelled_measure, mean_percentage, measure, percentage
 from .task import Outputs
 
+DECODED = ("scores", "boxes")
 _RANKED_SCORE = 0.001  # mAP ranks all boxes, however unlikely.
 
 
@@ -64,7 +65,25 @@ class Detect:
         )
 
     def detections(self, outputs: Outputs, size: Size) -> Detections:
-        return suppress(self.decoder(outputs, size, self.min_score, False), self.nms_iou)
+        return suppress(self.decoder.candidates(outputs, size).above(self.min_score), self.nms_iou)
+
+    def energies(self, sample: Sample, expected: Outputs, actual: Outputs) -> tuple[Array, Array]:
+        """The signal and the noise in each of the `DECODED` parts.
+
+        An output's own SQNR counts the empty places as much as the objects, and a box's place in
+        the photo as much as its fit. Here each box counts by its score, and against its size.
+        """
+        size = input_size(sample.arrays[0])
+        a, b = (self.decoder.candidates(outputs, size) for outputs in (expected, actual))
+        if a.scores.shape != b.scores.shape:  # The user's decoder has dropped some.
+            return np.zeros(len(DECODED)), np.zeros(len(DECODED))
+        weights = np.square(a.scores.max(1, initial=0), dtype=np.float64)
+        sides = np.maximum(a.boxes[:, 2:] - a.boxes[:, :2], 1)
+        moved = np.square((b.boxes - a.boxes) / np.tile(sides, 2)).mean(1)
+        signal, noise = (
+            np.square(x, dtype=np.float64).sum() for x in (a.scores, b.scores - a.scores)
+        )
+        return np.array([signal, weights.sum()]), np.array([noise, weights @ moved])
 
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> _Found:
         size = input_size(sample.arrays[0])
@@ -88,7 +107,9 @@ class Detect:
 
     def _ranked(self, outputs: Outputs, size: Size, each_class: bool) -> Detections:
         least = min(_RANKED_SCORE, self.min_score)
-        return suppress(self.decoder(outputs, size, least, each_class), self.nms_iou)
+        return suppress(
+            self.decoder.candidates(outputs, size).above(least, each_class), self.nms_iou
+        )
 
     def _objects(self, outputs: Outputs, size: Size) -> coco.Objects:
         ranked = self._ranked(outputs, size, each_class=True)
