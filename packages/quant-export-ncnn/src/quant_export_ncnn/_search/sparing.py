@@ -9,7 +9,6 @@ from .._measure.evaluator import Evaluator
 from .._measure.judge import decibels
 from .._measure.sensitivity import LayerSensitivity
 from .._ncnn.weighted import weight_count
-from .budget import by_harm_for_cost
 
 REASON = "int8 would cost much accuracy there, for little size"
 _MOST_FLOAT_WEIGHTS, _MOST_FLOAT_MACS = 0.1, 1 / 3
@@ -28,15 +27,19 @@ def spare(evaluator: Evaluator, plan: Plan, layers: Mapping[str, LayerSensitivit
     # The errors of different layers are nearly independent, so they add up.
     noises = {x: effect.shares() for x in plan.names if (effect := layers[x].effect)}
     left, chosen = np.sum([*noises.values()], 0), []
-    for name in (x for x in by_harm_for_cost(model, plan, layers) if x in noises):
-        if decibels(max(left.max(), 0)) > _ENOUGH_DB:
-            break
+    room = np.array([weights, macs])
+
+    def worth(name: str) -> float:
+        """The error that it adds, most of all to the worst parts, for the room that it takes."""
+        return float(noises[name] @ left / (sizes[name] / room).sum())
+
+    while decibels(max(left.max(), 0)) < _ENOUGH_DB:
         # A layer that makes up less than a hundredth of the error is not worth its speed.
-        matters = (noises[name] > left.max() / 100).any()
-        if matters and sizes[name][0] <= weights and sizes[name][1] <= macs:
-            weights, macs = weights - sizes[name][0], macs - sizes[name][1]
-            left = left - noises[name]
-            chosen.append(name)
+        fitting = (x for x in noises if x not in chosen and (sizes[x] <= room).all())
+        if not (useful := [x for x in fitting if (noises[x] > left.max() / 100).any()]):
+            break
+        chosen.append(name := max(useful, key=worth))
+        room, left = room - sizes[name], left - noises[name]
     if not chosen:
         return plan
     spared = plan.with_float(REASON, *chosen)
