@@ -20,6 +20,7 @@ FILES = [
     "model.bin",
     "model.param",
     "model.table",
+    "quant-ncnn.toml",
     "report.html",
     "report.json",
 ]
@@ -70,7 +71,8 @@ def test_quantize_then_run(command, tmp_path, out):
     assert sorted(file.name for file in out.iterdir()) == FILES
     report = json.loads((out / "report.json").read_text())
     for fact in (
-        f"SQNR {report['outputs'][0]['sqnr_db']:.1f} dB, top-1 agreement",
+        f"SQNR {report['outputs'][0]['sqnr_db']:.1f} dB",
+        "top-1 agreement",
         "that also chose the scales and the search steps: too few to hold any out",
         "BGR, short side 18, crop to 16x16",
         "of float)",

@@ -186,7 +186,8 @@ def test_int8_passes_on_only_where_every_reader_takes_it(path, out):
     [
         (["Relu"], 1),
         (["LeakyRelu"], 2),
-        (["Clip", 0.0, 6.0], 3),
+        (["Clip", 0.0, 6.0], 1),  # int8 saturates below 6.
+        (["Clip", -1.0, 6.0], 3),
         (["Max", -0.5], 3),
         (["Sigmoid"], 4),
         (["HardSwish"], 6),

@@ -3,6 +3,8 @@
 import ncnn
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 import toys
@@ -215,6 +217,20 @@ def test_the_reported_ncnn_calls_make_the_same_tensor(shape, options):
     assert actual.shape == expected.shape
     # ncnn does not smooth before it shrinks; one pixel's shift would leave under 30 dB.
     assert sqnr(expected, actual) > 33
+
+
+@given(
+    st.sampled_from([{}, {"letterbox": True}, {"resize": 37, "crop": 32}]),
+    st.sampled_from([(1, 3, 32, 32), (1, 32, 32, 3), (1, 1, 32, 32)]),
+    st.tuples(st.integers(8, 150), st.integers(8, 150)),
+)
+def test_resampled_as_in_ncnn_the_calls_make_the_very_tensor(options, shape, size):
+    recipe = plan(shape, mean=100, std=57, resample="ncnn", **options)
+    pixels = np.random.default_rng(size).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    scope = {"ncnn": ncnn, "np": np, "rgb": pixels, "w": size[0], "h": size[1]}
+    exec("\n".join(ncnn_calls(recipe)["python"]), scope)
+    expected = recipe.apply(Image.fromarray(pixels), "")
+    np.testing.assert_allclose(np.array(scope["mat"]), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize(

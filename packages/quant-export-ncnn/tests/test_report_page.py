@@ -32,7 +32,8 @@ def test_the_page_stands_alone_and_escapes_the_models_names(path, out, tmp_path)
     photos = toys.photo_folder(tmp_path / "<b>photos")
     report = quantize(toys.classifier(path, names=names), photos, out, mean=128, std=64)
     page = Page(out)
-    assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
+    assert not {"script", "link"} & {tag for tag, _ in page.tags}
+    assert all(x["src"].startswith("data:image/jpeg") for tag, x in page.tags if tag == "img")
     assert all(x["href"].startswith("#") for _, x in page.tags if "href" in x)
     lines = [line for language in report["ncnn_calls"].values() for line in language]
     assert all(text in page.text for text in (*names, *lines, "<b>photos"))

@@ -257,7 +257,7 @@ def test_an_embedding_is_judged_by_its_angle(end, path, samples, out):
     cosine = np.mean([a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs])
     assert report["outputs"][0]["cosine"] == pytest.approx(cosine, abs=1e-5)
     for text in (str(summarize(report)), (out / "report.html").read_text()):
-        assert ("cosine similarity" in text, "top-1" in text) == (True, False)
+        assert ("cosine similarity" in text.lower(), "top-1" in text.lower()) == (True, False)
 
 
 def test_times_are_readable():

@@ -1,5 +1,7 @@
 """Effort, budgets, and the layers that find their own scales."""
 
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 
@@ -289,3 +291,16 @@ def test_any_gain_and_shift_keep_the_result_folded_or_not(tmp_path_factory, firs
     alone = replace(second, inputs=("in0",), arrays=rounded)
     expected = through(folder, [alone], grid.rounded(between[None])[0])
     assert toys.sqnr(expected, through(folder, [first, second], x, plan)) > 45
+
+
+def test_a_scaled_input_may_be_the_callers_own_memory(classifier, out):
+    pixels = np.random.default_rng(0).integers(0, 256, (16, 3, 16, 16)).astype(np.float32)
+    quantize(classifier, pixels + 300, out)
+    assert "Scale" in [kind for kind, _ in toys.param_lines(out / "model.param")[:3]]
+    script = (
+        "import ncnn, numpy as np; net = ncnn.Net(); x = np.full((3, 16, 16), 400, 'f4');"
+        "net.load_param('model.param'); net.load_model('model.bin'); ex = net.create_extractor();"
+        "ex.input('in0', ncnn.Mat(x)); print(ex.extract('out0')[0], x.min(), x.max())"
+    )
+    done = subprocess.run([sys.executable, "-c", script], cwd=out, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "0 400.0 400.0\n")

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .._ncnn.layers import scale_channels, scale_columns
+from .._ncnn.layers import copy_of, may_be_callers_memory, scale_channels, scale_columns
 from .._ncnn.qspec import INT8
 from .flow import renamed_from
 from .qparams import ActivationQParams
@@ -43,7 +43,11 @@ def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
                 changed.append(blob)
             else:
                 [*before, reader] = layers[graph.consumer[blob].name]
-                added = scaling_layers(qparams, reader.name, blob)
+                added, source = [], blob
+                # `Scale` works in place, and ncnn crashes if that is on a Mat that it does not own.
+                if not qparams.over_rows and may_be_callers_memory(graph, blob):
+                    added.append(copy_of(source := f"{reader.name}_copy", blob))
+                added += scaling_layers(qparams, reader.name, source)
                 layers[reader.name] = [*before, *added, replace(reader, inputs=added[-1].outputs)]
     return renamed_from(Graph(x for parts in layers.values() for x in parts), changed, "_scaled")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from . import weighted as w
-from .graph import MOVING, Array, Layer
+from .graph import MOVING, Array, Graph, Layer
 
 _ADD, _MULTIPLY, _DIVIDE = 0, 2, 3
 _SHAPE_HINTS = 30
@@ -66,6 +66,18 @@ def scale_channels(name: str, blob: str, factors: Array, offsets: Array) -> list
     """From `blob` to ``<name>_scaled``, with a factor and an offset for each channel."""
     params, arrays = {0: len(factors), 1: 1}, {"scale": factors, "bias": offsets}
     return [Layer("Scale", f"{name}_gain", (blob,), (f"{name}_scaled",), params, arrays)]
+
+
+def may_be_callers_memory(graph: Graph, blob: str) -> bool:
+    """Whether it is an input, or could be a view of one."""
+    while (layer := graph.producer[blob]).type in MOVING:
+        blob = layer.inputs[0]
+    return layer.type == "Input"
+
+
+def copy_of(name: str, blob: str) -> Layer:
+    """From `blob` to `name`, in memory of its own."""
+    return Layer("Concat", name, (blob,), (name,), {0: 0})
 
 
 def scale_columns(name: str, blob: str, factors: Array, offset: float) -> list[Layer]:
