@@ -69,7 +69,7 @@ def boxes_kept(name: str, model: Path, out: Path, photos: Path) -> tuple[int, in
     def boxes(outputs: list[Array]) -> torch.Tensor:
         rows = torch.from_numpy(decode(dict(zip(names, outputs, strict=True)))).float()
         rows = rows[rows[:, 4] > options["min_score"]]
-        return rows[ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)]  # type: ignore[no-any-return]
+        return rows[ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)]
 
     kept = total = 0
     for path in sorted(photos.iterdir()):

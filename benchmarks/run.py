@@ -18,7 +18,7 @@ SCRIPTS = {
     "qat_speed": "Training under quantization",
     "converted_speed": "Converted PyTorch models",
 }
-PARTS = ["ncnn", "memory", *SCRIPTS]
+PARTS = ["ncnn", "memory", "detectors", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
 EXPORT = """
 import sys, timm, torch
@@ -40,6 +40,12 @@ def parse_arguments() -> argparse.Namespace:
         default=[],
         metavar="NAME=FILE.onnx",
         help="another 224 x 224 ImageNet classifier, beside ResNet-18",
+    )
+    parser.add_argument(
+        "--detection",
+        type=Path,
+        metavar="FOLDER",
+        help="two trained detectors and their photos, as benchmarks/detectors.py describes",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--skip", nargs="+", choices=["best"], default=[], help="an effort to skip")
@@ -116,6 +122,10 @@ def main() -> None:
         print("Large inputs...", file=sys.stderr)
         tables = python(HERE / "large_inputs.py", *split_photos(arguments.photos)[0])
         print(f"\n## Memory on large inputs\n\n{tables}", flush=True)
+    if "detectors" in arguments.only:
+        print("Detectors...", file=sys.stderr)
+        tables = python(HERE / "detectors.py", *filter(None, [arguments.detection]))
+        print(f"\n## Detectors\n\n{tables}", flush=True)
     for script, title in SCRIPTS.items():
         for device in ("cpu", "cuda")[: 1 + bool(gpu)] if script in arguments.only else ():
             print(f"{title} on {device}...", file=sys.stderr)

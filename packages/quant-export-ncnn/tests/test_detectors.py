@@ -91,7 +91,7 @@ def test_ultralytics_runs_the_folders_and_agrees_with_the_report(built, tmp_path
         assert sorted((name, round(x / 8) * 8, round(y / 8) * 8) for name, x, y in corners) == tiles
         theirs = 100 * scores[f"metrics/mAP50-95({letter})"]
         if letter != "M":  # They draw an outline's own pixels too, which tiles of 4 x 4 show.
-            assert report["task"]["measures"][0]["value"] == pytest.approx(theirs, abs=0.51)
+            assert report["task"]["measures"][0]["value"] == pytest.approx(theirs, abs=0.05)
 
 
 def test_an_exported_folder_works_as_the_model(built, out, tmp_path):

@@ -61,7 +61,15 @@ def truths(
 
 
 class MeanAveragePrecision:
-    def __init__(self, truth: Sequence[Objects], found: Sequence[Objects], kind: Kind) -> None:
+    """With `trapezoids`, precision is integrated as in Ultralytics, where the best is 99.5."""
+
+    def __init__(
+        self,
+        truth: Sequence[Objects],
+        found: Sequence[Objects],
+        kind: Kind,
+        trapezoids: bool = False,
+    ) -> None:
         from pycocotools.cocoeval import COCOeval
 
         classes = sorted({x["category_id"] for photo in truth for x in photo})
@@ -75,6 +83,8 @@ class MeanAveragePrecision:
             self._eval.evaluate()
         self._matches = self._eval.evalImgs
         self._precisions: dict[frozenset[int], Array] = {}
+        # What each of the 101 recalls counts for.
+        self._weights = np.r_[0.5, np.ones(99), 0] / 100 if trapezoids else np.ones(101) / 101
 
     def over(self, photos: Sequence[int], thresholds: slice = slice(None)) -> float:
         """In percent, on these photos, over these of the IoU thresholds 0.5, 0.55, ..., 0.95."""
@@ -86,7 +96,8 @@ class MeanAveragePrecision:
                 self._eval.accumulate()
             self._precisions[chosen] = self._eval.eval["precision"]
         precision = self._precisions[chosen][thresholds]
-        return 100 * float(precision[precision >= 0].mean()) if (precision >= 0).any() else 0.0
+        areas_under = np.tensordot(self._weights, precision, (0, 1))  # Negative without a truth.
+        return 100 * float(present.mean()) if (present := areas_under[areas_under >= 0]).size else 0
 
 
 def _dataset(photos: Sequence[Objects], classes: Sequence[int]) -> Any:

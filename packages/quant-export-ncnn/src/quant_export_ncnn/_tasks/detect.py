@@ -54,6 +54,7 @@ class Detect:
     min_score: float
     nms_iou: float
     names: Sequence[str]
+    is_ultralytics: bool = False
     labels: ObjectLabels | None = None
 
     @property
@@ -169,11 +170,11 @@ class Detect:
         if not any(truth for truth, _, _ in labelled):
             return []
         truths, *results = zip(*labelled, strict=True)
-        ours, theirs = (coco.MeanAveragePrecision(truths, x, kind=self.kind) for x in results)
-        photos, prefix = (
-            range(len(labelled)),
-            {"segm": "mask ", "keypoints": "pose "}.get(self.kind),
+        ours, theirs = (
+            coco.MeanAveragePrecision(truths, x, self.kind, self.is_ultralytics) for x in results
         )
+        photos = range(len(labelled))
+        prefix = {"bbox": "", "segm": "mask ", "keypoints": "pose "}[self.kind]
 
         def scored(name: str, thresholds: slice) -> Measure:
             def drop(some: Sequence[int]) -> float:
@@ -181,9 +182,7 @@ class Detect:
 
             found = jackknife(photos, drop) if thorough else Estimate(drop(photos))
             detail = f"{len(photos)} labelled photos"
-            return labelled_measure(
-                (prefix or "") + name, ours.over(photos, thresholds), found, detail
-            )
+            return labelled_measure(prefix + name, ours.over(photos, thresholds), found, detail)
 
         return [scored("mAP50-95", slice(None)), {**scored("mAP50", slice(1)), "grades": None}]
 

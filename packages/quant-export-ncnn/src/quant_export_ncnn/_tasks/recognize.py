@@ -148,6 +148,7 @@ def _detector(name: TaskName, options: TaskOptions, model: Evidence) -> Detect |
         min_score=_MIN_SCORE if options.min_score is None else options.min_score,
         nms_iou=usual_iou if options.nms_iou is None else options.nms_iou,
         names=model.names,
+        is_ultralytics=model.card is not None,
     )
 
 
