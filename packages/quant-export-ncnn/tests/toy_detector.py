@@ -112,5 +112,4 @@ def dataset(folder, task="detect", train=12, val=40, brightness=1.0):
 
 
 def measures(report):
-    """By name. Of two with one name, that by the labels."""
-    return {x["name"]: x for x in reversed(report["task"]["measures"])}
+    return {x["name"]: x for x in report["task"]["measures"]}

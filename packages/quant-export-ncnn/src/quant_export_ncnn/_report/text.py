@@ -211,7 +211,7 @@ def _speed(report: Report) -> Iterator[str]:
 def _layers(report: Report) -> Iterator[str]:
     layers = report["layers"]
     count = sum(layer["precision"] == "int8" for layer in layers)
-    yield f"{count} of {len(layers)} in int8, with {int8_share(report):.0%} of the weights"
+    yield f"{count} of {len(layers)} in int8, with {int8_share(report):.1%} of the weights"
     measures = {
         "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
         "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),

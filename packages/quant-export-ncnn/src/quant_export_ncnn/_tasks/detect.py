@@ -161,7 +161,7 @@ class Detect:
         if kept + lost and (pairs := [x.against_float for x in records if x.against_float]):
             score = coco.MeanAveragePrecision([x for x, _ in pairs], [x for _, x in pairs], "bbox")
             value = jackknife(range(len(pairs)), score.over).mapped(lambda x: min(x, 100))
-            found.append(measure("mAP50-95", value, None, detail="with float's boxes as the truth"))
+            found.append(measure("mAP against float", value, None, detail="its boxes as the truth"))
         return found
 
     def _by_labels(

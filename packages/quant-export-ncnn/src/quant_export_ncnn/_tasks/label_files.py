@@ -136,7 +136,9 @@ def _yolo_line(numbers: list[float], keypoints: Keypoints, where: str) -> Instan
 
 
 class _Entry(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+    model_config = ConfigDict(
+        allow_inf_nan=False, coerce_numbers_to_str=True, str_strip_whitespace=True
+    )
 
 
 class _Image(_Entry):
