@@ -75,6 +75,11 @@ def files(tmp_path_factory):
         copies |= {f"{new}.{end}": f"made/{old}.{end}" for end in ("param", "bin")}
     for new, old in copies.items():
         shutil.copy(folder / old, folder / new)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "packages/quant-export-ncnn/tests")
+        import toy_detector
+    toy_detector.model(folder / "yolo11n.onnx")
+    toy_detector.dataset(folder, train=4, val=4)
     return folder
 
 

@@ -85,7 +85,7 @@ def quantize(
             (Q/DQ, or a `table`) are only checked on them; with None, on random inputs.
             Ultralytics' dataset file also gives `eval_data` and `labels`.
         out: The folder for model.param, model.bin, model.table, float.param, float.bin,
-            report.json and report.html. After an error it is as it was.
+            quant-ncnn.toml, report.json and report.html. After an error it is as it was.
         resize: Scale photos so that the short side has this length.
         crop: Cut this size, or (height, width), from the centre of photos.
         letterbox: Shrink photos to fit the model's size, and pad them with grey.
