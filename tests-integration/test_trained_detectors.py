@@ -13,7 +13,8 @@ pytestmark = pytest.mark.long
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 TRAINED = """
 report = detectors.quantize_detector(name, folder := Path(sys.argv[3]), work)
-kept, total = detectors.boxes_kept(name, folder / f"{name.lower()}.onnx", work, folder / "evaluation")
+model = folder / f"{name.lower()}.onnx"
+kept, total = detectors.boxes_kept(name, model, work, folder / "evaluation")
 found = kept / total
 """
 YOLO = """
