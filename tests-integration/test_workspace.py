@@ -96,5 +96,5 @@ def test_links_between_pages_lead_somewhere():
 
 
 def test_the_example_of_an_own_observer_runs(capsys):
-    runpy.run_path(ROOT / "examples/own_observer.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "examples/own_observer.py"), run_name="__main__")
     assert capsys.readouterr().out.startswith("tensor([0.5039, 1.0000])")
