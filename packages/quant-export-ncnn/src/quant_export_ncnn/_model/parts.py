@@ -111,6 +111,8 @@ def _groups(outputs: Sequence[Array], mask: Array) -> Array:
     """Each channel's group, largest first, to broadcast over the outputs. Only `mask` counts."""
     rank = outputs[0].ndim
     for axis in _channel_axes(outputs[0].shape):
+        if len(outputs) * outputs[0].size == outputs[0].shape[axis]:
+            continue  # One value does not tell a channel's size: it may be near zero by chance.
         others = tuple(x for x in range(rank) if x != axis)
         low, high = (
             functools.reduce(pick, (pick.reduce(x, others, where=mask, initial=0) for x in outputs))
