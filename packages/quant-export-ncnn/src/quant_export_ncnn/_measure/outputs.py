@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from .._model.sqnr import Meter
 from .._ncnn.graph import Array
+from .._tasks.simple import cosine_similarity
 
 
 @dataclass
@@ -26,10 +25,9 @@ class OutputScore:
     def of(cls, expected: Array, actual: Array) -> "OutputScore":
         score = cls(Meter().add(expected, actual), samples=1)
         if expected.squeeze().ndim == 1 and actual.shape == expected.shape:
-            a, b = (x.ravel().astype(np.float64) for x in (expected, actual))
-            lengths = float(np.linalg.norm(a) * np.linalg.norm(b))
+            a, b = expected.ravel(), actual.ravel()
             score.matches.append(bool(a.argmax() == b.argmax()))
-            score.cosines.append(float(a @ b) / lengths if lengths else float((a == b).all()))
+            score.cosines.append(cosine_similarity(a, b).item())
         return score
 
     def absorb(self, other: "OutputScore") -> None:

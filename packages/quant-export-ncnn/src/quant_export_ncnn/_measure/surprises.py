@@ -11,7 +11,7 @@ from .._model.conversion import Conversion
 from .._model.parallel import each, observe
 from .._model.sqnr import Meter
 from .._ncnn.graph import Array
-from .._report.schema import ResizingCost
+from .._report.schema import ResizingCost, reported_db
 from .judge import Judge, PartMeter, added
 
 # Clipping is worth a warning below this SQNR, and so much below that on calibration data.
@@ -77,7 +77,8 @@ def resizing_cost(
     inputs, found = Meter(), list(each(net.engine, measure, range(len(photos))))
     for meter, _ in found:
         inputs.absorb(meter)
-    figures = (round(min(db, 200), 2) for db in (inputs.db, added(x for _, x in found).db))
     return ResizingCost(
-        samples=len(photos), input_sqnr_db=next(figures), output_sqnr_db=next(figures)
+        samples=len(photos),
+        input_sqnr_db=reported_db(inputs.db),
+        output_sqnr_db=reported_db(added(x for _, x in found).db),
     )

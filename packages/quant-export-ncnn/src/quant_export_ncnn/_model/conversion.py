@@ -15,7 +15,7 @@ from .float_model import FloatModel
 from .parts import Parts
 
 CHECKED_SAMPLES = 4
-# Correct conversions reach 74 dB or more in every part (docs/benchmarks.md).
+# Correct conversions reach far more in every part (docs/benchmarks.md).
 _LEAST_SQNR_DB = 60.0
 # Down to this, a model passes whose own result changes nearly as much when its input is nudged by
 # as little as float32 rounds.

@@ -1,6 +1,5 @@
 """Turn the results of the stages into the report."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -31,8 +30,6 @@ from .._report.verdict import verdict
 from .._support.events import Events
 from .._tasks.detect import DECODED, Detect, count_boxes
 from .._tasks.recognize import Recognized
-
-_MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +105,7 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
         float_check={
             "against": check.reference.title,
             "samples": check.checked,
-            "worst_sqnr_db": _decibels(check.worst_sqnr_db),
+            "worst_sqnr_db": schema.reported_db(check.worst_sqnr_db),
         }
         if made.scales_from
         else None,
@@ -138,12 +135,8 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
     return {**report, "verdict": verdict(report)[0], "warnings": list(events.warnings)}
 
 
-def _decibels(value: float) -> float:
-    return -_MOST_DB if math.isnan(value) else round(min(max(value, -_MOST_DB), _MOST_DB), 2)
-
-
 def _figure(meter: SqnrMeter | None) -> float | None:
-    return _decibels(meter.db) if meter and (meter.signal or meter.noise) else None
+    return schema.reported_db(meter.db) if meter and (meter.signal or meter.noise) else None
 
 
 def _task_entry(measured: Measured) -> schema.TaskEntry | None:
@@ -166,7 +159,7 @@ def _part_entries(measured: Measured, blob: str | None) -> list[schema.PartEntry
     names = [(key, part.name) for key, some in measured.judge.parts.of.items() for part in some]
     parts = [*names, *((None, name) for name in DECODED)]
     return [
-        schema.PartEntry(name=name, sqnr_db=_decibels(decibels(share)) if signal else None)
+        schema.PartEntry(name=name, sqnr_db=schema.reported_db(decibels(share)) if signal else None)
         for (key, name), share, signal in zip(parts, meter.shares(), meter.signals, strict=False)
         if key == blob
     ]
@@ -194,7 +187,7 @@ def _output_entry(measured: Measured, name: str, port: Port) -> schema.OutputEnt
         ncnn_name=port.blob,
         shape=list(conversion.check.output_shapes[port.blob]),
         ncnn_drops_axis=port.batch_axis,
-        sqnr_db=_decibels(score.meter.db),
+        sqnr_db=schema.reported_db(score.meter.db),
         parts=_part_entries(measured, port.blob),
         kind=vector_kind(conversion.model.graph, port.blob, name) if is_vector else None,
         agreement_percent=score.agreement,
@@ -217,7 +210,7 @@ def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.L
         weights=w.weight_count(layer),
         products=found.macs,
         own_sqnr_db=_figure(found.own) if is_int8 else None,
-        effect_sqnr_db=_decibels(found.effect_db) if found.effect else None,
+        effect_sqnr_db=schema.reported_db(found.effect_db) if found.effect else None,
         accumulated_sqnr_db=_figure(measured.accumulated.get(name)),
         histogram=found.histogram,
         input_scale=chosen.qparams.inv_scale if chosen else None,

@@ -1,12 +1,14 @@
 """The layout of report.json. docs/formats.md explains each field."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 FORMAT = "quant-ncnn-report"
 VERSION = 1
 FILE_NAME, PAGE_NAME = "report.json", "report.html"
+_MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
 
 ScalesFrom = Literal["native", "ppq", "qdq", "table"]
@@ -200,6 +202,10 @@ class Report(TypedDict):
     table_faults: list[str]
     warnings: list[str]
     timing: Timing
+
+
+def reported_db(value: float) -> float:
+    return -_MOST_DB if math.isnan(value) else round(min(max(value, -_MOST_DB), _MOST_DB), 2)
 
 
 def write_report(report: Report, folder: Path) -> None:

@@ -106,8 +106,9 @@ def meet(
             events.advance()
         return tried[frozenset(floats)].meets(budget)
 
-    model = evaluator.conversion.model
-    costs, order = _costs(model, plan, layers), by_harm_for_cost(model, plan, layers)
+    costs = _costs(evaluator.conversion.model, plan, layers)
+    # The most harm for the least cost comes first.
+    order = sorted(plan.names, key=lambda x: layers[x].effect_db + 10 * math.log10(costs[x]))
     chosen: list[str] = []
     if not holds(chosen):
         mildest = max(order, key=lambda name: layers[name].effect_db, default=None)
@@ -125,14 +126,6 @@ def meet(
             if holds(rest := [other for other in chosen if other != name]):
                 chosen = rest
     return plan.with_float(REASON, *chosen), tried[frozenset(chosen)]
-
-
-def by_harm_for_cost(
-    model: FloatModel, plan: Plan, layers: Mapping[str, LayerSensitivity]
-) -> list[str]:
-    """The int8 layers, the most worth leaving float first."""
-    costs = _costs(model, plan, layers)
-    return sorted(plan.names, key=lambda x: layers[x].effect_db + 10 * math.log10(costs[x]))
 
 
 def _costs(

@@ -10,7 +10,7 @@ from .._measure.judge import PartMeter
 from .._ncnn.qspec import INT8
 from .._ncnn.target import TARGETS
 from .._options import EFFORTS, Effort, Options
-from .._report.schema import SearchStep
+from .._report.schema import SearchStep, reported_db
 from .equalize import Shaping, Site, qparams_by_layer
 from .fitting import Fitter
 from .gptq import with_qparams
@@ -136,10 +136,6 @@ def _gains(new: PartMeter, old: PartMeter) -> bool:
     return new.overall_db > old.overall_db + _LEAST_GAIN_DB
 
 
-def _rounded(meter: PartMeter) -> float:
-    return round(min(meter.db, 200), 2)
-
-
 def search(
     plan: Plan, fitter: Fitter, evaluator: Evaluator, options: Options
 ) -> tuple[Plan, list[SearchStep]]:
@@ -151,7 +147,7 @@ def search(
         _Search(fitter, evaluator, EFFORTS[options.effort], state),
         evaluator.measure(plan),
     )
-    tried = [SearchStep(step="calibrated ranges", sqnr_db=_rounded(best), kept=True)]
+    tried = [SearchStep(step="calibrated ranges", sqnr_db=reported_db(best.db), kept=True)]
     for step in STEPS:
         kept_names = {None, *(x["step"] for x in tried if x["kept"])}
         if not step.when(options) or step.after not in kept_names:
@@ -162,5 +158,5 @@ def search(
             loses_none = proposal.plan.int8.keys() == plan.int8.keys()
             if kept := _gains(figure, best) and loses_none:
                 state, best = proposal, figure
-            tried.append(SearchStep(step=step.name, sqnr_db=_rounded(figure), kept=kept))
+            tried.append(SearchStep(step=step.name, sqnr_db=reported_db(figure.db), kept=kept))
     return state.plan, tried

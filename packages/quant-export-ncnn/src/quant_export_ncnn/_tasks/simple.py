@@ -34,7 +34,9 @@ class Classify:
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> _Choice:
         a, b = expected[self.output], actual[self.output]
         label = self.labels.of(sample) if self.labels else None
-        difference = float(a.argmax() != b.argmax()) + 1 - _cosines(a.ravel(), b.ravel()).item()
+        difference = (
+            float(a.argmax() != b.argmax()) + 1 - cosine_similarity(a.ravel(), b.ravel()).item()
+        )
         return _Choice(difference, int(a.argmax()), int(b.argmax()), label)
 
     def measures(self, records: Sequence[_Choice], thorough: bool) -> list[Measure]:
@@ -68,7 +70,7 @@ class _Share(NamedTuple):
     difference: float
 
 
-def _cosines(a: Array, b: Array) -> Array:
+def cosine_similarity(a: Array, b: Array) -> Array:
     """Along the last axis. Two zero vectors are alike."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
@@ -84,7 +86,7 @@ class Embed:
 
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> _Share:
         a, b = (np.atleast_1d(x[self.output].squeeze()) for x in (expected, actual))
-        return _Share(1 - float(_cosines(a, b).mean()))
+        return _Share(1 - float(cosine_similarity(a, b).mean()))
 
     def measures(self, records: Sequence[_Share], thorough: bool) -> list[Measure]:
         cosines = [1 - x.difference for x in records]
