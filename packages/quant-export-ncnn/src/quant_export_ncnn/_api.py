@@ -39,7 +39,7 @@ StrPath = str | os.PathLike[str]
 
 
 def quantize(
-    model: StrPath,
+    model: StrPath | Module,
     data: StrPath | Iterable[Any] | None,
     out: StrPath,
     *,
@@ -51,6 +51,8 @@ def quantize(
     bgr: bool = False,
     resample: Resample | None = None,
     shape: Sequence[int] | Mapping[str, Sequence[int]] | None = None,
+    inputs: str | Sequence[str] = (),
+    outputs: str | Sequence[str] = (),
     keep_float: str | Sequence[str] = (),
     eval_data: StrPath | Iterable[Any] | None = None,
     table: StrPath | None = None,
@@ -77,8 +79,9 @@ def quantize(
     """Turn a model into a verified int8 ncnn model, as `quant-ncnn quantize` does.
 
     Args:
-        model: An ONNX file, float or in Q/DQ form; a float .param with its .bin beside it; or
-            a folder that Ultralytics exported for ncnn.
+        model: An ONNX file, float or in Q/DQ form; a float .param with its .bin beside it; a
+            folder that Ultralytics exported for ncnn; or a float `torch.nn.Module`, which is not
+            changed and is converted for the size of the first sample.
         data: Calibration samples. A photo folder, a list file, an .npy, an .npz or a folder of
             those; or an iterable, read once, of arrays, tensors, photos, paths, dicts by input
             name, or tuples with the inputs first. Each item may be a batch. Given scales
@@ -94,6 +97,8 @@ def quantize(
         bgr: Whether the model takes blue first.
         resample: With "ncnn", photos are resized to the very pixels that ncnn's own calls give.
         shape: The sizes of a dynamic input, or of several by name.
+        inputs: The ONNX tensors at which to start, to take a part of the model.
+        outputs: Those at which to end, as before a detector's post-processing.
         keep_float: ONNX or ncnn names of layers to leave float. * and ? are wildcards.
         eval_data: Samples to measure on, in any form of `data`. By default, some of `data` are
             held out.
@@ -136,12 +141,22 @@ def quantize_as(arguments: dict[str, Any], config: Path | None) -> Report:
     from ._frontends.files import open_file
     from ._pipeline.quantize import quantize_into
 
-    progress, patterns = arguments.pop("progress"), arguments["keep_float"]
-    arguments["keep_float"] = [patterns] if isinstance(patterns, str) else list(patterns)
+    progress = arguments.pop("progress")
+    for key in ("keep_float", "inputs", "outputs"):
+        given = arguments[key] or ()
+        arguments[key] = [given] if isinstance(given, str) else list(given)
     arguments["device"] = arguments["device"] and str(arguments["device"])
-    model, out = as_path("The model", arguments["model"]), as_path("--out", arguments["out"])
+    model, ends = arguments["model"], (arguments["inputs"], arguments["outputs"])
+    out, job = as_path("--out", arguments["out"]), _job(None, arguments)
+    if isinstance(model, str | os.PathLike):
+        opener = partial(open_file, as_path("The model", model), arguments["shape"], None, ends=ends)
+        job = replace(job, model=opener)
+    else:
+        from ._pipeline.module import with_module
+
+        job = with_module(job, model, arguments["shape"], ends)
     job = replace(
-        _job(partial(open_file, model, arguments["shape"], None), arguments),
+        job,
         eval_data=arguments["eval_data"],
         table=_optional_path("--table", arguments["table"]),
         keep_float=arguments["keep_float"],

@@ -13,6 +13,10 @@ class QuantizeError(Exception):
     """The work cannot go on. The message names the cause and what to do about it."""
 
 
+class SampleError(QuantizeError):
+    """The model itself fails on a sample, so no other way to convert it would help."""
+
+
 class QuantizeWarning(UserWarning):
     """The model is written, but something about it deserves a look."""
 

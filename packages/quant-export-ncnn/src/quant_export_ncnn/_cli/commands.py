@@ -55,6 +55,12 @@ Shapes = Annotated[
     list[str] | None,
     Option(help="The sizes of a dynamic input; repeat for several.", metavar="[NAME=]1,3,H,W"),
 ]
+Inputs = Annotated[
+    list[str] | None, Option(help="Start at this ONNX tensor; repeatable.", metavar="NAME")
+]
+Outputs = Annotated[
+    list[str] | None, Option(help="End at this ONNX tensor; repeatable.", metavar="NAME")
+]
 _DATA_FORMS = "photos or arrays, as a folder, a list or one file; or Ultralytics' data.yaml."
 
 
@@ -126,6 +132,8 @@ def quantize(
     bgr: Bgr = False,
     resample: ResampleOption = None,
     shape: Shapes = None,
+    inputs: Inputs = None,
+    outputs: Outputs = None,
     eval_data: Annotated[
         str | None, _path_option("Measure on these samples rather than on some of --data.")
     ] = None,
@@ -170,12 +178,24 @@ def quantize(
     arguments = _as_in_python(dict(locals())) | dict.fromkeys(("metric", "min_metric", "decode"))
     if config:
         require_repeatable(context, Path(config), Path(out))
-    report = _api.quantize_as(
-        arguments | {"keep_float": keep_float or []}, Path(config) if config else None
-    )
+    report = _api.quantize_as(arguments, Path(config) if config else None)
     _show(
         summarize(report), f"{Path(out, 'model.param')}, with model.bin and report.html beside it"
     )
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, Argument(help="An ONNX file.")],
+    shape: Shapes = None,
+    inputs: Inputs = None,
+    outputs: Outputs = None,
+) -> None:
+    """List a model's inputs and outputs, what will not convert, and where to cut."""
+    from .._pipeline.inspect import inspect_file
+
+    ends = inputs or [], outputs or []
+    _show(inspect_file(as_path("The model", model), _shapes(shape or []), ends))
 
 
 @app.command()
@@ -250,9 +270,9 @@ def _as_in_python(options: dict[str, Any]) -> dict[str, Any]:
     return arguments | numbers | {"shape": _shapes(options["shape"] or []), "progress": True}
 
 
-def _show(lines: Sequence[tuple[str, str]], written: str) -> None:
+def _show(lines: Sequence[tuple[str, str]], *written: str) -> None:
     console = plain_console()
-    for heading, line in (*lines, ("Written", written)):
+    for heading, line in (*lines, *(("Written", x) for x in written)):
         console.print(Text.assemble((f"{heading:<14}", "bold"), printable(line)))
 
 

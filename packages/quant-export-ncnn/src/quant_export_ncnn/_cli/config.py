@@ -36,7 +36,7 @@ def _as_typed(name: str, value: Any, hint: Any, path: Path) -> Any:
         value = [joined(value)]
     elif name in ("crop", "mean", "std"):
         value = joined(value)
-    elif name == "keep_float" and isinstance(value, str):
+    elif name in ("keep_float", "inputs", "outputs") and isinstance(value, str):
         value = [value]
     try:
         return TypeAdapter(hint).validate_python(value)

@@ -186,10 +186,10 @@ class Dataset:
                 f"{name} has {len(values)} arrays, but the model's inputs are "
                 f"{[spec.name for spec in self._inputs]}. Give a dict or a tuple with one for each."
             )
-        return [_to_array(value, name) for value in values]
+        return [to_array(value, name) for value in values]
 
 
-def _to_array(value: Any, name: str) -> Array:
+def to_array(value: Any, name: str) -> Array:
     if hasattr(value, "detach"):  # A torch tensor, perhaps on a GPU or in bfloat16.
         value = value.detach().cpu()
         value = (value.float() if value.is_floating_point() else value).numpy()

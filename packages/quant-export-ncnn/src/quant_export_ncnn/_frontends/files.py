@@ -1,6 +1,7 @@
 """The front end for a model file."""
 
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from .._errors import QuantizeError
@@ -10,8 +11,8 @@ from .frontend import Frontend
 from .ncnn import NcnnFrontend
 
 _FROM_TORCH = (
-    "Write it as ONNX, with torch.onnx.export or `yolo export format=onnx`, or give a quantized "
-    "module to export() in Python."
+    "Write it as ONNX, with torch.onnx.export or `yolo export format=onnx`, or give the "
+    "module itself to quantize() in Python."
 )
 _OTHER_FORMATS = {
     **dict.fromkeys((".pt", ".pth", ".pt2", ".ckpt", ".torchscript"), ("PyTorch", _FROM_TORCH)),
@@ -32,20 +33,29 @@ def model_in(path: Path) -> Path:
 
 
 def open_file(
-    path: Path, shape: ShapeOption | None, title: str | None, engine: Engine, folder: Path
+    path: Path,
+    shape: ShapeOption | None,
+    title: str | None,
+    engine: Engine,
+    folder: Path,
+    ends: tuple[Sequence[str], Sequence[str]] = ((), ()),
 ) -> Frontend:
+    """`ends` are the names of `--inputs` and `--outputs`."""
     path = model_in(path)
     suffix = path.suffix.lower()
     engine.warm_up(for_onnx=suffix != ".param")
     if suffix == ".param":
+        if any(ends):
+            raise QuantizeError(f"--inputs and --outputs cut an ONNX model, and {path} is ncnn's.")
         return NcnnFrontend(engine, path, shape, folder)
     if suffix == ".bin" and path.with_suffix(".param").is_file():
         raise QuantizeError(f"{path} holds only weights. Give the .param beside it.")
+    from .onnx.cutting import Cut
     from .onnx.frontend import OnnxFrontend
     from .onnx.source import NotOnnxError, load_source
 
     try:
-        return OnnxFrontend(engine, load_source(path, shape, folder, title))
+        return OnnxFrontend(engine, load_source(path, shape, folder, title, Cut(*ends)))
     except NotOnnxError as error:
         # torch.save writes a zip archive, whatever the file is called.
         kind = _OTHER_FORMATS.get(suffix) or (zipfile.is_zipfile(path) and _OTHER_FORMATS[".pt"])

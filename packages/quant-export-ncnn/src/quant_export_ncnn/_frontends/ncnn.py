@@ -104,7 +104,7 @@ class NcnnFrontend:
             run=self._run,
             unload=self._as_given.unload,
             blame=f"We read {self.title} otherwise than ncnn does",
-            advice="Check each layer's params, and that none reads memory that nothing wrote.",
+            advice=lambda _: "Check the params, and that no layer reads memory that nothing wrote.",
         )
         return checked(self._engine, model, reference, [x.shape for x in self.inputs], samples)
 

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -24,6 +24,7 @@ class Card:
     task: None for one that we have no measure for, such as oriented boxes.
     size: Height and width.
     fields: All of the metadata.
+    has_outputs: Whether the model still ends as Ultralytics expects.
     """
 
     task: TaskName | None
@@ -31,6 +32,7 @@ class Card:
     names: list[str]
     kpt_shape: tuple[int, int] | None
     fields: Mapping[str, Any]
+    has_outputs: bool = True
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -44,6 +46,9 @@ class Card:
         if self.task == "classify":
             return PhotoOptions(resize=max(self.size), crop=self.size, std=255)
         return PhotoOptions(letterbox=True, std=255, resample="ncnn")
+
+    def without_outputs(self) -> "Card":
+        return replace(self, has_outputs=False)
 
     def as_yaml(self) -> str:
         """For the folder of the int8 model, which takes one photo at a time, at one size."""

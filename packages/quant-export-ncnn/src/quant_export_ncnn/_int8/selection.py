@@ -8,7 +8,7 @@ from .._errors import QuantizeError
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Layer
 from .._ncnn.int8 import DYNAMIC_INT8
-from .._ncnn.weighted import STATIC_INT8
+from .._ncnn.weighted import STATIC_INT8, outputs
 from .plan import Plan
 
 
@@ -40,6 +40,8 @@ def empty_plan(model: FloatModel, keep_float: Sequence[str]) -> Plan:
 
 
 def _obstacle(layer: Layer) -> str | None:
+    if layer.type == "Embed" and outputs(layer) == 1:
+        return "it gives one number for each index, which may be the index itself"
     if layer.type in DYNAMIC_INT8:
         return None
     if layer.type.startswith("Deconvolution") and "3D" not in layer.type:

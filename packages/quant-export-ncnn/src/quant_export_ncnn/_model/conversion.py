@@ -1,13 +1,13 @@
 """The float ncnn model, with the proof that it computes what the user's model does."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from .._data.fitting import Sample
-from .._errors import QuantizeError
+from .._errors import QuantizeError, SampleError
 from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
 from .._runtime.engine import Engine, Feed, Net
@@ -29,14 +29,20 @@ _MOST_TRIES = 64  # To find a sample on which an output is not negligible.
 
 @dataclass(frozen=True, kw_only=True)
 class Reference:
-    """The user's model, which the float one is held to, and what to say if they differ."""
+    """The user's model, which the float one is held to, and what to say if they differ.
+
+    Attributes:
+        advice: Given the sample on which they do.
+        fixed: By position, the name and the one value of each input that was taken for a constant.
+    """
 
     title: str
     outputs: Sequence[str]
     run: Callable[[Sample], Sequence[Array]]
     unload: Callable[[], None]
     blame: str
-    advice: str
+    advice: Callable[[Sample], str]
+    fixed: Mapping[int, tuple[str, Array]] = field(default_factory=dict)
 
 
 class FloatCheck:
@@ -78,6 +84,13 @@ class FloatCheck:
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """Check each new size, since ncnn does not refuse one that the model cannot take."""
         for sample in samples:
+            for index, (name, value) in self.reference.fixed.items():
+                if not np.array_equal(given := sample.arrays[index], value):
+                    raise SampleError(
+                        f"The input {name!r} chooses a branch or a shape, which ncnn needs fixed, "
+                        f"but it is {given.tolist()} in {sample.name} and {value.tolist()} before. "
+                        "Quantize once for each value."
+                    )
             needs_proof = self.unproven and self.checked < _MOST_TRIES
             if needs_proof or sample.shapes not in self._sizes:
                 self._check(sample)
@@ -146,7 +159,7 @@ class FloatCheck:
         reference = self.reference
         return QuantizeError(
             f"{reference.blame}: on {sample.name}, the float output {finding} against "
-            f"{reference.title}. {reference.advice}"
+            f"{reference.title}. {reference.advice(sample)}"
         )
 
 

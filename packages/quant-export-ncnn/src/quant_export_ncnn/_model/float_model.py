@@ -8,7 +8,7 @@ from typing import NoReturn
 import numpy as np
 
 from .._data.fitting import Sample
-from .._errors import QuantizeError
+from .._errors import QuantizeError, SampleError
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.ports import Port, make_feed
@@ -110,7 +110,7 @@ class FloatModel:
                 before = producer[before.inputs[0]]
             after = f", after {self.describe(before)}," if before is not layer else ""
             where = f"The layer {self.describe(layer)}{after} gives"
-        raise QuantizeError(
+        raise SampleError(
             f"{where} NaN or infinity on {sample.name}, before any quantization. "
             "Check that sample and the preprocessing, or repair the model."
         )

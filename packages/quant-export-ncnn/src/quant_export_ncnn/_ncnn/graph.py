@@ -151,3 +151,14 @@ def tidy(layers: Iterable[Layer], outputs: Collection[str]) -> Graph:
             branches = (*copies[blob], *[blob] * (blob in outputs))
             wired.append(Layer("Split", f"split_{blob}", (made[blob],), branches))
     return Graph(wired)
+
+
+def without_splits(graph: Graph, outputs: Collection[str]) -> Graph:
+    """The reverse of `tidy`: all readers of a blob name that blob."""
+    names: dict[str, str] = {}
+    for layer in (x for x in graph if x.type == "Split"):
+        source = names.get(layer.inputs[0], layer.inputs[0])
+        name = next((blob for blob in layer.outputs if blob in outputs), source)
+        names = {old: name if new == source else new for old, new in names.items()}
+        names |= dict.fromkeys((source, *layer.outputs), name)
+    return with_blobs_renamed(Graph(x for x in graph if x.type != "Split"), names)

@@ -4,13 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from . import weighted as w
+from .builder import BINARY, INTERPOLATIONS, SIZE_KEYS
 from .graph import MOVING, Array, Graph, Layer
 
-_ADD, _MULTIPLY, _DIVIDE = 0, 2, 3
 _SHAPE_HINTS = 30
-_INTERPOLATIONS = {"nearest": 1, "linear": 2, "cubic": 3}
-# By rank, the params in which an `Input` states its sizes, outermost first.
-_INPUT_SIZES = {1: (0,), 2: (1, 0), 3: (2, 1, 0), 4: (2, 11, 1, 0)}
 # Their outputs are some of their inputs, or averages of them.
 _SIGN_KEEPING = MOVING | {"Concat", "ShuffleChannel", "PixelShuffle", "Reorg", "Pooling"}
 
@@ -43,18 +40,18 @@ def keeps_sign(layer: Layer) -> bool:
 
 def is_division(layer: Layer) -> bool:
     """Of one blob by another."""
-    return layer.type == "BinaryOp" and len(layer.inputs) == 2 and layer.integer(0) == _DIVIDE
+    return layer.type == "BinaryOp" and len(layer.inputs) == 2 and layer.integer(0) == BINARY["div"]
 
 
 def stated_sizes(source: Layer) -> list[int | None]:
     """What an `Input` says of its shape, outermost first, with None for any size."""
-    stated = {key: size for key in _INPUT_SIZES[4] if (size := source.integer(key)) > 0}
-    keys = next(keys for keys in ((), *_INPUT_SIZES.values()) if stated.keys() <= set(keys))
+    stated = {key: size for key in SIZE_KEYS[4] if (size := source.integer(key)) > 0}
+    keys = next(keys for keys in ((), *SIZE_KEYS.values()) if stated.keys() <= set(keys))
     return [stated.get(key) for key in keys]
 
 
 def with_stated_sizes(source: Layer, sizes: Sequence[int]) -> Layer:
-    return source.with_params(dict(zip(_INPUT_SIZES.get(len(sizes), ()), sizes, strict=False)))
+    return source.with_params(dict(zip(SIZE_KEYS.get(len(sizes), ()), sizes, strict=False)))
 
 
 def without_shape_hints(layer: Layer) -> Layer:
@@ -87,9 +84,9 @@ def scale_columns(name: str, blob: str, factors: Array, offset: float) -> list[L
     layers = [
         # As one row. A vector would be matched with the rows whenever there are as many.
         Layer("MemoryData", data, (), (data,), {0: len(factors), 1: 1}, {"data": factors}),
-        Layer("BinaryOp", f"{name}_gain", (blob, data), product, {0: _MULTIPLY}),
+        Layer("BinaryOp", f"{name}_gain", (blob, data), product, {0: BINARY["mul"]}),
     ]
-    shift = Layer("BinaryOp", f"{name}_shift", product, end, {0: _ADD, 1: 1, 2: offset})
+    shift = Layer("BinaryOp", f"{name}_shift", product, end, {0: BINARY["add"], 1: 1, 2: offset})
     return [*layers, shift] if offset else layers
 
 
@@ -102,5 +99,5 @@ class ComputedResize:
     size: str
 
     def layer(self, name: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Layer:
-        mode, corners = _INTERPOLATIONS[self.mode], int(self.align_corners)
+        mode, corners = INTERPOLATIONS[self.mode], int(self.align_corners)
         return Layer("Interp", name, inputs, outputs, {0: mode, 6: corners, 9: self.size})

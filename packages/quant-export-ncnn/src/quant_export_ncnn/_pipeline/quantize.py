@@ -51,7 +51,8 @@ def _place(out: Path, name: str, frontend: Frontend | None) -> Path:
 
 def _texts(out: Path, job: Job, frontend: Frontend | None) -> dict[str, str]:
     """The small files that need no measurement, by name."""
-    texts = {ultralytics.FILE_NAME: frontend.card.as_yaml()} if frontend and frontend.card else {}
+    card = frontend and frontend.card
+    texts = {ultralytics.FILE_NAME: card.as_yaml()} if card and card.has_outputs else {}
     if job.arguments is None:
         return texts
     path = out / config.FILE_NAME

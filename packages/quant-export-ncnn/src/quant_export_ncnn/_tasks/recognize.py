@@ -83,7 +83,7 @@ def recognize(options: TaskOptions, model: Evidence, labels: Labels | None) -> R
 def _assume(options: TaskOptions, model: Evidence) -> tuple[TaskName | None, str | None]:
     if options.decode:
         return "detect", "decode= is given"
-    if model.card:
+    if model.card and model.card.has_outputs:
         return model.card.task, "the model's metadata says so"
     if layout := _layout(model):
         if layout.boxes != layout.scores:

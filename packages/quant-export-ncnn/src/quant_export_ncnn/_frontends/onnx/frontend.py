@@ -1,11 +1,14 @@
 """From the user's ONNX model to a float ncnn model that is proven to compute the same."""
 
+import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..._data.fitting import Sample
-from ..._errors import QuantizeError
+from ..._errors import QuantizeError, SampleError
 from ..._model.conversion import Conversion, Reference, checked
 from ..._model.float_model import FloatModel, require_known_types, streamlined
 from ..._ncnn.graph import Graph, readers
@@ -21,6 +24,13 @@ from .origins import match_origins
 from .session import Session
 from .sizes import other_sizes
 from .source import Source
+from .translation import Translation
+
+if TYPE_CHECKING:
+    from .direct import Direct
+
+# With one of these, waiting for pnnx to fail would be all that came of it.
+_BEYOND_PNNX = {"IsNaN", "TopK", "NonMaxSuppression", "NonZero"}
 
 
 @dataclass(frozen=True)
@@ -64,36 +74,30 @@ def convert_onnx(
     events: Events,
 ) -> Conversion:
     """Write `param` and its .bin, checked on `samples`, and at other sizes if the model has any."""
-    signature = source.signature
-
-    def attempt(plain: Sequence[Sample], resized: Sequence[Sample]) -> Conversion:
-        """For the size of the first sample, or given `resized` copies of it, for any size."""
-        examples = [samples[0], *resized[:1]]
-        feeds = list(map(source.feed, examples)) if signature.free_axes else []
-        converted = pnnx.convert(source, feeds)
-        shapes = list(map(common_shape, examples[0].shapes, examples[-1].shapes))
-        model = _build(engine, source, converted, shapes, param)
-        return checked(engine, model, reference, shapes, [*plain, *resized])
-
+    signature, converter = source.signature, _Converter(engine, source, reference, param, events)
     failure = None
     if signature.free_axes:
         session.run(samples[0])
         if resized := other_sizes(samples[0], signature.free_axes, session.accepts):
             try:
-                return attempt(samples, resized)
+                return converter.convert(samples, resized)
             except QuantizeError as error:
                 failure = error
                 engine.clear()
     # After a failure, this shows whether the dynamic axes were its cause.
-    conversion = attempt([x for x in samples if x.shapes == samples[0].shapes], [])
+    conversion = converter.convert([x for x in samples if x.shapes == samples[0].shapes], [])
     sizes = {
         spec.name: shape for spec, shape in zip(signature.inputs, samples[0].shapes, strict=True)
     }
     if failure and not signature.pinned:
-        pins = " ".join(f"--shape {k}={','.join(map(str, shape))}" for k, shape in sizes.items())
+        pins = " ".join(
+            f"--shape {shlex.quote(f'{name}=' + ','.join(map(str, shape)))}"
+            for name, shape in sizes.items()
+            if shape
+        )
         raise QuantizeError(f"{failure} It does convert for one size: to accept that, add {pins}.")
     if signature.free_axes:
-        why = "pnnx cannot keep them so" if failure else "the model ran at no other size tried"
+        why = "ncnn cannot keep them so" if failure else "the model ran at no other size tried"
         events.warn(
             f"The ONNX inputs are dynamic, but {why}. The ncnn model is right only for "
             f"{format_shapes(sizes.values())}."
@@ -101,33 +105,71 @@ def convert_onnx(
     return conversion
 
 
-def _build(
-    engine: Engine, source: Source, converted: pnnx.Output, shapes: Sequence[Shape], param: Path
-) -> FloatModel:
-    specs = {f"in{i}": spec for i, spec in enumerate(source.signature.inputs)}
-    graph = rewrite(converted.graph, [k for k, spec in specs.items() if spec.dtype != "float32"])
-    require_known_types(engine, graph, f"{source.title} needs ops that pnnx or ncnn lacks")
+@dataclass(frozen=True)
+class _Converter:
+    """pnnx goes first, since tables and scripts that users keep hold its names for the layers."""
 
-    def port(blob: str, name: str) -> Port:
-        if blob not in graph.producer:
-            raise QuantizeError(
-                f"pnnx lost {name!r} while converting {source.title}. Export the model without "
-                "inputs that it does not use, or outputs that repeat an input or another output."
+    engine: Engine
+    source: Source
+    reference: Reference
+    param: Path
+    events: Events
+
+    def convert(self, samples: Sequence[Sample], resized: Sequence[Sample]) -> Conversion:
+        """For the size of the first sample, or given `resized` copies of it, for any size."""
+        examples, source = [samples[0], *resized[:1]], self.source
+        shapes = list(map(common_shape, examples[0].shapes, examples[-1].shapes))
+        feeds = list(map(source.feed, examples)) if source.signature.free_axes else []
+        made = None if source.kinds & _BEYOND_PNNX else pnnx.convert(source, feeds)
+        if made and not self.engine.missing_types(layer.type for layer in made.graph):
+            try:
+                return self._checked(made, self.reference, shapes, [*samples, *resized])
+            except SampleError:
+                raise
+            except QuantizeError:
+                self.engine.clear()
+        from .direct import Direct  # It takes long to import, and most models do without.
+
+        direct = Direct(source)
+        made = direct.convert(samples, resized[-1] if resized else None)
+        fixed = {i: (source.signature.inputs[i].name, x) for i, x in made.fixed.items()}
+        reference = replace(self.reference, fixed=fixed)
+        reference = reference if resized else replace(reference, advice=partial(self._locate, direct))
+        conversion = self._checked(made, reference, shapes, [*samples, *resized])
+        for name, value in fixed.values():
+            self.events.warn(
+                f"The input {name!r} chooses a branch or a shape, so the ncnn model is right only "
+                f"for {name}={value.tolist()}, as in the data. It does not read that input."
             )
-        # Embed reads int32. Every other layer reads float32, whatever ONNX said.
-        dtype = "int32" if any(x.type == "Embed" for x in readers(graph, blob)) else "float32"
-        return Port(blob=blob, batch_axis=converted.batch_axes.get(blob), dtype=dtype)
+        return conversion
 
-    inputs = [port(blob, spec.name) for blob, spec in specs.items()]
-    outputs = [port(f"out{i}", name) for i, name in enumerate(source.signature.outputs)]
-    sizes = {port.blob: _stated(port, shape) for port, shape in zip(inputs, shapes, strict=True)}
-    graph = Graph(
-        with_stated_sizes(x, sizes.get(x.outputs[0], ())) if x.type == "Input" else x for x in graph
-    )
-    origins = match_origins(graph, source.origins)
-    asked = source.qdq.nodes if source.qdq else {}
-    needed = [name for name, found in origins.items() if any(x.output in asked for x in found)]
-    return streamlined(FloatModel(graph, param, inputs, outputs, origins), needed)
+    def _locate(self, direct: "Direct", sample: Sample) -> str:
+        from .diagnosis import first_difference
+
+        if not (found := first_difference(self.engine, direct, sample)):
+            return "No tensor before it differs by itself."
+        node, names = found[0], self.source.real_names
+        return (
+            f"The first tensor that differs is {names[node.outputs[0].name or '']!r}, at "
+            f"{found[1]:.1f} dB, from the {node.op_type} node {names[node.name or '']!r}."
+        )
+
+    def _checked(
+        self,
+        made: Translation,
+        reference: Reference,
+        shapes: Sequence[Shape],
+        samples: Sequence[Sample],
+    ) -> Conversion:
+        sizes = {x.blob: _stated(x, shape) for x, shape in zip(made.inputs, shapes, strict=True)}
+        graph = Graph(
+            with_stated_sizes(x, sizes.get(x.outputs[0], ())) if x.type == "Input" else x
+            for x in made.graph
+        )
+        asked = self.source.qdq.nodes if self.source.qdq else {}
+        needed = [k for k, found in made.origins.items() if any(x.output in asked for x in found)]
+        model = FloatModel(graph, self.param, made.inputs, made.outputs, made.origins)
+        return checked(self.engine, streamlined(model, needed), reference, shapes, samples)
 
 
 def _stated(port: Port, shape: Shape) -> list[int]:

@@ -6,26 +6,22 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..._errors import QuantizeError, describe_exit, one_line
+from ..._errors import QuantizeError
 from ..._ncnn.files import read_graph
-from ..._ncnn.graph import Array, Graph, uniquely_named
-from ..._runtime.programs import last_words, run_program
+from ..._ncnn.graph import Array, Graph, readers, uniquely_named
+from ..._ncnn.ports import Port
+from ..._ncnn.rewrite import rewrite
+from ..._runtime.programs import run_program
+from .origins import match_origins
 from .resizes import convert_resizes
 from .source import Source
+from .translation import Translation
 
-_TIMEOUT_SECONDS = 1800
+_TIMEOUT_SECONDS = 300
 _NO_BATCH_AXIS = 233
-_ADVICE = "Try simplifying the model (onnxslim) or exporting it without the op at fault."
-
-
-@dataclass(frozen=True)
-class Output:
-    graph: Graph
-    batch_axes: dict[str, int | None]  # For each input and output blob, the axis that ncnn lacks.
 
 
 def find_executable() -> Path:
@@ -36,8 +32,11 @@ def find_executable() -> Path:
     return Path(found)
 
 
-def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
-    """Convert for the declared shapes, for one example's, or for any along which two differ."""
+def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Translation | None:
+    """For the declared shapes, for one example's, or for any along which two differ.
+
+    None if pnnx fails. Its messages are about its own insides, so they are not kept.
+    """
     folder = source.copy.parent
     param, script = folder / "pnnx.param", folder / "pnnx_ncnn.py"
     arguments = [
@@ -50,27 +49,37 @@ def convert(source: Source, examples: Sequence[Sequence[Array]]) -> Output:
         stale.unlink(missing_ok=True)
     try:
         command = [str(find_executable()), source.copy.name, *arguments]
-        code, log = run_program(command, folder, _TIMEOUT_SECONDS)
+        code, _ = run_program(command, folder, _TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        minutes = _TIMEOUT_SECONDS // 60
-        raise QuantizeError(
-            f"pnnx did not finish converting {source.title} in {minutes} minutes. {_ADVICE}"
-        ) from None
+        return None
     # pnnx does not check its writes, so a full disk would pass for a fault of the model.
     if shutil.disk_usage(folder).free < 2**16:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     if code:
-        raise QuantizeError(
-            f"pnnx {describe_exit(code)} while converting {source.title}. "
-            f"Its last words: {source.restore_names(last_words(log))}. {_ADVICE}"
-        )
+        return None
     try:
         graph = convert_resizes(uniquely_named(read_graph(param)), source.resizes)
-        return Output(graph, _batch_axes(script.read_text(encoding="utf-8")))
-    except (ValueError, FileNotFoundError) as error:
-        raise QuantizeError(
-            f"pnnx wrote a broken model for {source.title}: {one_line(error)}. {_ADVICE}"
-        ) from error
+        return _translation(source, graph, _batch_axes(script.read_text(encoding="utf-8")))
+    except (ValueError, FileNotFoundError):
+        return None
+
+
+def _translation(
+    source: Source, graph: Graph, batch_axes: Mapping[str, int | None]
+) -> Translation | None:
+    specs = {f"in{i}": spec for i, spec in enumerate(source.signature.inputs)}
+    outputs = [f"out{i}" for i in range(len(source.signature.outputs))]
+    graph = rewrite(graph, [k for k, spec in specs.items() if spec.dtype != "float32"])
+    if not graph.producer.keys() >= {*specs, *outputs}:
+        return None
+
+    def port(blob: str) -> Port:
+        # Embed reads int32. Every other layer reads float32, whatever ONNX said.
+        dtype = "int32" if any(x.type == "Embed" for x in readers(graph, blob)) else "float32"
+        return Port(blob=blob, batch_axis=batch_axes.get(blob), dtype=dtype)
+
+    origins = match_origins(graph, source.origins)
+    return Translation(graph, [*map(port, specs)], [*map(port, outputs)], origins)
 
 
 def _describe(array: Array) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._data.fitting import Sample
-from ..._errors import QuantizeError
+from ..._errors import QuantizeError, SampleError
 from ..._model.conversion import Reference
 from ..._ncnn.graph import Array
 from ..._ncnn.ports import format_shapes
@@ -17,7 +17,7 @@ _RUNTIME = "ONNX Runtime"
 
 class Session:
     def __init__(self, engine: Engine, source: Source, as_given: bool) -> None:
-        """It runs the user's own file, or else the copy that pnnx is given."""
+        """It runs the user's own file, or else the copy that is converted."""
         self._source = source
         for path, self._title in _as_given(source) if as_given else [(source.copy, _RUNTIME)]:
             self._session = engine.load_onnx(path, source.title)
@@ -35,8 +35,8 @@ class Session:
             outputs=self._source.signature.outputs,
             run=self.run,
             unload=self._session.unload,
-            blame=f"pnnx converted {self._source.title} wrongly",
-            advice="Simplify the model (onnxslim), or export it without its post-processing.",
+            blame=f"{self._source.title} does not convert exactly",
+            advice=lambda _: "",
         )
 
     def accepts(self, sample: Sample) -> bool:
@@ -51,7 +51,7 @@ class Session:
             outputs = self._session.run(self._source.feed(sample), sample.name)
         except RefusedError as error:
             shapes = format_shapes(sample.shapes)
-            raise QuantizeError(
+            raise SampleError(
                 f"{self._source.restore_names(str(error))} The sample is {shapes}; give data, "
                 "--crop or --shape that the model accepts."
             ) from None
@@ -60,7 +60,7 @@ class Session:
 
 def _as_given(source: Source) -> Iterator[tuple[Path, str]]:
     """The file itself, unless it rounds too coarsely to judge by or ONNX Runtime refuses it."""
-    if source.is_float32:
+    if source.is_float32 and not source.cut:
         yield source.files[0], _RUNTIME
     why = "on a plain copy of the file" if source.is_float32 else "in float32"
     yield write_plain_copy(source), f"{_RUNTIME}, {why}"

@@ -1,4 +1,4 @@
-"""Read the user's ONNX file, and write the plain copy that pnnx and ONNX Runtime are given."""
+"""Read the user's ONNX file, and write the plain copy that is converted."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from ..._ncnn.ports import ShapeOption
 from ..._support import limits
 from ..ultralytics import Card, card_in_onnx
 from .constants import DEQUANTIZE, QUANTIZE
+from .cutting import Cut, cut_model
 from .external import load_external_data
 from .normalize import (
     all_values,
@@ -57,6 +58,8 @@ class Source:
     Attributes:
         files: The model's own, and then those of its external data.
         is_float32: Whether it was so already.
+        cut: The part of the file that this is.
+        kinds: The types of its nodes.
         plain_inputs: The inputs' names in `copy`.
         node_outputs: By a node's name in `copy`, the real name of its first output.
         qdq: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
@@ -66,6 +69,8 @@ class Source:
     files: list[Path]
     copy: Path
     is_float32: bool
+    cut: Cut
+    kinds: frozenset[str]
     signature: Signature
     origins: list[Origin]
     resizes: list[ComputedResize | None]
@@ -87,17 +92,24 @@ class Source:
 
 
 def load_source(
-    path: Path, shape: ShapeOption | None, folder: Path, title: str | None = None
+    path: Path,
+    shape: ShapeOption | None,
+    folder: Path,
+    title: str | None = None,
+    cut: Cut = Cut(),  # noqa: B008 (It is frozen.)
 ) -> Source:
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
-    card = card_in_onnx(model.metadata_props, path)
+    card = None if cut.inputs else card_in_onnx(model.metadata_props, path)
+    card = card.without_outputs() if card and cut.outputs else card
     if card and any(
         value.shape is None or value.shape.is_dynamic() for value in model.graph.inputs
     ):
         shape = shape or card.shape
     try:
         normalize(model)
+        if cut:
+            cut_model(model, cut)
         qdq = _strip(model, path) if has_scales else None
         lengthen_small_tables(model.graph)
         origins = find_origins(model.graph)
@@ -120,6 +132,8 @@ def load_source(
         files=files,
         copy=copy,
         is_float32=is_float32,
+        cut=cut,
+        kinds=frozenset(node.op_type for node in model.graph.all_nodes()),
         signature=signature,
         origins=origins,
         resizes=resizes,
@@ -137,6 +151,8 @@ def write_plain_copy(source: Source) -> Path:
     """The user's graph as one float32 file of a version that ONNX Runtime reads."""
     model, _ = load_onnx(source.files[0])
     normalize(model)
+    if source.cut:
+        cut_model(model, source.cut)
     for value in model.graph.inputs:
         if value.shape is not None:
             value.shape = ir.Shape(declared_sizes(value.shape))

@@ -20,8 +20,8 @@ from ..._support.events import Events
 from ..frontend import Run
 from ..onnx.frontend import OnnxFrontend, convert_onnx
 from ..onnx.session import Session
-from ..onnx.source import load_source
-from .tracing import Traced, trace
+from ..onnx.source import Source, load_source
+from .tracing import Traced, trace, trace_float
 
 
 class TorchModel:
@@ -41,29 +41,28 @@ class TorchModel:
         )
 
 
+def open_float(model: nn.Module, example: Any, engine: Engine, folder: Path) -> "FloatFrontend":
+    engine.warm_up(for_onnx=True)
+    traced = trace_float(model, example, folder)
+    return FloatFrontend(engine, load_source(traced.float_path, None, folder, traced.title), traced)
+
+
 @dataclass(frozen=True)
-class TorchFrontend(OnnxFrontend):
+class FloatFrontend(OnnxFrontend):
+    """It is held to PyTorch itself, so that a fault of torch's exporter shows too."""
+
     traced: Traced
 
     def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
-        shipping = super().convert(samples, param, events)
-        (folder := param.with_name("unrounded")).mkdir()
-        source = load_source(self.traced.float_path, None, folder, self.title)
-        session = Session(self.engine, source, as_given=False)
-        reference = replace(
-            session.reference,
-            title="PyTorch",
-            run=partial(self._run, self.traced.floats, threading.Lock()),
-            advice="Export a part of the model, without the op at fault.",
-        )
-        baseline = convert_onnx(
-            self.engine, source, session, reference, samples, folder / param.name, Events()
-        )
-        model = _named_like(shipping.model, baseline.model)
-        return replace(shipping, baseline=replace(baseline, model=model))
+        return self._convert_float(self.onnx, samples, param, events)
 
-    def simulation(self) -> Run:
-        return partial(self._run, self.traced.rounding, threading.Lock())
+    def _convert_float(
+        self, source: Source, samples: Sequence[Sample], param: Path, events: Events
+    ) -> Conversion:
+        session = Session(self.engine, source, as_given=False)
+        run = partial(self._run, self.traced.floats, threading.Lock())
+        reference = replace(session.reference, title="PyTorch", run=run)
+        return convert_onnx(self.engine, source, session, reference, samples, param, events)
 
     def _run(self, model: nn.Module, lock: threading.Lock, sample: Sample) -> list[Array]:
         with lock, torch.no_grad():
@@ -72,6 +71,20 @@ class TorchFrontend(OnnxFrontend):
             x.numpy() for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, Tensor)
         ]
         return [x[:1] if self.onnx.signature.batch > 1 else x for x in outputs]
+
+
+@dataclass(frozen=True)
+class TorchFrontend(FloatFrontend):
+    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
+        shipping = OnnxFrontend.convert(self, samples, param, events)
+        (folder := param.with_name("unrounded")).mkdir()
+        source = load_source(self.traced.float_path, None, folder, self.title)
+        baseline = self._convert_float(source, samples, folder / param.name, Events())
+        model = _named_like(shipping.model, baseline.model)
+        return replace(shipping, baseline=replace(baseline, model=model))
+
+    def simulation(self) -> Run:
+        return partial(self._run, self.traced.rounding, threading.Lock())
 
 
 def _named_like(shipping: FloatModel, floats: FloatModel) -> FloatModel:

@@ -72,6 +72,39 @@ def trace(model: nn.Module, example: Any, dynamic_shapes: Any, folder: Path) -> 
     )
 
 
+def float_copy(model: Any) -> nn.Module:
+    """For `quantize`."""
+    if not isinstance(model, nn.Module):
+        raise QuantizeError(
+            f"The model is a {type(model).__name__}. Give the path of an .onnx or .param file, or "
+            "a torch.nn.Module."
+        )
+    require_extra("torch", "onnxscript", "Quantizing a PyTorch model")
+    if any(isinstance(x, Quantizer) for x in model.modules()):
+        raise QuantizeError(
+            f"{type(model).__name__} has quantizers, and quantize() finds scales of its own. Ship "
+            "those of the model with export(), or give the float model."
+        )
+    return _copy(model)
+
+
+def trace_float(model: nn.Module, example: Any, folder: Path) -> Traced:
+    """`model` is our own copy, and `example` is one sample."""
+    names, inputs = _arguments(example)
+    with torch.no_grad():
+        program = _export(model, *(((), example) if names else (inputs, {})), None)
+    program.save(path := folder / "float.onnx", external_data=False)
+    return Traced(
+        title=type(model).__name__,
+        rounding=model,
+        floats=model,
+        qdq_path=path,
+        float_path=path,
+        keywords=names,
+        example=[example],
+    )
+
+
 def _call(model: nn.Module, names: Sequence[str], *tensors: Tensor) -> Any:
     return model(**dict(zip(names, tensors, strict=True))) if names else model(*tensors)
 

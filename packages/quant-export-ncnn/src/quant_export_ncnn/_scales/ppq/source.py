@@ -71,7 +71,9 @@ class PpqScales:
         graph = Graph(_equalized(x, found.get(x.name, {})) for x in model.graph)
         param = write_graph(graph, model.param.with_name("equalized.param"))
         blame = f"ppq's equalization changed {self.source.title}"
-        reference = replace(conversion.check.reference, blame=blame, advice="Drop --equalize.")
+        reference = replace(
+            conversion.check.reference, blame=blame, advice=lambda _: "Drop --equalize."
+        )
         conversion.net.unload()
         model, engine = replace(model, graph=graph, param=param), conversion.net.engine
         return checked(engine, model, reference, conversion.input_shapes, samples)

@@ -1,0 +1,111 @@
+"""ONNX's own node tests through our conversion. It prints the table of docs/operators.md.
+
+A test counts if its tensors are not empty and all of its outputs are float32 or boolean. Inputs
+that are constants in real models, such as weights and axes, are made constants.
+"""
+
+import sys
+import tempfile
+import warnings
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx.backend.test.case.node import collect_testcases
+
+from quant_export_ncnn import QuantizeError
+from quant_export_ncnn._frontends.onnx.legalize.result import Legalizer
+from quant_export_ncnn._frontends.onnx.legalize.tensor import UnsupportedError
+from quant_export_ncnn._ncnn.files import write_graph
+from quant_export_ncnn._ncnn.graph import tidy
+from quant_export_ncnn._ncnn.ports import make_feed
+from quant_export_ncnn._runtime.engine import Engine
+
+# For these ops, the inputs that are data. For the others, all float and boolean ones are.
+_DATA = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "BatchNormalization", "Resize", "Upsample"), (0,)),
+    **dict.fromkeys(("Dropout", "Compress"), (0,)),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), (0, 5, 6)),
+}
+_LEAST_SHARE = 2 / 3  # Of its tests, for an op to be listed.
+
+
+def _is_data(kind: str, position: int, x: Any) -> bool:
+    return position in _DATA[kind] if kind in _DATA else x.dtype.kind in "fb"
+
+
+def outcome(engine: Engine, case: Any, folder: Path) -> str | None:
+    """ "passed", "refused: ..." or "wrong", or None for a test that does not count."""
+    [node, *others], (given, expected) = case.model.graph.node, case.data_sets[0]
+    if others or node.domain or "_expanded" in case.name:
+        return None
+    if not all(isinstance(x, np.ndarray | np.generic) and x.size for x in (*given, *expected)):
+        return None
+    places = [list(node.input).index(value.name) for value in case.model.graph.input]
+    data = [_is_data(node.op_type, *pair) for pair in zip(places, given, strict=True)]
+    tensors = [*expected, *(x for x, is_data in zip(given, data, strict=True) if is_data)]
+    if not any(data) or any(x.dtype not in (np.float32, np.bool_) for x in tensors):
+        return None
+    model, given = ir.from_proto(case.model), [*map(np.asarray, given)]
+    fixed = {index: x for index, x in enumerate(given) if not data[index]}
+    shapes = [x.shape if is_data else () for x, is_data in zip(given, data, strict=True)]
+    try:
+        legalizer = Legalizer(model, shapes, [None] * len(given), fixed)
+        if obstacles := legalizer.walk.obstacles:
+            return f"refused: {obstacles[0].why}"
+        made = legalizer.up_to(list(model.graph.outputs))
+    except UnsupportedError as error:
+        return f"refused: {error}"
+    graph = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
+    feed = make_feed(made.inputs, [x if d else np.zeros(1) for x, d in zip(given, data, strict=True)])
+    try:
+        with engine.load_ncnn(write_graph(graph, folder / "x.param"), case.name, exact=True) as net:
+            found = net.run(feed, graph.in_order(blobs), "its data", dirty=True)
+    except QuantizeError as error:
+        engine.clear()
+        return f"refused: {error}"
+    for blob, wanted in zip(blobs, expected, strict=True):
+        wanted, actual = np.ravel(wanted).astype("f").clip(-1e30, 1e30), found[blob].ravel()
+        if actual.size != wanted.size or not np.allclose(
+            actual.clip(-1e30, 1e30), wanted, max(case.rtol, 1e-3), 1e-5, equal_nan=True
+        ):
+            return "wrong"
+    return "passed"
+
+
+def outcomes() -> dict[str, dict[str, str]]:
+    """By op, and then by test."""
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as name, Engine(1) as engine:
+        for case in collect_testcases(None):  # type: ignore[arg-type]
+            if case.model and (result := outcome(engine, case, Path(name))):
+                found[case.model.graph.node[0].op_type][case.name] = result
+    return dict(sorted(found.items()))
+
+
+def table(found: dict[str, dict[str, str]]) -> str:
+    counts = {k: ([*x.values()].count("passed"), len(x)) for k, x in found.items()}
+    listed = {k: (good, total) for k, (good, total) in counts.items() if good >= _LEAST_SHARE * total}
+    good, total = map(sum, zip(*listed.values(), strict=True))
+    partly = [f"{k} ({a} of {b})" for k, (a, b) in listed.items() if a < b]
+    others = [k + f" ({a} of {b})" * bool(a) for k, (a, b) in counts.items() if k not in listed]
+    return "\n".join([
+        f"| ONNX {onnx.__version__} | Operators |",
+        "|---|---|",
+        f"| Supported, and all tests pass | {', '.join(k for k, (a, b) in listed.items() if a == b)} |",
+        f"| Supported, and some tests fail | {', '.join(partly)} |",
+        f"| Not supported | {', '.join(others)} |",
+        "",
+        f"Of the {total} tests of the {len(listed)} supported operators, {good} pass ({good / total:.1%}).",
+    ])
+
+
+if __name__ == "__main__":
+    results = outcomes()
+    for test, result in (pair for tests in results.values() for pair in tests.items()):
+        if result != "passed":
+            print(test, result, file=sys.stderr)
+    print(table(results))

@@ -1,0 +1,56 @@
+"""Convert one model from each of many families, and print the table of docs/models.md.
+
+Give a folder to keep the exported models in, and any parts of names to try only those.
+"""
+
+import contextlib
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+from quant_export_ncnn import QuantizeError, quantize
+from zoo_models import EXPORTERS, exported
+
+LEAST_SHARE = 0.9
+
+
+def row(name: str, folder: Path) -> tuple[bool | None, str]:
+    """Whether it converts, or None if torch cannot export it; and its line of the table."""
+    library, model = name.split()
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            path = exported(name, folder)
+    except RuntimeError:
+        return None, f"| {library} | `{model}` | torch cannot export it | | |"
+    started = time.perf_counter()
+    try:
+        with tempfile.TemporaryDirectory() as out:
+            report = quantize(path, path.with_suffix(".npz"), out, effort="fast")
+    except QuantizeError as error:
+        return False, f"| {library} | `{model}` | {str(error).replace(str(path), 'it')} | | |"
+    check, layers = report["float_check"], report["layers"]
+    assert check is not None
+    share = sum(x["weights"] for x in layers if x["precision"] == "int8") / sum(
+        x["weights"] for x in layers
+    )
+    figures = f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {time.perf_counter() - started:.0f} s"
+    return True, f"| {library} | `{model}` | {figures} |"
+
+
+def main(folder: Path, *parts: str) -> None:
+    print("| Library | Model | Float ncnn against ONNX Runtime | Weights in int8 | Time |")
+    print("|---|---|---|---|---|")
+    results = []
+    for name in (x for x in EXPORTERS if not parts or any(part in x for part in parts)):
+        converts, line = row(name, folder)
+        results += [] if converts is None else [converts]
+        print(line, flush=True)
+    print(f"\nOf the {len(results)} models that torch exports, {sum(results)} convert.")
+    sys.exit(sum(results) < LEAST_SHARE * len(results))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        main(Path(sys.argv[1] if sys.argv[1:] else scratch), *sys.argv[2:])

@@ -1,0 +1,173 @@
+"""Rules for resizing and sampling.
+
+Each axis of a `Resize` is a matrix. If ncnn's `Interp` has the same matrices it does the work, and
+otherwise they are applied as they are.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...._ncnn.graph import Array
+from .indexing import MOST_SELECTOR_VALUES, concat, crop, mixed, planes, take
+from .op import Op, rule
+from .tensor import Tensor, UnsupportedError, Value, as_blob, lead_of, where
+
+_TRANSFORMS = [
+    *("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"),
+    *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Axis:
+    """ONNX's attributes, for one axis. The defaults are those of ncnn's `Interp`."""
+
+    size: int
+    count: int
+    scale: float
+    mode: str
+    transform: str = "half_pixel"
+    nearest: str = "floor"
+    cubic: float = -0.75
+    antialias: bool = False
+    exclude_outside: bool = False
+    region: tuple[float, float] = (0, 1)
+
+    def places(self) -> Array:
+        """In the input, for each output. In float32, since that decides where a tie falls."""
+        size, count, scale = self.size, self.count, np.float32(self.scale)
+        out = np.arange(count, dtype=np.float32)
+        match self.transform:
+            case "asymmetric":
+                return out / scale
+            case "tf_half_pixel_for_nn":
+                return (out + 0.5) / scale
+            case "align_corners":
+                return out * (size - 1) / max(count - 1, 1)
+            case "tf_crop_and_resize":
+                share = out / (count - 1) if count > 1 else out + 0.5
+                return (self.region[0] + share * (self.region[1] - self.region[0])) * (size - 1)
+            case "pytorch_half_pixel" if count == 1:
+                return out
+            case "half_pixel_symmetric":
+                return size / 2 * (1 - count / (scale * size)) + (out + 0.5) / scale - 0.5
+        return (out + 0.5) / scale - 0.5
+
+    def taps(self) -> tuple[Array, Array]:
+        """For each output, a row of the inputs that it is made of, and one of their weights."""
+        places = self.places()[:, None].astype(np.float64)
+        if self.mode == "nearest":
+            rounded = {
+                "floor": np.floor(places),
+                "ceil": np.ceil(places),
+                "round_prefer_floor": np.ceil(places - 0.5),
+                "round_prefer_ceil": np.floor(places + 0.5),
+            }[self.nearest]
+            return rounded.clip(0, self.size - 1).astype(int), np.ones_like(places)
+        stretch = min(self.scale, 1) if self.antialias else 1
+        reach = int(np.ceil((2 if self.mode == "cubic" else 1) / stretch))
+        indices = np.floor(places).astype(int) + np.arange(1 - reach, reach + 1)
+        d, a = np.abs(indices - places) * stretch, self.cubic
+        weights = np.maximum(1 - d, 0)
+        if self.mode == "cubic":
+            far = np.where(d < 2, a * (((d - 5) * d + 8) * d - 4), 0)
+            weights = np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, far)
+        if self.exclude_outside:
+            weights = weights * ((indices >= 0) & (indices < self.size))
+        sums = weights.sum(1, keepdims=True)
+        return indices.clip(0, self.size - 1), weights / np.where(sums, sums, 1)
+
+    def matrix(self) -> Array:
+        if self.size * self.count > MOST_SELECTOR_VALUES:
+            raise UnsupportedError(
+                f"resizes an axis from {self.size:,} to {self.count:,} with "
+                f"coordinate_transformation_mode={self.transform!r}, which ncnn has no form of"
+            )
+        matrix, (indices, weights) = np.zeros((self.count, self.size)), self.taps()
+        np.add.at(matrix, (np.arange(self.count)[:, None], indices), weights)
+        return matrix
+
+    def is_like(self, other: "_Axis") -> bool:
+        probe = np.random.default_rng(0).random(self.size)
+        a, b = ((probe[indices] * weights).sum(1) for indices, weights in (self.taps(), other.taps()))
+        return bool(np.abs(a - b).max() < 1e-4)
+
+    def fits_interp(self, corners: bool) -> bool:
+        transform = "align_corners" if corners else "half_pixel"
+        own = _Axis(size=self.size, count=self.count, scale=self.count / self.size, mode=self.mode)
+        if self.mode == "nearest":  # It multiplies by the inverse, which rounds otherwise.
+            places = np.arange(self.count, dtype="f") * (np.float32(self.size) / np.float32(self.count))
+            return np.array_equal(places.astype(int).clip(0, self.size - 1), self.taps()[0].ravel())
+        # Its kernels read whole groups of neighbours.
+        is_wide = self.size >= (4 if self.mode == "cubic" else 2) and (self.count > 1 or not corners)
+        return is_wide and self.is_like(replace(own, transform=transform))
+
+
+def _axes(op: Op) -> dict[int, _Axis]:
+    x, is_old = op.x, op.opset < 11 or op.node.op_type == "Upsample"
+    axes = [axis % x.ndim for axis in op.get("axes", range(x.ndim))]
+    old = np.array([x.shape[axis] for axis in axes], np.float32)
+    scales = np.asarray(op.get("scales", op.constant(1 if is_old else 2, ())), np.float32)
+    counts = np.floor(old * scales) if scales.size else op.constant(3)
+    policy = op.require("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
+    if not scales.size:
+        scales = counts.astype(np.float32) / old
+        if policy != "stretch":
+            scales[:] = scales.min() if policy == "not_larger" else scales.max()
+            counts = np.floor(old * scales + 0.5)
+    transform = "asymmetric" if is_old else op.require("coordinate_transformation_mode", *_TRANSFORMS)
+    is_cropping = transform == "tf_crop_and_resize"
+    regions = op.constant(1).reshape(2, -1).T if is_cropping else [(0, 1)] * len(axes)
+    return {
+        axis: _Axis(
+            size=x.shape[axis],
+            count=int(count),
+            scale=float(scale),
+            mode=op.require("mode", "nearest", "linear", "bilinear", "cubic").removeprefix("bi"),
+            transform=transform,
+            nearest=op.get("nearest_mode", "round_prefer_floor") if not is_old else "floor" if scale >= 1 else "ceil",
+            cubic=op.get("cubic_coeff_a", -0.75),
+            antialias=bool(op.get("antialias")),
+            exclude_outside=bool(op.get("exclude_outside")),
+            region=(region[0], region[1]),
+        )
+        for axis, count, scale, region in zip(axes, counts, scales, regions, strict=True)
+        if scale != 1 or tuple(region) != (0, 1)
+    }
+
+
+@rule("Resize", "Upsample")
+def _resize(op: Op) -> Value:
+    x, axes = op.x, _axes(op)
+    for corners in (False, True) if len(axes) == 2 else ():
+        if all(each.fits_interp(corners) for each in axes.values()):
+            layout, (rows, columns) = planes(x, list(axes)), axes.values()
+            blob = x.net.resize(layout.blob(x), rows.mode, (rows.count, columns.count), corners)
+            shape = [axes[i].count if i in axes else size for i, size in enumerate(x.shape)]
+            x = layout.tensor(blob, shape)
+            break
+    else:
+        for axis, each in axes.items():
+            is_nearest = each.mode == "nearest"
+            x = take(x, axis, each.taps()[0].ravel()) if is_nearest else mixed(x, axis, each.matrix())
+    for axis, each in axes.items():
+        if each.transform == "tf_crop_and_resize":
+            inside = (each.places() >= 0) & (each.places() <= each.size - 1)
+            outside = np.float32(op.get("extrapolation_value", 0))
+            x = where(inside.reshape(-1, *[1] * (x.ndim - axis - 1)), x, outside)
+    return x
+
+
+@rule("GridSample")
+def _grid_sample(op: Op) -> Value:
+    mode = op.get("mode", "linear").removeprefix("bi")
+    border, corners = op.require("padding_mode", "zeros", "border", "reflection"), op.get("align_corners")
+    net, results = lead_of(op.inputs).net, []
+    if (rank := op.inputs[0].ndim) != 4 and (rank != 5 or mode == "cubic"):
+        raise UnsupportedError(f"samples {rank - 2} axes with mode={mode!r}, which ncnn cannot")
+    for index in range(op.inputs[0].shape[0]):
+        x, grid = (as_blob(net, crop(v, 0, index, index + 1), v.shape[1:]) for v in op.inputs)
+        blob = net.sample(x, grid, mode, border, bool(corners))
+        results.append(Tensor.of(net, blob, (1, *blob.shape)))
+    return concat(results, 0)

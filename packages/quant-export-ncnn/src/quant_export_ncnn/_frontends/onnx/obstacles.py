@@ -1,0 +1,64 @@
+"""What to tell the user about a node that does not convert, and where to cut it off."""
+
+from dataclasses import dataclass
+
+import networkx as nx
+import onnx_ir as ir
+
+from .cutting import as_option
+from .legalize.result import fits_ncnn
+from .legalize.tensor import Tensor
+from .legalize.walk import Obstacle, Walk, reads
+from .source import Source
+
+_START, _END = "start", "end"
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """Attributes:
+    outputs: Tensors that were all built, and from which the rest of the model can be computed.
+    share: Of the weights, those that come before them.
+    """
+
+    outputs: list[str]
+    share: float
+
+    def __str__(self) -> str:
+        lost = f" That leaves {1 - self.share:.0%} of the weights out." * (self.share < 0.995)
+        return (
+            f"The model converts up to there: add {as_option(self.outputs)}, and compute the rest "
+            f"in the application.{lost}"
+        )
+
+
+def describe(source: Source, obstacle: Obstacle) -> str:
+    node = obstacle.node
+    return source.restore_names(f"its {node.op_type} node {node.name!r} {obstacle.why}")
+
+
+def find_remedy(source: Source, graph: ir.Graph, walk: Walk) -> Remedy | None:
+    """The fewest tensors that part the built layers with weights from all that was not built."""
+    flows, weighted = nx.DiGraph(), {x.output: x.size for x in source.origins}
+    flows.add_nodes_from((_START, _END))
+    built = 0
+    for value, x in walk.values.items():
+        if isinstance(x, Tensor) and value.graph is graph:
+            # An edge without a capacity cannot be cut.
+            flows.add_edge((value, "made"), value, **({"capacity": 1} if fits_ncnn(x.shape) else {}))
+            if size := weighted.get(source.real_names.get(value.name or "", ""), 0):
+                flows.add_edge(_START, (value, "made"))
+                built += size
+    for node in graph:
+        for value in filter(flows.has_node, reads(node)):
+            for output in node.outputs:
+                if output not in walk.values or flows.has_node(output):
+                    flows.add_edge(value, (output, "made") if output in walk.values else _END)
+    flows.add_edges_from((value, _END) for value in graph.outputs if flows.has_node(value))
+    try:
+        _, (before, after) = nx.minimum_cut(flows, _START, _END)
+    except nx.NetworkXUnbounded:
+        return None
+    cut = [x for x in walk.values if (x, "made") in before and x in after]
+    names = [source.real_names[value.name or ""] for value in cut]
+    return Remedy(names, built / sum(weighted.values())) if names else None

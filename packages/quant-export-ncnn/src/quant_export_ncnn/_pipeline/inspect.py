@@ -1,0 +1,24 @@
+"""The stages of `quant-ncnn inspect`."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._errors import QuantizeError, file_errors
+from .._frontends.files import open_file
+from .._frontends.onnx.inspection import inspect
+from .._ncnn.ports import ShapeOption
+from .._runtime.engine import Engine
+
+
+def inspect_file(
+    path: Path, shape: ShapeOption | None, ends: tuple[Sequence[str], Sequence[str]]
+) -> list[tuple[str, str]]:
+    with (
+        file_errors(),
+        tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder,
+        Engine(1) as engine,
+    ):
+        if not (source := open_file(path, shape, None, engine, Path(folder), ends).onnx):
+            raise QuantizeError(f"{path} is an ncnn model already. `inspect` takes an ONNX file.")
+        return list(inspect(source))

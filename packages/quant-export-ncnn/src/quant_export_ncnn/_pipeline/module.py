@@ -1,0 +1,129 @@
+"""A float PyTorch model in place of a file. The first of the data says what its inputs are."""
+
+import inspect
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from .._data.arrays import open_arrays
+from .._data.dataset import to_array
+from .._data.files import find_files, is_array_file
+from .._data.yolo import SUFFIXES
+from .._errors import QuantizeError, as_path, file_errors, one_line, require_sizes
+from .._frontends.torch.frontend import open_float
+from .._frontends.torch.tracing import float_copy
+from .._ncnn.graph import Array
+from .._ncnn.ports import ShapeOption, format_shapes
+from .job import Job
+
+_LABELS = {"labels", "label", "target", "targets"}
+
+
+def with_module(
+    job: Job, given: Any, shape: ShapeOption | None, ends: tuple[Sequence[str], Sequence[str]]
+) -> Job:
+    if any(ends):
+        raise QuantizeError("inputs and outputs cut an ONNX file. Give a submodule in their place.")
+    model = float_copy(given)
+    if job.data is None:
+        raise QuantizeError("A PyTorch model needs data, also to find the shapes of its inputs.")
+    with file_errors():
+        first, data = _peek(job.data)
+    arrays = _photo(job, shape) if first is None else _inputs(model, first)
+    return replace(job, data=data, model=partial(open_float, model, _one_sample(model, arrays)))
+
+
+def _peek(data: Any) -> tuple[Any, Any]:
+    """The first item, or None if it is a photo; and the data, whole."""
+    if isinstance(data, Iterator):
+        taken = list(itertools.islice(data, 1))
+        return _peek(taken)[0], itertools.chain(taken, data)
+    if isinstance(data, str | os.PathLike):
+        path = as_path("data", data)
+        if path.suffix.lower() in SUFFIXES or not is_array_file(path := find_files(path, _ignore)[0]):
+            return None, data
+        return _stored(path), data
+    if isinstance(data, Image.Image):
+        return None, data
+    if isinstance(data, Mapping) or hasattr(data, "__array__"):
+        return data, data
+    if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+        raise QuantizeError(f"The data is a {type(data).__name__}. Give a path or an iterable.")
+    # A loader may draw other samples the second time, or none.
+    rest = iter(data)
+    for item in rest:
+        inner = item[0] if isinstance(item, tuple | list) and item else item
+        is_named = isinstance(inner, str | os.PathLike | Image.Image)
+        whole = data if isinstance(data, Sequence) else itertools.chain([item], rest)
+        return _peek(inner)[0] if is_named else item, whole
+    raise QuantizeError("There are no samples in data. Give at least one.")
+
+
+def _ignore(_: str) -> None:
+    """The warning comes again when the data is read."""
+
+
+def _stored(path: Path) -> dict[str, Array]:
+    with open_arrays(path) as by_key:
+        return {key: x.whole() for key, x in by_key.items()}
+
+
+def _photo(job: Job, shape: ShapeOption | None) -> dict[str | int, Array]:
+    size = next(iter(shape.values())) if isinstance(shape, Mapping) else shape
+    if (size := size or job.photos.crop or job.photos.resize) is None:
+        raise QuantizeError(
+            "A PyTorch model does not say what size of photo it takes. Give crop=224, or "
+            "shape=(1, 3, 224, 224)."
+        )
+    sizes = require_sizes("shape" if shape else "crop", size)
+    sizes = [1, 3, sizes[0], sizes[-1]] if len(sizes) < 3 else [1, *sizes][-4:]
+    return {0: np.random.default_rng(0).random(sizes, np.float32)}
+
+
+def _inputs(model: torch.nn.Module, item: Any) -> dict[str | int, Array]:
+    """By name or by position. What `forward` does not need, such as a label, is left out."""
+    parameters = inspect.signature(model.forward).parameters
+    if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping | tuple):
+        item = item[0]
+    if isinstance(item, Mapping):
+        named = [key for key in parameters if key in item and key not in _LABELS]
+        if named or len(item) > 1:
+            found = {key: item[key] for key in named or item}
+            return {key: to_array(x, f"{key!r} in the data") for key, x in found.items()}
+        item = tuple(item.values())
+    is_several = isinstance(item, tuple) or (isinstance(item, list) and hasattr(item[0], "ndim"))
+    needed = [x for x in parameters.values() if x.default is x.empty and x.kind < x.VAR_POSITIONAL]
+    values = item[: max(len(needed), 1)] if is_several else [item]
+    return {index: to_array(x, "The first item of the data") for index, x in enumerate(values)}
+
+
+def _one_sample(model: torch.nn.Module, arrays: Mapping[str | int, Array]) -> Any:
+    """The first of a batch, of several samples that have a batch axis, or of one that lacks it."""
+    failure = None
+    has_batch = all(x.ndim > 1 for x in arrays.values())
+    for where in (*(slice(1), 0) * has_batch, None):
+        taken = [x[where] for x in arrays.values()]
+        tensors = [torch.tensor(x.astype("f") if x.dtype.kind == "f" else x) for x in taken]
+        named = {k: x for k, x in zip(arrays, tensors, strict=True) if isinstance(k, str)}
+        if where == 0 and any(len(x) > 1 for x in taken):
+            continue
+        try:
+            with torch.no_grad():
+                model(**named) if named else model(*tensors)
+        except Exception as error:  # The model's own code may raise anything.
+            failure = failure or error
+        else:
+            return named or tuple(tensors)
+    raise QuantizeError(
+        f"{type(model).__name__} does not run on the first of the data, which is "
+        f"{format_shapes(x.shape for x in arrays.values())}: {one_line(failure)}. Give what its "
+        "forward takes, with the batch as the first axis."
+    ) from failure
