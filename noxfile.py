@@ -90,6 +90,13 @@ def bench(session: nox.Session) -> None:
         uv_run(session, "--project", str(ROOT), "python", str(BENCHMARKS), *session.posargs)
 
 
+@nox.session(default=False)
+def zoo(session: nox.Session) -> None:
+    """Print the tables of docs/models.md: ONNX's node tests, and models of many families."""
+    uv_run(session, "python", "benchmarks/operators.py")
+    uv_run(session, "python", "benchmarks/zoo.py", *session.posargs)
+
+
 @nox.session
 def wheels(session: nox.Session) -> None:
     """Install each package alone, outside the checkout, from its wheel and from git, and use it."""

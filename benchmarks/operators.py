@@ -1,7 +1,7 @@
-"""ONNX's own node tests through our conversion. It prints the table of docs/operators.md.
+"""ONNX's own node tests through our conversion. It prints the table of docs/models.md.
 
-A test counts if its tensors are not empty and all of its outputs are float32 or boolean. Inputs
-that are constants in real models, such as weights and axes, are made constants.
+A test counts if it is of inference, no tensor is empty, and all outputs are float32 or boolean.
+Inputs that are constants in real models, such as weights and axes, are made constants.
 """
 
 import sys
@@ -40,7 +40,8 @@ def _is_data(kind: str, position: int, x: Any) -> bool:
 def outcome(engine: Engine, case: Any, folder: Path) -> str | None:
     """ "passed", "refused: ..." or "wrong", or None for a test that does not count."""
     [node, *others], (given, expected) = case.model.graph.node, case.data_sets[0]
-    if others or node.domain or "_expanded" in case.name:
+    is_training = any(x.name == "training_mode" and x.i for x in node.attribute)
+    if others or node.domain or is_training or "_expanded" in case.name:
         return None
     if not all(isinstance(x, np.ndarray | np.generic) and x.size for x in (*given, *expected)):
         return None
@@ -60,7 +61,9 @@ def outcome(engine: Engine, case: Any, folder: Path) -> str | None:
     except UnsupportedError as error:
         return f"refused: {error}"
     graph = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
-    feed = make_feed(made.inputs, [x if d else np.zeros(1) for x, d in zip(given, data, strict=True)])
+    feed = make_feed(
+        made.inputs, [x if d else np.zeros(1) for x, d in zip(given, data, strict=True)]
+    )
     try:
         with engine.load_ncnn(write_graph(graph, folder / "x.param"), case.name, exact=True) as net:
             found = net.run(feed, graph.in_order(blobs), "its data", dirty=True)
@@ -79,8 +82,12 @@ def outcome(engine: Engine, case: Any, folder: Path) -> str | None:
 def outcomes() -> dict[str, dict[str, str]]:
     """By op, and then by test."""
     found: dict[str, dict[str, str]] = defaultdict(dict)
-    with warnings.catch_warnings(action="ignore"), tempfile.TemporaryDirectory() as name, Engine(1) as engine:
-        for case in collect_testcases(None):  # type: ignore[arg-type]
+    with (
+        warnings.catch_warnings(action="ignore"),
+        tempfile.TemporaryDirectory() as name,
+        Engine(1) as engine,
+    ):
+        for case in collect_testcases(None):
             if case.model and (result := outcome(engine, case, Path(name))):
                 found[case.model.graph.node[0].op_type][case.name] = result
     return dict(sorted(found.items()))
@@ -88,19 +95,25 @@ def outcomes() -> dict[str, dict[str, str]]:
 
 def table(found: dict[str, dict[str, str]]) -> str:
     counts = {k: ([*x.values()].count("passed"), len(x)) for k, x in found.items()}
-    listed = {k: (good, total) for k, (good, total) in counts.items() if good >= _LEAST_SHARE * total}
+    listed = {
+        k: (good, total) for k, (good, total) in counts.items() if good >= _LEAST_SHARE * total
+    }
     good, total = map(sum, zip(*listed.values(), strict=True))
+    wholly = [k for k, (a, b) in listed.items() if a == b]
     partly = [f"{k} ({a} of {b})" for k, (a, b) in listed.items() if a < b]
     others = [k + f" ({a} of {b})" * bool(a) for k, (a, b) in counts.items() if k not in listed]
-    return "\n".join([
-        f"| ONNX {onnx.__version__} | Operators |",
-        "|---|---|",
-        f"| Supported, and all tests pass | {', '.join(k for k, (a, b) in listed.items() if a == b)} |",
-        f"| Supported, and some tests fail | {', '.join(partly)} |",
-        f"| Not supported | {', '.join(others)} |",
-        "",
-        f"Of the {total} tests of the {len(listed)} supported operators, {good} pass ({good / total:.1%}).",
-    ])
+    return "\n".join(
+        [
+            f"| ONNX {onnx.__version__} | Operators |",
+            "|---|---|",
+            f"| Supported, and all tests pass | {', '.join(wholly)} |",
+            f"| Supported, and some tests fail | {', '.join(partly)} |",
+            f"| Not supported | {', '.join(others)} |",
+            "",
+            f"Of the {total} tests of the {len(listed)} supported operators, "
+            f"{good} pass ({good / total:.1%}).",
+        ]
+    )
 
 
 if __name__ == "__main__":

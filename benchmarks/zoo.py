@@ -35,7 +35,9 @@ def row(name: str, folder: Path) -> tuple[bool | None, str]:
     share = sum(x["weights"] for x in layers if x["precision"] == "int8") / sum(
         x["weights"] for x in layers
     )
-    figures = f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {time.perf_counter() - started:.0f} s"
+    figures = (
+        f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {time.perf_counter() - started:.0f} s"
+    )
     return True, f"| {library} | `{model}` | {figures} |"
 
 

@@ -7,6 +7,7 @@ import mmengine
 import numpy as np
 import onnx
 import pytest
+import torch
 from PIL import Image
 
 from quant_export_ncnn import QuantizeError, QuantizeWarning, get_table
@@ -120,6 +121,33 @@ def test_mmpose_widens_the_box_to_the_aspect_ratio_and_by_a_quarter():
     actual = tensor("mmpose.py", box=np.array([2, 3.2, 6, 28.8])) * STD + MEAN
     expected = np.pad(np.asarray(picture(0)), [(0, 2), (8, 0), (0, 0)])[0:32:2, 0:24:2]
     assert actual == pytest.approx(expected, abs=0.01)
+
+
+def test_mmocr_scales_a_line_of_text_to_a_height_and_pads_it():
+    steps = [
+        {"type": "LoadImageFromFile"},
+        {"type": "RescaleToHeight", "height": 60, "min_width": 32, "width_divisor": 16},
+        {"type": "PadToWidth", "width": 96},
+        {"type": "PackTextRecogInputs"},
+    ]
+    preprocessor = {"type": "TextRecogDataPreprocessor", "mean": [127], "std": [127]}
+    actual = tensor({"test_pipeline": steps, "model": {"data_preprocessor": preprocessor}})
+    expected = np.pad(enlarged((80, 60))[..., ::-1], [(0, 0), (0, 16), (0, 0)])
+    assert actual * 127 + 127 == pytest.approx(expected, abs=1.01)
+
+
+def test_mmagic_loads_its_input_and_not_its_target():
+    steps = [
+        {"type": "LoadImageFromFile", "key": "img", "channel_order": "rgb"},
+        {"type": "LoadImageFromFile", "key": "gt"},
+        {"type": "Resize", "keys": ["gt"], "scale": (8, 8)},
+        {"type": "PackInputs"},
+    ]
+    config = {
+        "test_dataloader": [{"dataset": {"pipeline": steps}}],
+        "model": {"data_preprocessor": {"type": "DataPreprocessor", "mean": [0], "std": [255]}},
+    }
+    assert tensor(config) * 255 == pytest.approx(np.asarray(picture(0)), abs=1e-3)
 
 
 def test_opencv_shrinks_without_antialiasing():
@@ -245,6 +273,30 @@ def test_the_command_keys_the_table_by_the_written_models_nodes(command, out):
     for key, row in rows_of("own.table").items():
         assert row == pytest.approx(rows[key], rel=1e-2)
     assert onnx.load("own.onnx").graph.node[-1].op_type == "DetectionOutput"
+
+
+def test_mmdeploys_attention_pooling_and_gemm_on_three_axes_get_torchs_ranges():
+    torch.manual_seed(0)
+    conv, attention = torch.nn.Conv2d(3, 8, 1), torch.nn.MultiheadAttention(8, 2, batch_first=True)
+    own = (*attention.in_proj_weight.chunk(3), attention.out_proj.weight)
+    toy = Toy()
+    y = toy.conv(toy.x, 3, 8, 1, weight=conv.weight.detach(), bias=conv.bias.detach(), name="stem")
+    y = toy.op("AdaptiveAvgPool2d", y, [3, 5], domain="mmdeploy")
+    y = toy.op("Transpose", toy.op("Reshape", y, [1, 8, 15]), perm=[0, 2, 1])
+    weights = [x for weight in own for x in (weight.detach(), np.zeros(8))]
+    y = toy.op("MultiHeadAttention", y, y, y, *weights, embed_dim=8, num_heads=2, domain="mmdeploy")
+    toy.save(Path("m.onnx"), toy.linear(y, 8, 4, name="fc"), opset=11)
+    Path("one").mkdir()
+    picture(0).save("one/photo.png")
+    get_table(
+        "m.onnx", "_base_/onnx.py", "mmpretrain.py", "q.onnx", "q.table", "one", method="minmax"
+    )
+
+    x = conv(torch.tensor(tensor("mmpretrain.py")).permute(2, 0, 1)[None])
+    x = torch.nn.functional.adaptive_avg_pool2d(x, (3, 5)).flatten(2).mT
+    rows = rows_of("q.table")
+    assert list(rows) == ["stem_param_0", "fc_param_0", "stem", "fc"]
+    assert 127 / rows["fc"][0] == pytest.approx(attention(x, x, x)[0].abs().max().item(), rel=0.01)
 
 
 def test_the_table_can_be_keyed_for_an_ncnn_model(classifier, baseline, out):

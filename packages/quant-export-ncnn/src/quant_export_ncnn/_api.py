@@ -149,7 +149,9 @@ def quantize_as(arguments: dict[str, Any], config: Path | None) -> Report:
     model, ends = arguments["model"], (arguments["inputs"], arguments["outputs"])
     out, job = as_path("--out", arguments["out"]), _job(None, arguments)
     if isinstance(model, str | os.PathLike):
-        opener = partial(open_file, as_path("The model", model), arguments["shape"], None, ends=ends)
+        opener = partial(
+            open_file, as_path("The model", model), arguments["shape"], None, ends=ends
+        )
         job = replace(job, model=opener)
     else:
         from ._pipeline.module import with_module

@@ -52,10 +52,14 @@ def open_file(
         raise QuantizeError(f"{path} holds only weights. Give the .param beside it.")
     from .onnx.cutting import Cut
     from .onnx.frontend import OnnxFrontend
+    from .onnx.session import Session
     from .onnx.source import NotOnnxError, load_source
 
     try:
-        return OnnxFrontend(engine, load_source(path, shape, folder, title, Cut(*ends)))
+        source = load_source(path, shape, folder, title, Cut(*ends))
+        if source.signature.batch > 1 and not Session(engine, source, False).treats_rows_alike():
+            source = load_source(path, shape, folder, title, Cut(*ends), may_batch=False)
+        return OnnxFrontend(engine, source)
     except NotOnnxError as error:
         # torch.save writes a zip archive, whatever the file is called.
         kind = _OTHER_FORMATS.get(suffix) or (zipfile.is_zipfile(path) and _OTHER_FORMATS[".pt"])

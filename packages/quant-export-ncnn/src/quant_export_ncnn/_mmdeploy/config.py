@@ -28,6 +28,8 @@ class Config:
         """None where any of the keys is missing."""
         found: Any = self.values
         for key in keys:
+            if isinstance(found, list | tuple) and found:  # mmagic has a dataloader a test set.
+                found = found[0]
             found = found.get(key) if isinstance(found, Mapping) else None
         return found
 

@@ -1,14 +1,13 @@
 """The two forms of the user's ONNX model: one to key the table by, and one to calibrate."""
 
-from collections.abc import Iterator
-
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
 from .._frontends.onnx.origins import as_filters
 from .._ncnn.graph import Array
 from .._ncnn.table import safe_names
+from .own_ops import in_standard_ops, is_own
 
 
 def _constant(value: ir.Value | None) -> Array | None:
@@ -95,45 +94,13 @@ def cut_for_calibration(model: ir.Model) -> None:
     for value in ends:
         value.type = value.type or graph.inputs[0].type
     RemoveUnusedNodesPass()(model)
-    for node in list(graph):
-        if node.domain not in ("", "ai.onnx") and node.op_identifier() not in model.functions:
-            parts = list(_in_standard_ops(graph, node))
-            ir.convenience.replace_nodes_and_values(
-                graph, node, [node], parts, node.outputs, parts[-1].outputs
-            )
-    RemoveUnusedNodesPass()(model)
-
-
-def _in_standard_ops(graph: ir.Graph, node: ir.Node) -> Iterator[ir.Node]:
-    """What mmdeploy exports as ops of its own for ncnn."""
-    x, made = node.inputs[0], list[ir.Node]()
-
-    def op(kind: str, *inputs: ir.Value | float | None, **attributes: list[int]) -> ir.Value:
-        name = f"{node.outputs[0].name}.{len(made)}"
-        values = [
-            _initializer(graph, f"{name}.number", np.array(v, np.float32))
-            if isinstance(v, float)
-            else v
-            for v in inputs
-        ]
-        made.append(ir.node(kind, values, attributes, name=name))
-        made[-1].outputs[0].name = name
-        return made[-1].outputs[0]
-
-    kind = node.op_type if node.domain == "mmdeploy" else None
-    sizes = _constant(node.inputs[1]) if kind == "AdaptiveAvgPool2d" else None
-    if sizes is not None and (sizes == 1).all():
-        op("GlobalAveragePool", x)
-    elif kind == "Gelu":
-        op("Mul", op("Mul", x, op("Add", op("Erf", op("Div", x, 2**0.5)), 1.0)), 0.5)
-    elif kind == "LayerNorm":
-        centred = op("Sub", x, op("ReduceMean", x, axes=[-1]))
-        variance = op("ReduceMean", op("Pow", centred, 2.0), axes=[-1])
-        spread = op("Sqrt", op("Add", variance, node.attributes.get_float("epsilon", 1e-5)))
-        op("Add", op("Mul", op("Div", centred, spread), node.inputs[1]), node.inputs[2])
-    else:
-        raise ValueError(
-            f"its node {node.name!r}, a {node.domain}::{node.op_type}, comes before a layer with "
-            "weights, and we cannot run it"
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    for node in [x for x in graph if is_own(x, model)]:
+        parts, name = in_standard_ops(node), node.outputs[0].name
+        ir.convenience.replace_nodes_and_values(
+            graph, node, [node], parts, node.outputs, parts[-1].outputs
         )
-    yield from made
+        if node.op_type == "Gemm":  # A layer's scales are found by the name of its output.
+            parts[-1].outputs[0].name = f"{name}.biased"
+            next(x for x in parts if x.op_type == "MatMul").outputs[0].name = name
+    RemoveUnusedNodesPass()(model)

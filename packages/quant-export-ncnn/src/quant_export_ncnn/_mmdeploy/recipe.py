@@ -15,7 +15,7 @@ from .pixels import Size
 from .transforms import TRANSFORMS, WITHOUT_EFFECT, Photo, normalize, round_up
 
 _PREPROCESSORS = {"", "ClsDataPreprocessor", "SegDataPreProcessor"} | {
-    f"{kind}DataPreprocessor" for kind in ("Img", "Det", "Pose")
+    f"{kind}DataPreprocessor" for kind in ("", "Img", "Det", "Pose", "TextDet", "TextRecog")
 }
 _Step = tuple[str, Callable[..., None], dict[str, Any]]
 
@@ -25,22 +25,29 @@ class ConfigRecipe:
         """`size` is the deploy config's, which overrides the pipeline's."""
         self._title, pipeline = model.title, find_pipeline(model)
         self.library = library_of(pipeline)
-        self._steps = [self._step(x, size) for x in pipeline if kind_of(x) not in WITHOUT_EFFECT]
+        steps = (x for x in pipeline if kind_of(x) not in WITHOUT_EFFECT and _is_for_the_input(x))
+        self._steps = [self._step(x, size) for x in steps]
         if size:
             self._steps.append(("onnx_config.input_shape", _stretch, {"size": size}))
         options = model.get("model", "data_preprocessor") or model.get("data_preprocessor") or {}
         if (kind := kind_of(options)) not in _PREPROCESSORS:
             raise QuantizeError(self._unknown(f"data_preprocessor {kind!r}"))
+        if kind == "DataPreprocessor":  # mmagic's.
+            options = {"mean": 127.5, "std": 127.5, **options}
         self._steps.append(("data_preprocessor", _preprocess, {"options": options}))
 
     def _step(self, entry: Any, size: Size | None) -> _Step:
         if (kind := kind_of(entry)) not in TRANSFORMS or not isinstance(entry, Mapping):
             raise QuantizeError(self._unknown(f"transform {kind!r}"))
-        options = {key: x for key, x in entry.items() if key not in ("type", "_scope_")}
+        options = {key: x for key, x in entry.items() if key not in ("type", "_scope_", "keys")}
+        if size and kind == "ShortScaleAspectJitter":
+            kind, options = "Resize", {}
         if size and kind.endswith("Resize") and self.library != "mmpretrain":
             options |= {"scale": size, "keep_ratio": False}
         elif size and kind == "Pad" and "size" in options:
             options["size"] = size
+        elif size and kind == "RescaleToHeight":
+            options |= {"height": size[1], "min_width": size[0], "max_width": size[0]}
         elif size and kind == "TopdownAffine":
             options["input_size"] = size
         return kind, TRANSFORMS[kind], options
@@ -66,6 +73,12 @@ class ConfigRecipe:
                     f"arguments: {one_line(options)}."
                 ) from error
         return photo.pixels.transpose(2, 0, 1).astype(np.float32)
+
+
+def _is_for_the_input(entry: Any) -> bool:
+    """mmagic's pipelines also load and change the target."""
+    keys = entry.get("keys") or entry.get("key") if isinstance(entry, Mapping) else None
+    return not keys or "img" in ([keys] if isinstance(keys, str) else keys)
 
 
 def _stretch(photo: Photo, size: Size) -> None:

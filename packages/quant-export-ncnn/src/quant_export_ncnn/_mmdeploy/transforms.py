@@ -1,5 +1,6 @@
-"""The test-time transforms of mmcv and the four libraries. Each takes the config's arguments."""
+"""The test-time transforms of mmcv and the libraries on it. Each takes the config's arguments."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,12 +38,16 @@ def _rescale(photo: Photo, size: Size, interpolation: str, backend: str = "cv2")
     photo.pixels = px.resize(photo.pixels, size, interpolation, backend)
 
 
-def _load(photo: Photo, to_float32: bool = False, color_type: str = "color", **_: Any) -> None:
+def _load(photo: Photo, to_float32: bool = False, color_type: str = "color", **more: Any) -> None:
+    if more.get("to_y_channel"):
+        raise ValueError("we cannot load only the luma of photos")
     if color_type == "grayscale":
         grey = photo.pixels @ np.array([0.114, 0.587, 0.299])
         photo.pixels = np.rint(grey[..., None]).astype(np.uint8)
-    elif color_type not in ("color", "color_ignore_orientation"):
+    elif color_type not in ("color", "color_ignore_orientation", "unchanged"):
         raise ValueError(f"we cannot load photos as {color_type!r}")
+    if more.get("channel_order") == "rgb":
+        photo.pixels = photo.pixels[..., ::-1]
     if to_float32:
         photo.pixels = photo.pixels.astype(np.float32)
 
@@ -94,6 +99,40 @@ def _resize_to_multiple(
     photo: Photo, size_divisor: int = 32, interpolation: str | None = None
 ) -> None:
     _rescale(photo, round_up(size_of(photo.pixels), size_divisor), interpolation or "bilinear")
+
+
+def _rescale_to_height(
+    photo: Photo,
+    height: int,
+    min_width: int | None = None,
+    max_width: int | None = None,
+    width_divisor: int = 1,
+    **options: Any,
+) -> None:
+    across, down = size_of(photo.pixels)
+    width = min(max(math.ceil(height / down * across), min_width or 0), max_width or math.inf)
+    options.pop("resize_type", None)
+    _resize(photo, (round(width / width_divisor) * width_divisor, height), **options)
+
+
+def _short_scale(
+    photo: Photo,
+    short_size: int = 736,
+    ratio_range: Any = (0.7, 1.3),
+    aspect_ratio_range: Any = (0.9, 1.1),
+    scale_divisor: int = 1,
+) -> None:
+    """Test pipelines give ranges of one value."""
+    if np.ptp(ratio_range) or set(aspect_ratio_range) != {1}:
+        raise ValueError("it draws the size at random")
+    width, height = size_of(photo.pixels)
+    scale = ratio_range[0] * short_size / min(width, height)
+    _resize(photo, round_up((round(width * scale), round(height * scale)), scale_divisor))
+
+
+def _pad_to_width(photo: Photo, width: int, pad_cfg: Mapping[str, Any] | None = None) -> None:
+    options = {key: x for key, x in (pad_cfg or {}).items() if key != "type"}
+    _pad(photo, (width, size_of(photo.pixels)[1]), **options)
 
 
 def _pad(
@@ -173,7 +212,10 @@ TRANSFORMS: dict[str, Callable[..., None]] = {
     "FixScaleResize": _fix_scale_resize,
     "ResizeEdge": _resize_edge,
     "ResizeToMultiple": _resize_to_multiple,
+    "RescaleToHeight": _rescale_to_height,
+    "ShortScaleAspectJitter": _short_scale,
     "Pad": _pad,
+    "PadToWidth": _pad_to_width,
     "CenterCrop": _center_crop,
     "EfficientNetCenterCrop": _efficientnet_crop,
     "Normalize": normalize,
@@ -184,5 +226,6 @@ TRANSFORMS: dict[str, Callable[..., None]] = {
 WITHOUT_EFFECT = {
     *("PackInputs", "PackClsInputs", "PackDetInputs", "PackSegInputs", "PackPoseInputs"),
     *("LoadAnnotations", "LoadPanopticAnnotations", "LoadDepthAnnotation", "GenerateTarget"),
+    *("PackTextDetInputs", "PackTextRecogInputs", "LoadOCRAnnotations", "PackEditInputs"),
     *("ImageToTensor", "Collect"),
 }

@@ -15,7 +15,7 @@ _AFFINE = 2
 
 
 def fold_affine(graph: Graph, shapes: Mapping[str, Sizes]) -> list[Layer]:
-    """`shapes` has those of the blobs that layers other than `Split` make. It needs `tidy` after."""
+    """`shapes` has those of the blobs that layers other than `Split` make. `tidy` must follow."""
     layers = {layer.name: layer for layer in graph}
     for layer in graph:
         if layer.type not in {*CONVOLUTIONS, "InnerProduct", *_NORMS}:
@@ -61,7 +61,9 @@ def _folded(layer: Layer, kind: int, values: Array) -> Layer | None:
         return None
     weight = layer.arrays.get(roles[0], np.ones_like(values)).reshape(len(values), -1)
     bias = layer.arrays.get(roles[-1], np.zeros_like(values))
-    weight, bias = (weight * values[:, None], bias * values) if is_product else (weight, bias + values)
+    weight, bias = (
+        (weight * values[:, None], bias * values) if is_product else (weight, bias + values)
+    )
     if layer.type in _NORMS:
         arrays = dict(zip(roles, (weight.ravel(), bias), strict=False))
         return w.with_arrays(layer, **arrays).with_params({_AFFINE: 1})

@@ -11,7 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from .builder import SIZE_KEYS, Sizes
-from .graph import Array, Graph, Layer
+from .graph import Array, Graph, Layer, Param
 
 _LETTERS = {1: "w", 2: "hw", 3: "chw", 4: "cdhw"}
 _TO_THE_END = 2**31 - 1
@@ -96,13 +96,15 @@ def _general(a: Layer, b: Layer, known: _KnownSizes, tables: Sequence[Array]) ->
         for free in varying:
             inputs = list(a.inputs)
             try:
-                sizes = ["-1" if i == free else known.expression(x, inputs) for i, x in enumerate(shape)]
+                sizes = [
+                    "-1" if i == free else known.expression(x, inputs) for i, x in enumerate(shape)
+                ]
             except LookupError:
                 continue
             return [replace(a, inputs=tuple(inputs), params={6: ",".join(reversed(sizes))})]
     elif a.type == "Interp":
         height, width = (known.expression(size, inputs) for size in shape[1:])
-        params = {0: a.integer(0), 6: a.integer(6), 9: f"{width},{height}"}
+        params: dict[int, Param] = {0: a.integer(0), 6: a.integer(6), 9: f"{width},{height}"}
         return [replace(a, inputs=tuple(inputs), params=params)]
     elif a.type == "Crop" and a.params[11] == b.params[11]:
         whole = known.shapes[a.inputs[0]][int(a.numbers(11)[0])]

@@ -228,7 +228,9 @@ class Builder:
         for ids, values in zip(keys, window, strict=True):
             params.update(zip(ids, values, strict=False))
         axes = zip(x.shape[1:], *window, strict=True)
-        sizes = [(size + before + after - k) // step + 1 for size, k, step, _, before, after in axes]
+        sizes = [
+            (size + before + after - k) // step + 1 for size, k, step, _, before, after in axes
+        ]
         return self._one("Pooling", [x], (x.shape[0], *sizes), params)
 
     def resize(self, x: Blob, mode: str, sizes: Sequence[int], align_corners: bool) -> Blob:

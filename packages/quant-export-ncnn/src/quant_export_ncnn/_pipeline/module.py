@@ -48,7 +48,9 @@ def _peek(data: Any) -> tuple[Any, Any]:
         return _peek(taken)[0], itertools.chain(taken, data)
     if isinstance(data, str | os.PathLike):
         path = as_path("data", data)
-        if path.suffix.lower() in SUFFIXES or not is_array_file(path := find_files(path, _ignore)[0]):
+        if path.suffix.lower() in SUFFIXES or not is_array_file(
+            path := find_files(path, _ignore)[0]
+        ):
             return None, data
         return _stored(path), data
     if isinstance(data, Image.Image):
@@ -77,8 +79,8 @@ def _stored(path: Path) -> dict[str, Array]:
 
 
 def _photo(job: Job, shape: ShapeOption | None) -> dict[str | int, Array]:
-    size = next(iter(shape.values())) if isinstance(shape, Mapping) else shape
-    if (size := size or job.photos.crop or job.photos.resize) is None:
+    given = next(iter(shape.values())) if isinstance(shape, Mapping) else shape
+    if (size := given or job.photos.crop or job.photos.resize) is None:
         raise QuantizeError(
             "A PyTorch model does not say what size of photo it takes. Give crop=224, or "
             "shape=(1, 3, 224, 224)."

@@ -150,21 +150,26 @@ def _joined(
     prototypes: str | None,
     keypoints: tuple[int, int] | None,
 ) -> Layout | None:
-    """Ultralytics' ``[4 + classes + extras, cells]``, or YOLOv5's ``[3 * cells, 5 + classes]``."""
+    """Ultralytics' ``[4 + classes + extras, cells]``, or YOLOv5's ``[3 * cells, 5 + classes]``.
+
+    Before the TopK of a YOLO without NMS, the first is transposed and has corners.
+    """
     strides = [(8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32)]
     cells = {sum(-(-size[0] // x) * -(-size[1] // x) for x in some) for some in strides}
     height, width = seen[0][name].shape[-2:]
-    for start, count, values in ((4, width, height), (5, height / 3, width)):
-        found = values - start - extras
+    forms = (4, True, width), (5, False, height / 3), (4, False, height)
+    for start, last, count in forms:
+        found = (height if last else width) - start - extras
         if count in cells and found > 0 and classes in (None, found):
-            rows = np.concatenate([as_rows(x[name], start == 4) for x in seen])
+            rows = np.concatenate([as_rows(x[name], last) for x in seen])
+            has_corners = not last and (rows[:, 2:4] >= rows[:, :2]).all(1).mean() > 0.9
             if _are_probabilities(rows[:, 4 : start + found]):
                 return Layout(
                     boxes=name,
                     scores=name,
-                    form="centres",
+                    form="corners" if has_corners and start == 4 else "centres",
                     classes=found,
-                    candidates_last=start == 4,
+                    candidates_last=last,
                     start=start,
                     normalized=is_normalized(rows[:, :4]),
                     prototypes=prototypes,

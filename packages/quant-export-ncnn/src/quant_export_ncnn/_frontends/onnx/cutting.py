@@ -55,7 +55,9 @@ def cut_model(model: ir.Model, cut: Cut) -> None:
 def _find(graph: ir.Graph, option: str, given: Sequence[str]) -> list[ir.Value]:
     """By a tensor's name, or by that of its node, which is what a viewer shows first."""
     known = {node.name: [*node.outputs] for node in graph if node.name}
-    known |= {x.name: [x] for x in (*graph.inputs, *(x for n in graph for x in n.outputs)) if x.name}
+    known |= {
+        x.name: [x] for x in (*graph.inputs, *(x for n in graph for x in n.outputs)) if x.name
+    }
     names = [x for text in given for x in ([text] if text in known else text.split(","))]
     for name in (x.strip() for x in names if x not in known and x.strip() not in known):
         nearest = listed([*map(repr, difflib.get_close_matches(name, known, cutoff=0))])

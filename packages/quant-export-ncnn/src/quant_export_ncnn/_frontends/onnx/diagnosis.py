@@ -17,7 +17,9 @@ _MOST_VALUES = 2**25  # That are compared at once.
 _LEAST_DB = 60.0
 
 
-def first_difference(engine: Engine, direct: Direct, sample: Sample) -> tuple[ir.Node, float] | None:
+def first_difference(
+    engine: Engine, direct: Direct, sample: Sample
+) -> tuple[ir.Node, float] | None:
     """The node that makes it, and its SQNR."""
     legalizer = direct.legalizer(sample.shapes, [])
     values, graph = legalizer.walk.values, direct.model.graph
@@ -40,7 +42,9 @@ def first_difference(engine: Engine, direct: Direct, sample: Sample) -> tuple[ir
             engine.load_ncnn(param, "the float model", exact=True) as net,
         ):
             expected = session.run(direct.source.feed(sample), sample.name)
-            actual = net.run(make_feed(made.inputs, sample.arrays), inner.in_order(blobs), sample.name)
+            actual = net.run(
+                make_feed(made.inputs, sample.arrays), inner.in_order(blobs), sample.name
+            )
         for value, blob, wanted in zip(batch, blobs, expected, strict=True):
             found = actual[blob].ravel()
             wanted = wanted.ravel()[: found.size].astype(np.float32)

@@ -76,10 +76,16 @@ class Direct:
             except FixedSizeError as error:
                 node = first.owners.get(error.args[0].name)
                 why = "has a form in ncnn only for a fixed size"
-                what = describe(self.source, Obstacle(node, why)) if isinstance(node, ir.Node) else f"it {why}"
+                what = (
+                    describe(self.source, Obstacle(node, why))
+                    if isinstance(node, ir.Node)
+                    else f"it {why}"
+                )
                 raise self._refusal(what) from None
         graph = tidy(layers, [port.blob for port in first.outputs])
-        return Translation(graph, first.inputs, first.outputs, self._origins(graph, first), self.fixed)
+        return Translation(
+            graph, first.inputs, first.outputs, self._origins(graph, first), self.fixed
+        )
 
     def _whole(self, sample: Sample, samples: Sequence[Sample]) -> Legalized:
         found = self.legalizer(sample.shapes, samples)
@@ -93,7 +99,9 @@ class Direct:
             raise self._refusal(str(error)) from None
 
     def _refusal(self, why: str) -> QuantizeError:
-        return QuantizeError(f"Cannot convert {self.source.title}: {self.source.restore_names(why)}.")
+        return QuantizeError(
+            f"Cannot convert {self.source.title}: {self.source.restore_names(why)}."
+        )
 
     def _origins(self, graph: Graph, made: Legalized) -> dict[str, list[Origin]]:
         by_output: dict[str, list[Origin]] = {}

@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError, SampleError
 from ..._model.conversion import Conversion, Reference, checked
-from ..._model.float_model import FloatModel, require_known_types, streamlined
-from ..._ncnn.graph import Graph, readers
+from ..._model.float_model import FloatModel, streamlined
+from ..._ncnn.graph import Graph
 from ..._ncnn.layers import with_stated_sizes
 from ..._ncnn.ports import Input, Port, Shape, common_shape, format_shapes
-from ..._ncnn.rewrite import rewrite
 from ..._runtime.engine import Engine
 from ..._support.events import Events
 from ..frontend import Run
 from ..ultralytics import Card
 from . import pnnx
-from .origins import match_origins
 from .session import Session
 from .sizes import other_sizes
 from .source import Source
@@ -134,7 +132,9 @@ class _Converter:
         made = direct.convert(samples, resized[-1] if resized else None)
         fixed = {i: (source.signature.inputs[i].name, x) for i, x in made.fixed.items()}
         reference = replace(self.reference, fixed=fixed)
-        reference = reference if resized else replace(reference, advice=partial(self._locate, direct))
+        reference = (
+            reference if resized else replace(reference, advice=partial(self._locate, direct))
+        )
         conversion = self._checked(made, reference, shapes, [*samples, *resized])
         for name, value in fixed.values():
             self.events.warn(

@@ -53,4 +53,7 @@ def inspect(source: Source) -> Iterator[tuple[str, str]]:
     if walk.obstacles and (remedy := find_remedy(source, graph, walk)):
         yield "Cut", f"{as_option(remedy.outputs)}, which keeps {remedy.share:.0%} of the weights"
     if not walk.obstacles and not too_wide:
-        yield "Converts", "Every node has a form in ncnn. `quantize` checks the result on your data."
+        yield (
+            "Converts",
+            "Every node has a form in ncnn. `quantize` checks the result on your data.",
+        )

@@ -45,7 +45,9 @@ def find_remedy(source: Source, graph: ir.Graph, walk: Walk) -> Remedy | None:
     for value, x in walk.values.items():
         if isinstance(x, Tensor) and value.graph is graph:
             # An edge without a capacity cannot be cut.
-            flows.add_edge((value, "made"), value, **({"capacity": 1} if fits_ncnn(x.shape) else {}))
+            flows.add_edge(
+                (value, "made"), value, **({"capacity": 1} if fits_ncnn(x.shape) else {})
+            )
             if size := weighted.get(source.real_names.get(value.name or "", ""), 0):
                 flows.add_edge(_START, (value, "made"))
                 built += size

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError, SampleError
 from ..._model.conversion import Reference
@@ -45,6 +47,19 @@ class Session:
         except RefusedError:
             return False
         return True
+
+    def treats_rows_alike(self) -> bool:
+        """Whether a fixed first axis is a batch indeed, so that equal rows give equal results."""
+        random, specs = np.random.default_rng(0), self._source.signature.inputs
+        arrays = (random.random([n or 64 for n in x.shape]).astype(x.dtype) for x in specs)
+        try:
+            outputs = self._session.run(self._source.feed(Sample("", tuple(arrays))), "a probe")
+        except RefusedError:
+            return True  # The data will tell.
+        finally:
+            self._session.unload()
+        limits = ((x.astype(float), 1e-3 * np.abs(x).max(initial=0)) for x in outputs)
+        return all(not (np.abs(x - x[:1]) > limit).any() for x, limit in limits if x.ndim)
 
     def run(self, sample: Sample) -> list[Array]:
         try:

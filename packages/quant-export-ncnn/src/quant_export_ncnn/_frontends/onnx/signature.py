@@ -30,11 +30,14 @@ class Signature:
     pinned: bool
 
 
-def read_signature(graph: ir.Graph, shape: ShapeOption | None) -> Signature:
-    """Inputs of unknown rank get the rank of their `shape`, which changes `graph`."""
+def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) -> Signature:
+    """Inputs of unknown rank get the rank of their `shape`, which changes `graph`.
+
+    Unless it `may_batch`, a fixed first axis belongs to the sample.
+    """
     given = shapes_by_index([value.name or "" for value in graph.inputs], shape)
     declared = [_declared(value, given.get(i)) for i, value in enumerate(graph.inputs)]
-    batch = _fixed_batch(declared, graph.outputs)
+    batch = _fixed_batch(declared, graph.outputs) if may_batch else 1
     batch_names = {dims[0] for dims in declared if _leads_with_batch(dims) and dims[0] != 1} - {
         None
     }

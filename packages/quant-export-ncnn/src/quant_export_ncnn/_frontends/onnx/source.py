@@ -97,6 +97,7 @@ def load_source(
     folder: Path,
     title: str | None = None,
     cut: Cut = Cut(),  # noqa: B008 (It is frozen.)
+    may_batch: bool = True,
 ) -> Source:
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
@@ -113,7 +114,7 @@ def load_source(
         qdq = _strip(model, path) if has_scales else None
         lengthen_small_tables(model.graph)
         origins = find_origins(model.graph)
-        signature = read_signature(model.graph, shape)
+        signature = read_signature(model.graph, shape, may_batch)
         pin_batch(model.graph, signature)
         linearize_gemms(model.graph)
         resizes = []

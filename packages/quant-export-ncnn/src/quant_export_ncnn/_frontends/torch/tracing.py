@@ -92,7 +92,7 @@ def trace_float(model: nn.Module, example: Any, folder: Path) -> Traced:
     """`model` is our own copy, and `example` is one sample."""
     names, inputs = _arguments(example)
     with torch.no_grad():
-        program = _export(model, *(((), example) if names else (inputs, {})), None)
+        program = _export(model, () if names else inputs, example if names else {}, None)
     program.save(path := folder / "float.onnx", external_data=False)
     return Traced(
         title=type(model).__name__,

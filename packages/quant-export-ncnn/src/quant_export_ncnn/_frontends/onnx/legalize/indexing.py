@@ -140,7 +140,11 @@ def pad(
 
 def looked_up(table: Array, indices: Tensor) -> Tensor:
     """The rows of a matrix, by a view of an input that ncnn is given as int32."""
-    rows = indices.net.embed(indices.net.reshape(indices.blob, [np.prod(indices.blob.shape)]), table)
+    rows = indices.net.embed(
+        indices.net.reshape(indices.blob, [int(np.prod(indices.blob.shape))]), table
+    )
     width = table.shape[1]
     axes = [tuple(x._replace(stride=x.stride * width) for x in axis) for axis in indices.axes]
-    return replace(indices, blob=rows, axes=(*axes, Tensor.of(indices.net, rows, rows.shape).axes[1]))
+    return replace(
+        indices, blob=rows, axes=(*axes, Tensor.of(indices.net, rows, rows.shape).axes[1])
+    )

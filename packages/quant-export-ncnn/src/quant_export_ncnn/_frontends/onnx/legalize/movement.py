@@ -30,7 +30,9 @@ def _squeeze(op: Op) -> Value:
 
 @rule("Unsqueeze")
 def _unsqueeze(op: Op) -> Value:
-    return op.x.reshape(np.expand_dims(np.broadcast_to(0, op.x.shape), op.integers("axes", 1)).shape)
+    return op.x.reshape(
+        np.expand_dims(np.broadcast_to(0, op.x.shape), op.integers("axes", 1)).shape
+    )
 
 
 @rule("Transpose")
@@ -102,7 +104,7 @@ def _pad(op: Op) -> Value:
     axes = op.integers("axes", 3, list(range(x.ndim)))
     sides[:, axes] = np.reshape(op.integers("pads", 1), (2, -1))
     fill = op.input(2, np.float32(op.get("value", 0)))
-    return pad(x, *sides.tolist(), mode=mode, fill=fill.reshape(()))  # type: ignore[misc]
+    return pad(x, sides[0].tolist(), sides[1].tolist(), mode=mode, fill=fill.reshape(()))
 
 
 @rule("Trilu")
@@ -118,23 +120,40 @@ def _gather(op: Op) -> Value:
     size, shape = x.shape[axis], resized(x.shape, axis, *indices.shape)
     if not isinstance(indices, Tensor):
         return take(x, axis, np.where(indices < 0, indices + size, indices).ravel()).reshape(shape)
+    rows = moved(x, axis, 0)
+    picked = matmul(_one_hot(indices, size), rows.reshape([size, -1]))
+    return moved(picked.reshape([indices.size, *rows.shape[1:]]), 0, axis).reshape(shape)
+
+
+def _one_hot(indices: Tensor, size: int) -> Value:
+    """A matrix with a row for each index."""
     if size * indices.size > MOST_SELECTOR_VALUES:
         raise UnsupportedError(
             f"picks {indices.size:,} of {size:,} rows by indices that are computed from the data"
         )
     # A negative index counts from the end, so either of two numbers picks a row.
     distances = (indices.reshape([-1, 1]) - np.arange(size) + size / 2).unary("abs") - size / 2
-    selector = (1 - distances.unary("abs")).clip(0, 1)
-    rows = moved(x, axis, 0)
-    picked = matmul(selector, rows.reshape([size, -1])).reshape([indices.size, *rows.shape[1:]])
-    return moved(picked, 0, axis).reshape(shape)
+    return (1 - distances.unary("abs")).clip(0, 1)
+
+
+@rule("GatherElements")
+def _gather_elements(op: Op) -> Value:
+    x, indices = op.inputs
+    if not isinstance(indices, Tensor):
+        return _gather_anyhow(op)
+    axis = op.axis(0)
+    for other, size in enumerate(indices.shape):
+        x = x if other == axis or size == x.shape[other] else crop(x, other, 0, size)
+    x, indices = moved(x, axis, -1), moved(indices, axis, -1)
+    selector = _one_hot(indices, x.shape[-1]).reshape([*indices.shape, -1])
+    return moved(matmul(selector, x.reshape([*x.shape, 1])).reshape(indices.shape), -1, axis)
 
 
 def _numbered(x: Value, start: int = 0) -> Array:
     return np.arange(start, start + x.size).reshape(x.shape)
 
 
-@rule("GatherND", "GatherElements", "ReverseSequence", "Compress")
+@rule("GatherND", "ReverseSequence", "Compress")
 def _gather_anyhow(op: Op) -> Value:
     """The op itself says where each value goes, given their numbers in place of the values."""
     x, [numbers] = op.x, op.evaluate([_numbered(op.x), op.constant(1)])

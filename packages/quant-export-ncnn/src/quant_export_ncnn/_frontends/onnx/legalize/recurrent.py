@@ -1,4 +1,4 @@
-"""Rules for LSTM, GRU and RNN. What ncnn's layers lack, such as peepholes, is written step by step."""
+"""Rules for LSTM, GRU and RNN. What ncnn's layers lack, such as peepholes, is unrolled."""
 
 import numpy as np
 
@@ -65,9 +65,13 @@ def _in_layers(op: Op, x: Tensor, states: list[Value], biases: Array) -> list[Va
     for index in range(x.shape[1]):
         own = [as_blob(net, crop(s, 1, index, index + 1), (directions, hidden)) for s in states]
         rows = crop(x, 1, index, index + 1).as_blob(x.shape[::2])
-        y, *last = net.recurrent(kind, rows, own * has_states, op.get("direction", "forward"), **arrays)
+        y, *last = net.recurrent(
+            kind, rows, own * has_states, op.get("direction", "forward"), **arrays
+        )
         shape = (directions, 1, hidden)
-        runs.append([Tensor.of(net, y, (x.shape[0], *shape)), *(Tensor.of(net, s, shape) for s in last)])
+        runs.append(
+            [Tensor.of(net, y, (x.shape[0], *shape)), *(Tensor.of(net, s, shape) for s in last)]
+        )
     return [concat(parts, parts[0].ndim - 2) for parts in zip(*runs, strict=True)]
 
 
@@ -79,12 +83,18 @@ def _stepwise(
     recurrence, (own_bias, hidden_bias) = op.constant(2)[direction].T, biases[direction]
     inputs = matmul(x.reshape([steps * batch, -1]), op.constant(1)[direction].T) + own_bias
     h, *others = (
-        Tensor.of(x.net, as_blob(x.net, crop(s, 0, direction, direction + 1), (batch, hidden)), (batch, hidden))
+        Tensor.of(
+            x.net,
+            as_blob(x.net, crop(s, 0, direction, direction + 1), (batch, hidden)),
+            (batch, hidden),
+        )
         for s in states
     )
 
     def act(index: int, values: Tensor) -> Tensor:
-        return (values.clip(-limit, limit) if limit and index < 2 else values).activation(_LAYERS[names[index]])
+        return (values.clip(-limit, limit) if limit and index < 2 else values).activation(
+            _LAYERS[names[index]]
+        )
 
     def gates(values: Value) -> list[Value]:
         axis = values.ndim - 1
@@ -93,7 +103,10 @@ def _stepwise(
     outputs = {}
     is_reversed = direction or op.get("direction") == "reverse"
     for step in range(steps)[:: -1 if is_reversed else 1]:
-        given, fed = crop(inputs, 0, step * batch, (step + 1) * batch), matmul(h, recurrence) + hidden_bias
+        given, fed = (
+            crop(inputs, 0, step * batch, (step + 1) * batch),
+            matmul(h, recurrence) + hidden_bias,
+        )
         if kind == "RNN":
             h = act(0, given + fed)
         elif kind == "GRU":

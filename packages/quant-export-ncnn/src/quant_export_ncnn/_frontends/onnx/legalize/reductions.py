@@ -163,9 +163,15 @@ def spelled_out_norm(op: Op) -> Value | None:
         return None if isinstance(x, Tensor) or x.size != 1 else float(x.item())
 
     def mean_axes(mean: ir.Node) -> list[int]:
-        axes = op.value_of(mean.inputs[1]) if len(mean.inputs) > 1 else mean.attributes.get_ints("axes")
-        is_plain = mean.attributes.get_int("keepdims", 1) and isinstance(axes, np.ndarray | tuple | list)
-        return sorted(int(axis) % op.inputs[0].ndim for axis in axes) if is_plain else []  # type: ignore[union-attr]
+        axes = (
+            op.value_of(mean.inputs[1])
+            if len(mean.inputs) > 1
+            else mean.attributes.get_ints("axes")
+        )
+        is_plain = mean.attributes.get_int("keepdims", 1) and isinstance(
+            axes, np.ndarray | tuple | list
+        )
+        return sorted(int(axis) % op.inputs[0].ndim for axis in axes) if is_plain else []
 
     if op.node.op_type not in ("Div", "Mul") or not isinstance(op.inputs[0], Tensor):
         return None
@@ -181,6 +187,11 @@ def spelled_out_norm(op: Op) -> Value | None:
     if square.inputs[0] is not x or not is_square or not (axes := mean_axes(mean)):
         return None
     centre = (difference := made_by(x, "Sub")) and made_by(difference.inputs[1], "ReduceMean")
-    if difference and centre and centre.inputs[0] is difference.inputs[0] and mean_axes(centre) == axes:
+    if (
+        difference
+        and centre
+        and centre.inputs[0] is difference.inputs[0]
+        and mean_axes(centre) == axes
+    ):
         return normalized(op.value_of(difference.inputs[0]), axes, epsilon)
     return normalized(op.inputs[0], axes, epsilon, centred=False)

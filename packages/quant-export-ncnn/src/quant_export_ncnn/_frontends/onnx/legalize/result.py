@@ -64,7 +64,9 @@ class Legalizer:
             rows = 0 if index in fixed else looked_up_rows(value)
             inputs[value] = fixed[index] if index in fixed else Indices(x, rows) if rows else x
             self._names[x.blob.name] = name = f"in{index}"
-            self._ports.append(Port(blob=name, batch_axis=dropped, dtype="int32" if rows else "float32"))
+            self._ports.append(
+                Port(blob=name, batch_axis=dropped, dtype="int32" if rows else "float32")
+            )
         self.walk = Walk(self._net, batch)
         self.walk.run(model.graph, model.opset_imports[""], inputs)
 

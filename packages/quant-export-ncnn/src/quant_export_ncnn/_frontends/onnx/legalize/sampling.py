@@ -90,17 +90,23 @@ class _Axis:
 
     def is_like(self, other: "_Axis") -> bool:
         probe = np.random.default_rng(0).random(self.size)
-        a, b = ((probe[indices] * weights).sum(1) for indices, weights in (self.taps(), other.taps()))
+        a, b = (
+            (probe[indices] * weights).sum(1) for indices, weights in (self.taps(), other.taps())
+        )
         return bool(np.abs(a - b).max() < 1e-4)
 
     def fits_interp(self, corners: bool) -> bool:
         transform = "align_corners" if corners else "half_pixel"
         own = _Axis(size=self.size, count=self.count, scale=self.count / self.size, mode=self.mode)
         if self.mode == "nearest":  # It multiplies by the inverse, which rounds otherwise.
-            places = np.arange(self.count, dtype="f") * (np.float32(self.size) / np.float32(self.count))
+            places = np.arange(self.count, dtype="f") * (
+                np.float32(self.size) / np.float32(self.count)
+            )
             return np.array_equal(places.astype(int).clip(0, self.size - 1), self.taps()[0].ravel())
         # Its kernels read whole groups of neighbours.
-        is_wide = self.size >= (4 if self.mode == "cubic" else 2) and (self.count > 1 or not corners)
+        is_wide = self.size >= (4 if self.mode == "cubic" else 2) and (
+            self.count > 1 or not corners
+        )
         return is_wide and self.is_like(replace(own, transform=transform))
 
 
@@ -116,7 +122,9 @@ def _axes(op: Op) -> dict[int, _Axis]:
         if policy != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
             counts = np.floor(old * scales + 0.5)
-    transform = "asymmetric" if is_old else op.require("coordinate_transformation_mode", *_TRANSFORMS)
+    transform = (
+        "asymmetric" if is_old else op.require("coordinate_transformation_mode", *_TRANSFORMS)
+    )
     is_cropping = transform == "tf_crop_and_resize"
     regions = op.constant(1).reshape(2, -1).T if is_cropping else [(0, 1)] * len(axes)
     return {
@@ -126,7 +134,11 @@ def _axes(op: Op) -> dict[int, _Axis]:
             scale=float(scale),
             mode=op.require("mode", "nearest", "linear", "bilinear", "cubic").removeprefix("bi"),
             transform=transform,
-            nearest=op.get("nearest_mode", "round_prefer_floor") if not is_old else "floor" if scale >= 1 else "ceil",
+            nearest=op.get("nearest_mode", "round_prefer_floor")
+            if not is_old
+            else "floor"
+            if scale >= 1
+            else "ceil",
             cubic=op.get("cubic_coeff_a", -0.75),
             antialias=bool(op.get("antialias")),
             exclude_outside=bool(op.get("exclude_outside")),
@@ -150,7 +162,11 @@ def _resize(op: Op) -> Value:
     else:
         for axis, each in axes.items():
             is_nearest = each.mode == "nearest"
-            x = take(x, axis, each.taps()[0].ravel()) if is_nearest else mixed(x, axis, each.matrix())
+            x = (
+                take(x, axis, each.taps()[0].ravel())
+                if is_nearest
+                else mixed(x, axis, each.matrix())
+            )
     for axis, each in axes.items():
         if each.transform == "tf_crop_and_resize":
             inside = (each.places() >= 0) & (each.places() <= each.size - 1)
@@ -162,7 +178,10 @@ def _resize(op: Op) -> Value:
 @rule("GridSample")
 def _grid_sample(op: Op) -> Value:
     mode = op.get("mode", "linear").removeprefix("bi")
-    border, corners = op.require("padding_mode", "zeros", "border", "reflection"), op.get("align_corners")
+    border, corners = (
+        op.require("padding_mode", "zeros", "border", "reflection"),
+        op.get("align_corners"),
+    )
     net, results = lead_of(op.inputs).net, []
     if (rank := op.inputs[0].ndim) != 4 and (rank != 5 or mode == "cubic"):
         raise UnsupportedError(f"samples {rank - 2} axes with mode={mode!r}, which ncnn cannot")

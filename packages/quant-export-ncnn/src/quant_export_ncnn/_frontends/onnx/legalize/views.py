@@ -167,7 +167,9 @@ def _shuffled(net: Builder, blob: Blob, wanted: Sequence[Factor]) -> Blob | None
         is_whole = math.prod(shape) == channels * height * width
         return is_whole and _merged(factors[axis] for axis in order) == tuple(wanted)
 
-    if height * width > 1 and gives((n := wanted[1].size, channels // n, height * width), (1, 0, 2)):
+    if height * width > 1 and gives(
+        (n := wanted[1].size, channels // n, height * width), (1, 0, 2)
+    ):
         return net.shuffle_channels(blob, n)
     n = wanted[-1].size
     if gives((channels // n**2, n, n, height, width), (0, 3, 1, 4, 2)):

@@ -16,7 +16,7 @@ from .curves import Curves
 from .elementwise import ELEMENTWISE
 from .functions import definition, has_definition
 from .indexing import looked_up
-from .op import RULES, NotConstantError, Op, evaluate
+from .op import RULES, NotConstantError, Op
 from .reductions import spelled_out_norm
 from .tensor import Tensor, UnsupportedError, Value, narrowed
 
@@ -66,7 +66,7 @@ def looked_up_rows(value: ir.Value) -> int:
                 yield from lengths(node.outputs[0])
             elif node.op_type == "Gather" and index and not node.attributes.get_int("axis"):
                 table = node.inputs[0] and ir.convenience.get_const_tensor(node.inputs[0])
-                yield from () if table is None else table.shape.numpy()[:1]
+                yield from () if table is None else table.numpy().shape[:1]
 
     return max(lengths(value), default=0)
 
@@ -137,7 +137,14 @@ class Walk:
                 self._dtypes[node.outputs[0]] = self.dtype_of(node.inputs[0])
                 return None
             inputs = [self.value_of(value) for value in node.inputs]
-            op = Op(node, opset, self._for_one_sample(node, inputs), self.value_of, self.dtype_of, self.floor_of)
+            op = Op(
+                node,
+                opset,
+                self._for_one_sample(node, inputs),
+                self.value_of,
+                self.dtype_of,
+                self.floor_of,
+            )
             if not any(isinstance(x, Tensor) for x in inputs) and kind not in _RANDOM:
                 self.values.update(zip(node.outputs, _folded(op), strict=False))
             elif kind in ("Shape", "Size"):
@@ -149,7 +156,7 @@ class Walk:
             else:
                 raise UnsupportedError(_lack(kind))
         except (ValueError, IndexError, TypeError, RuntimeError, NotImplementedError) as error:
-            shapes = format_shapes(x.shape for x in given if hasattr(x, "shape"))  # type: ignore[union-attr]
+            shapes = format_shapes(x.shape for x in given if isinstance(x, Tensor | np.ndarray))
             raise UnsupportedError(f"fails on inputs of {shapes}: {one_line(error)}") from error
         return None
 
@@ -160,7 +167,9 @@ class Walk:
         dtype = ir.DataType(op.get("to")).numpy() if kind == "Cast" else dtype
         dtype = np.dtype(bool) if kind in _LOGICAL else dtype
         floor = min(map(self.floor_of, node.inputs)) if kind in _KEEPING_MASKS else 0
-        for value, x in zip(node.outputs, result if isinstance(result, list) else [result], strict=False):
+        for value, x in zip(
+            node.outputs, result if isinstance(result, list) else [result], strict=False
+        ):
             is_own = isinstance(x, Tensor) or np.asarray(x).dtype == bool
             self.values[value] = x if is_own else np.asarray(x, dtype)
             self._dtypes[value], self._floors[value] = dtype, floor
@@ -211,8 +220,11 @@ class Walk:
         for turn in range(count):
             if not constant(condition, True):
                 break
-            self.values[counter := ir.Value()], self.values[go := ir.Value()] = np.array(turn), np.array(True)
-            before, (condition, *state) = state, [ir.Value() for _ in body.outputs]
+            self.values[counter := ir.Value()], self.values[go := ir.Value()] = (
+                np.array(turn),
+                np.array(True),
+            )
+            before, condition, state = state, ir.Value(), [ir.Value() for _ in body.outputs[1:]]
             self._curves = Curves()  # What it knows of the body's values is from the last turn.
             self._call(body, opset, [counter, go, *before], [condition, *state])
         return self._bind(state, node.outputs)
@@ -233,14 +245,21 @@ class Walk:
             try:
                 self._visit(node, opset)
             except UnsupportedError as error:
-                error.args = (f"holds the {node.op_type} {node.name or ''!r}, which {error}".replace(" ''", ""),)
+                error.args = (
+                    f"holds the {node.op_type} {node.name or ''!r}, which {error}".replace(
+                        " ''", ""
+                    ),
+                )
                 raise
         self._bind(list(graph.outputs), outputs)
 
     def _bind(self, sources: Sequence[ir.Value | None], targets: Sequence[ir.Value | None]) -> None:
         for source, target in zip(sources, targets, strict=False):
             if source is not None and target is not None and source in self.values:
-                self.values[target], self._floors[target] = self.values[source], self.floor_of(source)
+                self.values[target], self._floors[target] = (
+                    self.values[source],
+                    self.floor_of(source),
+                )
                 if self.values[source] is not None:
                     self._dtypes[target] = self.dtype_of(source)
 

@@ -21,7 +21,9 @@ def _spans(window: Window) -> list[int]:
     return [(k - 1) * d + 1 for k, d in zip(window.kernel, window.dilations, strict=True)]
 
 
-def _window(op: Op, kernel: Sequence[int], totals: Callable[[Window], Sequence[int]] | None) -> Window:
+def _window(
+    op: Op, kernel: Sequence[int], totals: Callable[[Window], Sequence[int]] | None
+) -> Window:
     """`totals` gives the padding of each axis, where the op does not spell it out."""
     count = len(kernel)
     pads, ones = op.get("pads", [0] * 2 * count), [1] * count
@@ -45,7 +47,9 @@ def _sliding(op: Op, kernel: Sequence[int]) -> Window:
 
 def _counts(sizes: Sequence[int], window: Window) -> list[int]:
     axes = zip(sizes, window.before, window.after, _spans(window), window.strides, strict=True)
-    counts = [(size + before + after - span) // step + 1 for size, before, after, span, step in axes]
+    counts = [
+        (size + before + after - span) // step + 1 for size, before, after, span, step in axes
+    ]
     if min(counts) < 1:
         raise ValueError(f"its kernel does not fit into {list(sizes)}")
     return counts
@@ -84,7 +88,9 @@ def _conv(op: Op) -> Value:
         return Tensor.of(x.net, blob, (1, *blob.shape))
 
     if x.ndim == 3:  # The samples are rows, of which the kernel sees one.
-        flat = Window(*((first, *rest) for first, rest in zip((1, 1, 1, 0, 0), window, strict=True)))
+        flat = Window(
+            *((first, *rest) for first, rest in zip((1, 1, 1, 0, 0), window, strict=True))
+        )
         y = convolve(x.transpose([1, 0, 2]).reshape([1, x.shape[1], x.shape[0], -1]), flat)
         return _with_bias(op, y.reshape(y.shape[1:]).transpose([1, 0, 2]))
     if x.ndim == 4 and x.shape[0] > 1:
@@ -173,7 +179,9 @@ def _rounded_up(sizes: Sequence[int], window: Window) -> Window:
     ):
         start = -(-(size + before + own - span) // step) * step
         start -= step * (start >= size + before)
-        after.append(max(start + span - size - before, min(own, start + span + step - 1 - size - before)))
+        after.append(
+            max(start + span - size - before, min(own, start + span + step - 1 - size - before))
+        )
     return window if after == list(window.after) else window._replace(after=after)
 
 
