@@ -14,7 +14,7 @@ import pytest
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._runtime.child import Child
 from quant_export_ncnn._support.output import publish
-from toys import Toy, noise, quantize
+from toys import noise, quantize, shipped_sqnr
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -45,31 +45,17 @@ def start(model, data, out, scratch, prelude=""):
     )
 
 
-def test_a_real_crash_of_pnnx_names_the_stage_and_the_op(path, earlier, samples):
-    toy = Toy()
-    values, _ = toy.op("TopK", toy.conv(toy.x, 3, 4), [2], axis=1, outputs=2)
-    with pytest.raises(QuantizeError, match=r"pnnx .*toy\.onnx.*TopK"):
-        quantize(toy.save(path, values), samples, earlier)
-
-
-@pytest.mark.parametrize(
-    ("script", "message"),
-    [
-        ("kill -SEGV $$", r"pnnx crashed \(Segmentation fault"),
-        ("kill -KILL $$", "lack of memory"),
-        ("echo oops; exit 3", "exited with code 3.*oops"),
-        ("exit 0", "pnnx wrote a broken model"),
-    ],
-)
-def test_each_way_that_pnnx_can_end(
-    classifier, samples, earlier, tmp_path, monkeypatch, script, message
+@pytest.mark.parametrize("script", ["kill -SEGV $$", "kill -KILL $$", "exit 3", "exit 0"])
+def test_however_pnnx_ends_our_own_conversion_takes_over(
+    classifier, samples, out, tmp_path, monkeypatch, script
 ):
     fake = tmp_path / "pnnx"
-    fake.write_text(f"#!/bin/sh\n{script}\n")
+    fake.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n{script}\n")
     fake.chmod(0o755)
     monkeypatch.setattr("quant_export_ncnn._frontends.onnx.pnnx.find_executable", lambda: fake)
-    with pytest.raises(QuantizeError, match=message):
-        quantize(classifier, samples, earlier)
+    quantize(classifier, samples, out)
+    assert (tmp_path / "ran").exists()
+    assert shipped_sqnr(classifier, out, samples[0]) > 30
 
 
 def test_a_crash_of_ncnn_names_the_sample(classifier, samples, earlier, monkeypatch):

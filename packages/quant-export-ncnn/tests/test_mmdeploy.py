@@ -288,9 +288,7 @@ def test_mmdeploys_attention_pooling_and_gemm_on_three_axes_get_torchs_ranges():
     toy.save(Path("m.onnx"), toy.linear(y, 8, 4, name="fc"), opset=11)
     Path("one").mkdir()
     picture(0).save("one/photo.png")
-    get_table(
-        "m.onnx", "_base_/onnx.py", "mmpretrain.py", "q.onnx", "q.table", "one", method="minmax"
-    )
+    get_table("m.onnx", "_base_/onnx.py", "mmpretrain.py", "q.onnx", "q.table", "one", method="max")
 
     x = conv(torch.tensor(tensor("mmpretrain.py")).permute(2, 0, 1)[None])
     x = torch.nn.functional.adaptive_avg_pool2d(x, (3, 5)).flatten(2).mT

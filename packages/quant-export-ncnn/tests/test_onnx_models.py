@@ -50,7 +50,7 @@ def test_a_scalar_input_works(path, out, samples):
 def test_a_layer_that_the_ncnn_wheel_is_built_without_is_named(path, out, samples):
     toy = Toy()
     y = toy.op("Cast", toy.op("ArgMax", toy.conv(toy.x, 3, 4), axis=1), to=TensorProto.FLOAT)
-    with pytest.raises(QuantizeError, match="lacks: ArgMax"):
+    with pytest.raises(QuantizeError, match=r"its ArgMax node 'ArgMax1'.*--outputs Conv0:0"):
         quantize(toy.save(path, y), samples, out)
 
 
@@ -334,13 +334,13 @@ def test_an_op_that_cannot_be_converted_is_named(path, out, samples, op):
         quantize(toy.save(path, toy.op(op, toy.conv(toy.x, 3, 4))), samples, out)
 
 
-def test_a_conversion_that_computes_something_else_is_refused(path, out, samples):
+def test_where_pnnx_computes_something_else_our_own_conversion_takes_over(path, out, samples):
     toy = Toy()
     # ncnn has no such way to place the new pixels, and pnnx takes another without a word.
     attributes = {"nearest_mode": "floor", "coordinate_transformation_mode": "half_pixel"}
     y = toy.op("Resize", toy.conv(toy.x, 3, 4), "", [1.0, 1, 2, 2], name="up", **attributes)
-    with pytest.raises(QuantizeError, match=r"wrongly: on data\[0\], the float output 'up:0'"):
-        quantize(toy.save(path, y), samples, out)
+    quantize(toy.save(path, y), samples, out)
+    assert sqnr(in_onnx(path, samples[:1])[0], in_ncnn(out / "float.param", samples[0])) > 100
 
 
 def test_an_empty_heat_map_is_no_mismatch_but_proves_nothing(path, out, samples):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import toys
 from quant_export_ncnn import QuantizeError, compare, run
 from quant_export_ncnn._frontends.onnx import frontend, source
+from quant_export_ncnn._frontends.onnx.legalize.op import RULES
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph
 from quant_export_ncnn._ncnn.param import format_param, parse_param
@@ -41,7 +42,7 @@ def detector(path, join):
 )
 def test_wrong_scores_do_not_hide_behind_large_boxes(join, part, path, samples, out, monkeypatch):
     assert quantize(detector(path, join), samples, out)["float_check"]["worst_sqnr_db"] > 100
-    rewrite = frontend.rewrite
+    streamlined = frontend.streamlined
 
     def spoil(layer):
         if layer.type != "Convolution" or layer.integer(0) not in (5, 9):
@@ -50,7 +51,10 @@ def test_wrong_scores_do_not_hide_behind_large_boxes(join, part, path, samples, 
         bias[-5:] += 0.3  # The whole output stays above 70 dB.
         return replace(layer, arrays={**layer.arrays, "bias": bias})
 
-    monkeypatch.setattr(frontend, "rewrite", lambda *x: Graph(map(spoil, rewrite(*x))))
+    def spoiled(model, needed):
+        return streamlined(replace(model, graph=Graph(map(spoil, model.graph))), needed)
+
+    monkeypatch.setattr(frontend, "streamlined", spoiled)
     with pytest.raises(QuantizeError, match=rf"in its part {part}, has an SQNR of only [12]\d"):
         quantize(path, samples, out)
 
@@ -216,7 +220,8 @@ def test_a_read_of_uninitialised_memory_shows(path, out, monkeypatch):
     """With a state of zeros, which clean memory would imitate."""
     monkeypatch.setattr(Toy, "random", lambda _, *shape: noise(*shape) / 4 * (shape != (2, 1, 30)))
     monkeypatch.setattr("quant_export_ncnn._ncnn.rewrite._states_as_rows", lambda graph: graph)
-    with pytest.raises(QuantizeError, match=r"converted .* wrongly"):
+    monkeypatch.delitem(RULES, "GRU")  # Or our own conversion would put it right.
+    with pytest.raises(QuantizeError, match="its GRU node"):
         quantize(recurrent(path, "GRU", 30), noise(4, 6, 8), out)
 
 

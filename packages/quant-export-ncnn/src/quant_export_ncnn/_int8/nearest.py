@@ -35,7 +35,9 @@ def round_to_nearest(
     """
     rows = w.filters(layer)
     is_plain = qparams.channel_scale is None
-    filters = torch.from_numpy(rows if is_plain else rows / qparams.tap_scales(layer))
+    filters = torch.from_numpy(
+        np.require(rows, requirements="W") if is_plain else rows / qparams.tap_scales(layer)
+    )
     may_widen = scales is None and w.may_use_winograd(layer)
     if scales is None:
         observer = only_observing(get_qconfig("ncnn").weight())

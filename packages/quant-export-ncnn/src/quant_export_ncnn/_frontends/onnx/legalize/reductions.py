@@ -158,7 +158,7 @@ def spelled_out_norm(op: Op) -> Value | None:
         node = value.producer() if value else None
         return node if node and node.op_type in kinds else None
 
-    def number(value: ir.Value | None) -> float | None:
+    def scalar(value: ir.Value | None) -> float | None:
         x = op.value_of(value)
         return None if isinstance(x, Tensor) or x.size != 1 else float(x.item())
 
@@ -181,9 +181,9 @@ def spelled_out_norm(op: Op) -> Value | None:
     add = (root := made_by(divisor, "Sqrt")) and made_by(root.inputs[0], "Add")
     mean = add and made_by(add.inputs[0], "ReduceMean")
     square = mean and made_by(mean.inputs[0], "Pow", "Mul")
-    if not (add and mean and square) or (epsilon := number(add.inputs[1])) is None:
+    if not (add and mean and square) or (epsilon := scalar(add.inputs[1])) is None:
         return None
-    is_square = square.inputs[1] is x if square.op_type == "Mul" else number(square.inputs[1]) == 2
+    is_square = square.inputs[1] is x if square.op_type == "Mul" else scalar(square.inputs[1]) == 2
     if square.inputs[0] is not x or not is_square or not (axes := mean_axes(mean)):
         return None
     centre = (difference := made_by(x, "Sub")) and made_by(difference.inputs[1], "ReduceMean")

@@ -65,7 +65,8 @@ def looked_up_rows(value: ir.Value) -> int:
             if _keeps_indices(node) and not index:
                 yield from lengths(node.outputs[0])
             elif node.op_type == "Gather" and index and not node.attributes.get_int("axis"):
-                table = node.inputs[0] and ir.convenience.get_const_tensor(node.inputs[0])
+                source = node.inputs[0]
+                table = None if source is None else ir.convenience.get_const_tensor(source)
                 yield from () if table is None else table.numpy().shape[:1]
 
     return max(lengths(value), default=0)
