@@ -1,6 +1,6 @@
 """From an ONNX model and some samples to a verified int8 ncnn model."""
 
-from ._api import compare, export, get_table, quantize, run
+from ._api import compare, export, get_table, quantize, run, verify
 from ._errors import QuantizeError, QuantizeWarning
 from ._report.schema import Report
 
@@ -13,4 +13,5 @@ __all__ = [
     "get_table",
     "quantize",
     "run",
+    "verify",
 ]

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._errors import QuantizeWarning, as_path, file_errors
 from ._options import (
+    TIMEOUT_SECONDS,
     Budget,
     EffortName,
     EngineName,
@@ -23,8 +24,9 @@ from ._options import (
     TargetName,
     TaskName,
     TaskOptions,
+    require_timeout,
 )
-from ._report.schema import Report
+from ._report.schema import DeviceEntry, Report
 from ._support.events import Events
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from ._pipeline.job import Job
 
 StrPath = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 def quantize(
@@ -62,6 +65,9 @@ def quantize(
     effort: EffortName = "default",
     target: TargetName = "cpu",
     prefer: Preference = "size",
+    min_ncnn: int | str | None = None,
+    on: str | None = None,
+    timeout: float = TIMEOUT_SECONDS,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     metric: Callable[[list[dict[str, Any]], list[dict[str, Any]]], float] | None = None,
@@ -107,8 +113,11 @@ def quantize(
         method: The rule for each input's range, which the search then leaves alone.
         equalize: Whether ppq equalizes the weights first.
         effort: How long to search for better scales and integers than one pass gives.
-        target: With "vulkan", no layer pads with a value, which would send it to the CPU.
-        prefer: With "speed", the layers that int8 makes slower on this CPU stay float.
+        target: The kind of CPU that will run the model, or "vulkan".
+        prefer: With "speed", the layers that int8 makes slower stay float: on the machine of `on`,
+            or else by the costs of a named `target`, or else on this CPU.
+        min_ncnn: The oldest release of ncnn that must run the files, such as 20240410.
+        on, timeout: As for `verify`. The model is made for that ncnn, and verified there.
         min_sqnr: Leave layers float until each part of each output has this SQNR.
         min_agreement: The same for the percentage of samples with the float model's top-1.
         metric: Given the float and the int8 outputs, each a dict by name for every sample, it
@@ -142,6 +151,8 @@ def quantize_as(arguments: dict[str, Any], config: Path | None) -> Report:
     from ._pipeline.quantize import quantize_into
 
     progress = arguments.pop("progress")
+    # A config that someone else wrote must not start a command.
+    repeatable = arguments.keys() - {"on", "timeout"}
     for key in ("keep_float", "inputs", "outputs"):
         given = arguments[key] or ()
         arguments[key] = [given] if isinstance(given, str) else list(given)
@@ -162,7 +173,7 @@ def quantize_as(arguments: dict[str, Any], config: Path | None) -> Report:
         eval_data=arguments["eval_data"],
         table=_optional_path("--table", arguments["table"]),
         keep_float=arguments["keep_float"],
-        arguments=arguments,
+        arguments={key: x for key, x in arguments.items() if key in repeatable},
         config=config,
     )
     return _run(partial(quantize_into, out, job), progress, 4)
@@ -325,7 +336,41 @@ def get_table(
     return _run(partial(write_table, job), progress)
 
 
-def _run(work: Callable[[Events], Report], progress: bool, stacklevel: int = 3) -> Report:
+def verify(
+    folder: StrPath,
+    data: StrPath | Iterable[Any],
+    on: str,
+    *,
+    vulkan: bool = False,
+    fp16: bool = True,
+    timeout: float = TIMEOUT_SECONDS,
+    progress: bool = False,
+) -> DeviceEntry:
+    """Run a written model on another machine, and add the result to its report.
+
+    Args:
+        folder: The `out` of `quantize`. After an error it is as it was.
+        data: Samples in any form that `quantize` takes.
+        on: A command that starts a Python with the ncnn wheel, such as "ssh pi@board python3".
+        vulkan: Whether to run on that machine's GPU.
+        fp16: Whether ncnn may use fp16 there, as it does by default.
+        timeout: The seconds to wait for any one answer.
+        progress: Whether to show progress on standard error.
+
+    Returns:
+        What was added to `devices` in report.json. Unless it `matches`, there is a warning too.
+
+    Raises:
+        QuantizeError: With the cause and what to do about it.
+    """
+    from ._pipeline.verify import verify_folder
+    from ._runtime.remote import Remote
+
+    remote = Remote(on, require_timeout(timeout), vulkan, fp16)
+    return _run(partial(verify_folder, as_path("The folder", folder), data, remote), progress)
+
+
+def _run(work: Callable[[Events], T], progress: bool, stacklevel: int = 3) -> T:
     from ._support.terminal import ProgressDisplay
 
     events = ProgressDisplay() if progress else Events()

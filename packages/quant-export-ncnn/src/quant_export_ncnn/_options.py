@@ -16,8 +16,32 @@ Method = Literal["kl", "percentile", "mse", "max"]
 Preference = Literal["size", "speed"]
 Resample = Literal["pillow", "ncnn"]
 TaskName = Literal["classify", "detect", "segment", "pose", "embed", "image"]
-TargetName = Literal["cpu", "vulkan"]
+TargetName = Literal["cpu", "x86", "armv7", "armv8", "armv8.2", "armv8.6", "vulkan"]
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
+OLDEST_NCNN = 20240102  # The oldest release that `nox -s targets` runs.
+TIMEOUT_SECONDS = 120.0
+
+
+def require_timeout(seconds: float) -> float:
+    if not (isinstance(seconds, int | float) and 0 < seconds <= 86400):
+        raise QuantizeError(f"--timeout needs seconds above 0, up to 86400; got {seconds!r}.")
+    return seconds
+
+
+def release_of(given: int | str | None) -> int | None:
+    """ncnn names a release by its date. Its wheels put "1.0." before that."""
+    if given is None:
+        return None
+    if not (
+        found := re.fullmatch(r"(?:v?1\.0\.)?(20\d\d)-?([01]\d)-?([0-3]\d)", str(given).strip())
+    ):
+        raise QuantizeError(f"--min-ncnn needs a release, such as 20240410; got {given!r}.")
+    if (release := int("".join(found.groups()))) < OLDEST_NCNN:
+        raise QuantizeError(
+            f"Nothing is tested on an ncnn older than {OLDEST_NCNN}, such as {release}. Upgrade "
+            f"it, or give --min-ncnn {OLDEST_NCNN} and check the result with `quant-ncnn verify`."
+        )
+    return release
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +120,13 @@ class Options:
     budget: Budget = field(default_factory=Budget)
     jobs: int | None = None
     device: str | None = None
+    min_ncnn: int | str | None = None
+    on: str | None = None
+    timeout: float = TIMEOUT_SECONDS
+
+    def has(self, release: int) -> bool:
+        """Whether the files may use what came with this release of ncnn."""
+        return release <= (release_of(self.min_ncnn) or release)
 
     def __post_init__(self) -> None:
         kinds = {"engine": EngineName, "effort": EffortName, "target": TargetName}
@@ -104,6 +135,8 @@ class Options:
             if (value := getattr(self, name)) not in get_args(kind):
                 known = ", ".join(get_args(kind))
                 raise QuantizeError(f"--{name} must be one of {known}; got {value!r}.")
+        release_of(self.min_ncnn)
+        require_timeout(self.timeout)
         if self.engine == "ppq":
             require_extra("ppq", "ppq", "--engine ppq")
         elif self.equalize:

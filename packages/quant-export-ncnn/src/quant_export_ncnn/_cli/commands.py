@@ -13,8 +13,17 @@ from typer import Argument, Option
 
 from .. import _api
 from .._errors import QuantizeError, QuantizeWarning, as_path
-from .._options import EffortName, EngineName, Method, Preference, Resample, TargetName, TaskName
-from .._report.text import summarize, summarize_table
+from .._options import (
+    TIMEOUT_SECONDS,
+    EffortName,
+    EngineName,
+    Method,
+    Preference,
+    Resample,
+    TargetName,
+    TaskName,
+)
+from .._report.text import summarize, summarize_device, summarize_table
 from .._support.terminal import plain_console, printable
 from .config import require_repeatable, take_config
 
@@ -111,6 +120,10 @@ Device = Annotated[
         rich_help_panel="Resources",
     ),
 ]
+_ON = "It starts a Python with the ncnn wheel, as 'ssh pi@board python3' does."
+Timeout = Annotated[
+    float, Option(help="The longest wait for an answer to --on.", metavar="SECONDS")
+]
 LogLevel = Literal["CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "NOTSET"]
 
 
@@ -163,9 +176,17 @@ def quantize(
         ),
     ] = None,
     prefer: Annotated[
-        Preference, _aim_option("speed leaves float what int8 slows on this CPU.")
+        Preference,
+        _aim_option("speed leaves float what int8 slows: with --on, on the target, or here."),
     ] = "size",
-    target: Annotated[TargetName, _aim_option("vulkan avoids what would leave the GPU.")] = "cpu",
+    target: Annotated[
+        TargetName, _aim_option("What will run the model. Phones are armv8.2.")
+    ] = "cpu",
+    min_ncnn: Annotated[
+        str | None, _aim_option("Use nothing newer than this release, such as 20240410.", "RELEASE")
+    ] = None,
+    on: Annotated[str | None, _aim_option(f"Time and verify there too. {_ON}", "COMMAND")] = None,
+    timeout: Timeout = TIMEOUT_SECONDS,
     task: TaskOption = None,
     labels: Labels = None,
     min_score: MinScore = None,
@@ -182,6 +203,20 @@ def quantize(
     _show(
         summarize(report), f"{Path(out, 'model.param')}, with model.bin and report.html beside it"
     )
+
+
+@app.command()
+def verify(
+    folder: Annotated[str, Argument(help="The folder that `quantize` wrote.")],
+    data: Annotated[str, _path_option("Photos or arrays, as a folder, a list or one file.")],
+    on: Annotated[str, Option(help=_ON, metavar="COMMAND")],
+    vulkan: Annotated[bool, Option("--vulkan", help="Run on that machine's GPU.")] = False,
+    fp16: Annotated[bool, Option(help="Let ncnn use fp16 there, as it does by default.")] = True,
+    timeout: Timeout = TIMEOUT_SECONDS,
+) -> None:
+    """Run a written model on another machine, and add accuracy and time to its report."""
+    device = _api.verify(folder, data, on, vulkan=vulkan, fp16=fp16, timeout=timeout, progress=True)
+    _show(summarize_device(device), f"{Path(folder, 'report.json')} and report.html")
 
 
 @app.command()

@@ -17,6 +17,8 @@ def take_config(context: typer.Context, given: str | None) -> str | None:
 
         hints, path = typing.get_type_hints(context.command.callback), as_path("--config", given)
         options = read_config(path, hints.keys() - _NOT_IN_A_FILE)
+        if "on" in options:
+            raise QuantizeError(f"{path} has 'on', but a file may not start a command. Give --on.")
         context.default_map = {k: _as_typed(k, x, hints[k], path) for k, x in options.items()}
     return given
 
@@ -36,6 +38,8 @@ def _as_typed(name: str, value: Any, hint: Any, path: Path) -> Any:
         value = [joined(value)]
     elif name in ("crop", "mean", "std"):
         value = joined(value)
+    elif name == "min_ncnn":
+        value = str(value)
     elif name in ("keep_float", "inputs", "outputs") and isinstance(value, str):
         value = [value]
     try:
@@ -52,7 +56,7 @@ def require_repeatable(context: typer.Context, config: Path, out: Path) -> None:
     sources = {name: context.get_parameter_source(name) for name in context.params}
     typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     is_own = (out / FILE_NAME).exists() and config.samefile(out / FILE_NAME)
-    if is_own and (changed := sorted(typed - {"config", "out", "jobs"})):
+    if is_own and (changed := sorted(typed - {"config", "out", "jobs", "on", "timeout"})):
         raise QuantizeError(
             f"{config} would be written over, since {changed[0].replace('_', '-')} is also on the "
             "command line. Put that in the file, or choose another --out."

@@ -95,9 +95,11 @@ class NcnnFrontend:
 
     def as_read(self, samples: Sequence[Sample]) -> Conversion:
         """Without any rewrite, so that its layers are the user's."""
-        return self._checked(self.given, samples)
+        return self._checked(self.given, samples, may_rewrite=False)
 
-    def _checked(self, model: FloatModel, samples: Sequence[Sample]) -> Conversion:
+    def _checked(
+        self, model: FloatModel, samples: Sequence[Sample], may_rewrite: bool = True
+    ) -> Conversion:
         reference = Reference(
             title="the given model",
             outputs=[port.blob for port in model.outputs],
@@ -106,7 +108,9 @@ class NcnnFrontend:
             blame=f"We read {self.title} otherwise than ncnn does",
             advice=lambda _: "Check the params, and that no layer reads memory that nothing wrote.",
         )
-        return checked(self._engine, model, reference, [x.shape for x in self.inputs], samples)
+        return checked(
+            self._engine, model, reference, [x.shape for x in self.inputs], samples, may_rewrite
+        )
 
     def _run(self, sample: Sample) -> list[Array]:
         if sample.shapes not in self._sizes:

@@ -44,7 +44,7 @@ def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
             else:
                 [*before, reader] = layers[graph.consumer[blob].name]
                 added, source = [], blob
-                # `Scale` works in place, and ncnn crashes if that is on a Mat that it does not own.
+                # It works in place, and ncnn crashes if that is on a Mat that it does not own.
                 if not qparams.over_rows and may_be_callers_memory(graph, blob):
                     added.append(copy_of(source := f"{reader.name}_copy", blob))
                 added += scaling_layers(qparams, reader.name, source)

@@ -5,10 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from .._ncnn import weighted as w
+from .._ncnn.files import with_half_weights
 from .._ncnn.graph import Graph, Layer
-from .._ncnn.int8 import as_int8, ungrouped, with_int8_output
+from .._ncnn.int8 import as_int8, has_int8_output, ungrouped, with_int8_output
+from .._ncnn.layers import upper_limit, without_upper_limit
+from .._ncnn.portable import with_int8_kept_on_the_cpu
 from .._ncnn.qspec import INT8
 from .._ncnn.rewrite import padding_apart
+from .._ncnn.rows import in_fast_forms
 from .flow import destinations, renamed_from
 from .fold import apply_channel_scales, scaling_layers
 from .plan import Plan
@@ -18,9 +22,12 @@ def lower(graph: Graph, plan: Plan) -> Graph:
     scaled = {k: x.qparams for k, x in plan.int8.items() if x.qparams.channel_scale is not None}
     graph = Graph(part for layer in graph for part in _padded_int8(layer, plan))
     graph = Graph(part for x in apply_channel_scales(graph, scaled) for part in ungrouped(x))
-    graph = Graph(_handing_on_int8(graph, layer) for layer in graph)
-    rounded = [layer.outputs[0] for layer in graph if "output_inv_scale" in layer.arrays]
-    return renamed_from(graph, rounded, "_int8")
+    graph = in_fast_forms(graph, plan.per_token)
+    unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
+    graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
+    changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]
+    graph = with_int8_kept_on_the_cpu(renamed_from(graph, changed, "_int8"))
+    return Graph(map(with_half_weights, graph)) if plan.half_floats else graph
 
 
 def unfused(graph: Graph, plan: Plan) -> Graph:
@@ -32,7 +39,7 @@ def unfused(graph: Graph, plan: Plan) -> Graph:
             before += scaling_layers(chosen.qparams, layer.name, int8.inputs[0])
             int8 = replace(int8, inputs=before[-1].outputs)
         found[layer.name] = [*before, *ungrouped(int8)]
-    return graph.with_replaced(found)
+    return in_fast_forms(graph.with_replaced(found), plan.per_token)
 
 
 def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:
@@ -67,12 +74,15 @@ def _handing_on_int8(graph: Graph, layer: Layer) -> Layer:
     if _input_inv_scale(layer) is None or layer.type == "InnerProduct":
         return layer
     [first, *others] = set(map(_input_inv_scale, destinations(graph, layer.outputs[0])))
-    if others or first is None:
-        return layer
-    kind, limits = w.activation(layer)
-    if kind == w.CLIP and limits[0] == 0 and limits[1] * first > INT8.qmax - 0.25:
-        layer = w.with_activation(layer, w.RELU)  # Rounding does the rest, and ARM is faster so.
-    return with_int8_output(layer, first)
+    return layer if others or first is None else with_int8_output(layer, first)
+
+
+def _is_clipped_anyway(graph: Graph, layer: Layer) -> bool:
+    """By the rounding of each reader. ARM's fast depthwise kernel takes a ReLU, and no clip."""
+    if (limit := upper_limit(layer)) is None:
+        return False
+    inv_scales = map(_input_inv_scale, destinations(graph, layer.outputs[0]))
+    return all(limit * (x or 0) > INT8.qmax - 0.25 for x in inv_scales)
 
 
 def _input_inv_scale(layer: Layer | None) -> float | None:

@@ -9,13 +9,11 @@ from quant_observers import Observer, Quantizer, get_qconfig, quantize
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 from .._ncnn.qspec import INT8_PER_CHANNEL
+from .._ncnn.target import USUAL_WIDENING
 from .headroom import winograd_safe_scales
 from .plan import Int8Layer
 from .qparams import ActivationQParams, symmetric
 
-# Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
-# Winograd, which is about twice as fast on CPUs without dot-product instructions.
-_MOST_WIDENING = 2**0.5
 _LEAST_SCALE = 1e-36  # Of the accumulator. ncnn needs it and its reciprocal in float32.
 
 
@@ -27,7 +25,11 @@ def only_observing(made: Observer) -> Observer:
 
 
 def round_to_nearest(
-    layer: Layer, qparams: ActivationQParams, unsigned: bool = False, scales: Tensor | None = None
+    layer: Layer,
+    qparams: ActivationQParams,
+    unsigned: bool = False,
+    scales: Tensor | None = None,
+    most_widening: float = USUAL_WIDENING,
 ) -> Int8Layer:
     """With these `scales`, or with those that span each filter.
 
@@ -46,7 +48,7 @@ def round_to_nearest(
     scales = full = scales.clamp(min=_LEAST_SCALE * qparams.inv_scale)
     if may_widen:
         safe = winograd_safe_scales(filters, full, unsigned)
-        scales = full if (safe > full * _MOST_WIDENING).any() else safe
+        scales = full if (safe > full * most_widening).any() else safe
     return Int8Layer(
         weights=quantize(filters, scales, INT8_PER_CHANNEL).numpy(),
         inv_scales=(1 / scales).numpy(),

@@ -8,6 +8,7 @@ import torch
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.target import USUAL_WIDENING
 from .flow import never_negative
 from .headroom import INT32_LIMIT, WINOGRAD_LIMIT, worst_sums
 from .qparams import ActivationQParams
@@ -47,12 +48,18 @@ class Plan:
     Attributes:
         dynamic: The layers that find their input's scale as they run, in their int8 form.
         unsigned: The blobs of the float graph that are never negative.
+        most_widening: Of a filter's scale, to keep Winograd.
+        per_token: Whether linear layers over rows round each row by its own range.
+        half_floats: Whether the weights that stay float are stored as fp16.
     """
 
     int8: Mapping[str, Int8Layer] = field(default_factory=dict)
     float_reasons: Mapping[str, str] = field(default_factory=dict)
     dynamic: Mapping[str, Layer] = field(default_factory=dict)
     unsigned: frozenset[str] = frozenset()
+    most_widening: float = USUAL_WIDENING
+    per_token: bool = False
+    half_floats: bool = False
 
     @classmethod
     def for_graph(cls, graph: Graph) -> Self:

@@ -2,23 +2,28 @@
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from .._errors import QuantizeError
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Layer
 from .._ncnn.int8 import DYNAMIC_INT8
+from .._ncnn.releases import INT8_SINCE
+from .._ncnn.target import TARGETS
 from .._ncnn.weighted import STATIC_INT8, outputs
+from .._options import Options
 from .plan import Plan
 
 
-def empty_plan(model: FloatModel, keep_float: Sequence[str]) -> Plan:
+def empty_plan(model: FloatModel, keep_float: Sequence[str], options: Options) -> Plan:
     """With a reason for each weighted layer that stays float, and nothing for the others."""
     names = {
         layer: [layer, *(name for o in origins for name in (o.node, o.weight, o.output))]
         for layer, origins in model.origins.items()
     }
-    plan = Plan.for_graph(model.graph)
+    widening = TARGETS[options.target].most_widening(options.prefer == "speed")
+    plan = replace(Plan.for_graph(model.graph), most_widening=widening)
     for pattern in keep_float:
         # Exact names too, since they may hold the characters that a pattern gives a meaning.
         matched = [
@@ -36,6 +41,8 @@ def empty_plan(model: FloatModel, keep_float: Sequence[str]) -> Plan:
     for layer in model.graph:
         if layer.name in names and (reason := _obstacle(layer)):
             plan = plan.with_float(reason, layer.name)
+        elif layer.name in names and not options.has(since := INT8_SINCE.get(layer.type, 0)):
+            plan = plan.with_float(f"ncnn has an int8 {layer.type} only from {since}", layer.name)
     return plan
 
 

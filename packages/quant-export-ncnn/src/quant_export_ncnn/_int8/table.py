@@ -57,7 +57,11 @@ def make_table(
         inv_scales, notes = _weight_row(layer, chosen, layer.inputs[0] in plan.unsigned)
         if plan.int8[layer.name] is not chosen:
             notes.insert(0, "the scales of --effort fast, since a table holds no weights or biases")
-        if inv_scale != chosen.qparams.inv_scale:
+        if layer.over_rows:
+            notes = [
+                "one weight scale: it is a Gemm in float.param, and ncnn2int8 ignores its rows"
+            ]
+        elif inv_scale != chosen.qparams.inv_scale:
             notes.append("the input scale of another layer that reads the same blob")
         table.rows[weight_key(layer.name)] = inv_scales
         input_rows[layer.name] = np.array([inv_scale], np.float32)
@@ -101,8 +105,9 @@ def _add_dynamic(table: Table, graph: Graph, plan: Plan) -> None:
     stopped: dict[str, str] = {}  # ncnn2int8 gives up on a type at the first layer without rows.
     for layer in graph:
         int8 = plan.dynamic.get(layer.name)
-        if layer.type in ("Gemm", "SDPA") and int8 is None:
-            table.differences[layer.name] = f"int8, since ncnn2int8 makes every {layer.type} so"
+        kind = "Gemm" if layer.over_rows and layer.name not in plan.int8 else layer.type
+        if kind in ("Gemm", "SDPA") and int8 is None:
+            table.differences[layer.name] = f"int8, since ncnn2int8 makes every {kind} so"
         elif layer.type not in TABLE_ROLES:
             continue
         elif int8 is None:

@@ -11,7 +11,7 @@ from .._errors import QuantizeError, SampleError
 from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
 from .._runtime.engine import Engine, Feed, Net
-from .float_model import FloatModel
+from .float_model import FloatModel, fitted_to_shapes
 from .parts import Parts
 
 CHECKED_SAMPLES = 4
@@ -56,19 +56,25 @@ class FloatCheck:
     """
 
     def __init__(
-        self, model: FloatModel, net: Net, reference: Reference, samples: Sequence[Sample]
+        self,
+        model: FloatModel,
+        net: Net,
+        reference: Reference,
+        samples: Sequence[Sample],
+        first: Sequence[Array],
     ) -> None:
+        """`first` is what the reference gave on the first of the samples."""
         self._model, self._net, self.reference = model, net, reference
         self.checked, self.worst_sqnr_db = 0, math.inf
         self.unproven = set(reference.outputs)
         self.output_shapes: dict[str, Shape] = {}
         self._sizes: set[object] = set()
-        wanted = [reference.run(samples[0])]
+        wanted = [first]
         at_once = max(_HELD_BYTES // max(sum(x.nbytes for x in wanted[0]), 1), 1)
         samples, later = samples[:at_once], samples[at_once:]
         wanted += map(reference.run, samples[1:])
         reference.unload()  # To make room. It is seldom needed again.
-        self._live_share = model.live_bytes(net, samples[0]) / samples[0].nbytes
+        self._live_share = model.live_bytes / samples[0].nbytes
         net.engine.budget.count_activations(int(self._live_share * max(x.nbytes for x in samples)))
         runs = list(net.engine.map(lambda x: model.run(net, x, dirty=True), samples))
         expected = list(map(self._as_in_ncnn, samples, wanted, runs))
@@ -200,6 +206,12 @@ def checked(
     reference: Reference,
     input_shapes: Sequence[Shape],
     samples: Sequence[Sample],
+    may_rewrite: bool = True,
 ) -> Conversion:
-    net = model.load(engine)
-    return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples))
+    first = reference.run(samples[0])  # It refuses a sample on which ncnn might crash.
+    model = model.measured(net := model.load(engine), samples[0])
+    is_fixed = not any(None in shape for shape in input_shapes)
+    if may_rewrite and (fitted := fitted_to_shapes(model, is_fixed)) is not model:
+        net.unload()
+        model, net = fitted, fitted.load(engine)
+    return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples, first))

@@ -1,5 +1,6 @@
 """The float ncnn model, with what ties it to the model that it came from."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,10 +10,14 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError, SampleError
+from .._ncnn.builder import Sizes
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.layers import constant_sizes
+from .._ncnn.portable import portable, with_literal_sizes
 from .._ncnn.ports import Port, make_feed
 from .._ncnn.rewrite import streamline
+from .._ncnn.rows import in_fast_forms, with_rows_marked
 from .._ncnn.substitute import substitute
 from .._runtime.engine import Engine, Feed, Net
 from .origin import Origin
@@ -26,6 +31,8 @@ class FloatModel:
     outputs: Sequence[Port]
     origins: Mapping[str, Sequence[Origin]]  # For every weighted layer, by name.
     factors: Mapping[str, float] = field(default_factory=dict)  # Folded into a layer's weights.
+    shapes: Mapping[str, Sizes] = field(default_factory=dict)  # Of each blob, on the first sample.
+    peaks: Mapping[str, float] = field(default_factory=dict)  # Their greatest magnitudes there.
 
     @property
     def weighted(self) -> list[Layer]:
@@ -41,7 +48,7 @@ class FloatModel:
     def load_variant(self, engine: Engine, graph: Graph, title: str, exact: bool = False) -> Net:
         """Its files last until the next variant with this title."""
         param = self.param.with_name(f"{title.replace(' ', '-')}.param")
-        return engine.load_ncnn(write_graph(graph, param), title, exact=exact)
+        return engine.load_ncnn(write_graph(in_fast_forms(graph), param), title, exact=exact)
 
     def feed(self, sample: Sample) -> Feed:
         return make_feed(self.inputs, sample.arrays)
@@ -62,15 +69,30 @@ class FloatModel:
             yield {blob: held[blob] for blob in blobs}
             held = {blob: x for blob, x in held.items() if last_use.get(blob, 0) > index}
 
-    def live_bytes(self, net: Net, sample: Sample) -> int:
+    def measured(self, net: Net, sample: Sample) -> "FloatModel":
+        """With its `shapes` and `peaks`."""
+        made = [
+            blob for x in self.graph if x.type not in ("Split", "MemoryData") for blob in x.outputs
+        ]
+        shapes, peaks = {}, {}
+        for blob, x in net.walk(self.feed(sample), made, sample.name, lend=True):
+            shapes[blob], peaks[blob] = x.shape, float(max(x.max(), -x.min()))
+        for layer in self.graph:
+            if layer.type == "Split":
+                shapes |= dict.fromkeys(layer.outputs, shapes[layer.inputs[0]])
+            elif layer.type == "MemoryData":
+                shapes[layer.outputs[0]] = (1, *constant_sizes(layer))
+        return replace(self, shapes=shapes, peaks=peaks)
+
+    @property
+    def live_bytes(self) -> int:
         """The size of the blobs that are alive at once, where the model is widest."""
-        made = [x.outputs[0] for x in self.graph if x.type not in ("Split", "MemoryData")]
-        walk = net.walk(self.feed(sample), made, sample.name, lend=True)
-        sizes, live, most = {blob: x.nbytes for blob, x in walk}, 0, 0
+        live, most, sizes = 0, 0, dict[str, int]()
         for layer in (x for x in self.graph if x.type != "MemoryData"):
-            size = sizes.get(layer.outputs[0]) or sizes.get(layer.inputs[0], 0)
-            sizes |= dict.fromkeys(layer.outputs, size)
-            live += size * len(layer.outputs) - sum(sizes.get(x, 0) for x in layer.inputs)
+            sizes |= {blob: 4 * math.prod(self.shapes[blob]) for blob in layer.outputs}
+            live += sum(sizes[x] for x in layer.outputs) - sum(
+                sizes.get(x, 0) for x in layer.inputs
+            )
             most = max(most, live)
         return most
 
@@ -127,7 +149,7 @@ def require_known_types(engine: Engine, graph: Graph, complaint: str) -> None:
 def streamlined(model: FloatModel, needed: Collection[str] = ()) -> FloatModel:
     """Rewritten for int8, and written to its `param`. `needed` is as for `substitute`."""
     plain = substitute(model.graph, needed)
-    graph = streamline(plain)
+    graph = portable(streamline(plain))
     before = {layer.name: layer.arrays.get("weight") for layer in plain}
     factors = {
         layer.name: float(np.abs(new).max() / np.abs(old).max())
@@ -137,3 +159,12 @@ def streamlined(model: FloatModel, needed: Collection[str] = ()) -> FloatModel:
         and new.any()
     }
     return replace(model, graph=graph, param=write_graph(graph, model.param), factors=factors)
+
+
+def fitted_to_shapes(model: FloatModel, is_fixed: bool) -> FloatModel:
+    """With the rewrites that need its `shapes`. The same model, if none applies."""
+    literal = with_literal_sizes(model.graph, model.shapes, model.output_blobs, is_fixed)
+    graph = with_rows_marked(literal, model.shapes)
+    if literal is model.graph and not any(layer.over_rows for layer in graph):
+        return model
+    return replace(model, graph=graph, param=write_graph(in_fast_forms(graph), model.param))

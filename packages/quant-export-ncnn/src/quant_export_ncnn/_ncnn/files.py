@@ -12,8 +12,9 @@ from .graph import Array, Graph, Layer
 from .layout import Slot, slots
 from .param import format_param, parse_param
 
-_INT8_TAG, _BFLOAT16_TAG = 0x000D4B38, 0x01348B83
-_DTYPES = {0: "<f4", 0x0002C056: "<f4", 0x01306B47: "<f2", _BFLOAT16_TAG: "<u2", _INT8_TAG: "i1"}
+_INT8_TAG, _FLOAT16_TAG, _BFLOAT16_TAG = 0x000D4B38, 0x01306B47, 0x01348B83
+_DTYPES = {0: "<f4", 0x0002C056: "<f4", _FLOAT16_TAG: "<f2", _BFLOAT16_TAG: "<u2", _INT8_TAG: "i1"}
+_TAGS = {"int8": _INT8_TAG, "float16": _FLOAT16_TAG}
 
 
 def read_graph(param: Path) -> Graph:
@@ -49,6 +50,17 @@ def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Ar
     return array if tag == _INT8_TAG else array.astype(np.float32, copy=False)
 
 
+def with_half_weights(layer: Layer) -> Layer:
+    """To be stored as fp16, where its float weights fit. ncnn widens them as it loads."""
+    halves = {
+        role: array.astype(np.float16)
+        for role, _, tagged in slots(layer)
+        if tagged and role.startswith("weight") and (array := layer.arrays[role]).dtype != np.int8
+        if np.abs(array).max() <= np.finfo(np.float16).max
+    }
+    return replace(layer, arrays={**layer.arrays, **halves})
+
+
 def write_graph(graph: Graph, param: Path) -> Path:
     """Write `param` and the .bin beside it, and return `param`."""
     param.write_bytes(format_param(graph.layers).encode())
@@ -59,7 +71,7 @@ def write_graph(graph: Graph, param: Path) -> Path:
                 # ncnn would not notice a wrong length, and would misread every later layer.
                 if array.size != slot.length:
                     raise ValueError(f"layer {layer.name!r} needs {slot.length} {slot.role} values")
-                tag = _INT8_TAG if slot.tagged and array.dtype == np.int8 else 0
+                tag = _TAGS.get(array.dtype.name, 0) if slot.tagged else 0
                 if slot.tagged:
                     file.write(tag.to_bytes(4, "little"))
                 data = np.ascontiguousarray(array, _DTYPES[tag]).ravel()

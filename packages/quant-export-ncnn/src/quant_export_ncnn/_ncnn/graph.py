@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,7 +23,11 @@ class ParamError(QuantizeError, ValueError):
 
 @dataclass(frozen=True)
 class Layer:
-    """One line of a .param file, with its flat arrays from the .bin file by role."""
+    """One line of a .param file, with its flat arrays from the .bin file by role.
+
+    Attributes:
+        over_rows: Whether it is an `InnerProduct` of each row of a matrix. The files cannot say so.
+    """
 
     type: str
     name: str
@@ -31,6 +35,7 @@ class Layer:
     outputs: tuple[str, ...]
     params: Mapping[int, Param] = field(default_factory=dict)
     arrays: Mapping[str, Array] = field(default_factory=dict)
+    over_rows: bool = False
 
     def integer(self, key: int, default: int = 0) -> int:
         value = self.params.get(key, default)
@@ -100,6 +105,25 @@ def up_to(graph: Graph, blob: str) -> Graph:
             needed.update(layer.inputs)
             kept.append(layer)
     return Graph(reversed(kept))
+
+
+def part_of(graph: Graph, names: Collection[str]) -> Graph:
+    """These layers, with an `Input` named "from <blob>" for each blob that another gives them."""
+    kept = [layer for layer in graph if layer.name in names]
+    given = (blob for x in kept for blob in x.inputs if graph.producer[blob].name not in names)
+    return Graph([*(Layer("Input", f"from {blob}", (), (blob,)) for blob in given), *kept])
+
+
+def chain(whole: Layer, parts: Sequence[Layer], tag: str = "step") -> Iterator[Layer]:
+    """The parts one after another, from the input of `whole` to its output."""
+    blobs = [whole.inputs[0], *(f"{whole.name}_{tag}{i}" for i in range(1, len(parts)))]
+    for part, before, after in zip(parts, blobs, [*blobs[1:], whole.outputs[0]], strict=True):
+        yield replace(part, inputs=(before, *part.inputs[1:]), outputs=(after,))
+
+
+def helper(layer: Layer, kind: str, suffix: str, params: Mapping[int, Param]) -> Layer:
+    """A part for `chain`."""
+    return Layer(kind, f"{layer.name}_{suffix}", (), (), params)
 
 
 def readers(graph: Graph, blob: str) -> Iterator[Layer]:

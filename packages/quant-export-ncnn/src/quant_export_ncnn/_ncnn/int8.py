@@ -48,6 +48,10 @@ def with_int8_output(layer: Layer, inv_scale: float) -> Layer:
     return layer.with_params({_TERM: layer.integer(_TERM) + _INT8_OUTPUT})
 
 
+def has_int8_output(layer: Layer) -> bool:
+    return "output_inv_scale" in layer.arrays
+
+
 def with_float_output(layer: Layer) -> Layer:
     return layer.with_params({_TERM: layer.integer(_TERM) % _INT8_OUTPUT})
 

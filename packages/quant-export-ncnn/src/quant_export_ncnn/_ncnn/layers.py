@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from . import weighted as w
 from .builder import BINARY, INTERPOLATIONS, SIZE_KEYS
 from .graph import MOVING, Array, Graph, Layer
+from .param import FLOAT_MAX
 
 _SHAPE_HINTS = 30
 # Their outputs are some of their inputs, or averages of them.
@@ -50,6 +51,10 @@ def stated_sizes(source: Layer) -> list[int | None]:
     return [stated.get(key) for key in keys]
 
 
+def constant_sizes(constant: Layer) -> list[int]:
+    return [size for key in SIZE_KEYS[4] if (size := constant.integer(key))] or [1]
+
+
 def with_stated_sizes(source: Layer, sizes: Sequence[int]) -> Layer:
     return source.with_params(dict(zip(SIZE_KEYS.get(len(sizes), ()), sizes, strict=False)))
 
@@ -61,8 +66,29 @@ def without_shape_hints(layer: Layer) -> Layer:
 
 def scale_channels(name: str, blob: str, factors: Array, offsets: Array) -> list[Layer]:
     """From `blob` to ``<name>_scaled``, with a factor and an offset for each channel."""
-    params, arrays = {0: len(factors), 1: 1}, {"scale": factors, "bias": offsets}
-    return [Layer("Scale", f"{name}_gain", (blob,), (f"{name}_scaled",), params, arrays)]
+    layer = by_channel(f"{name}_gain", factors, offsets)
+    return [replace(layer, inputs=(blob,), outputs=(f"{name}_scaled",))]
+
+
+def by_channel(name: str, factors: Array, offsets: Array) -> Layer:
+    """Not a `Scale`, which gives garbage on ARM with fp16 in the releases of 2024."""
+    arrays = {"gamma": factors, "mean": 0 * factors, "variance": 0 * factors + 1, "beta": offsets}
+    return Layer("BatchNorm", name, (), (), {0: len(factors)}, arrays)
+
+
+def upper_limit(layer: Layer) -> float | None:
+    """If it clips its output to between zero and that."""
+    limits: tuple[float, ...] = (
+        (layer.number(0, -1.0), layer.number(1, FLOAT_MAX)) if layer.type == "Clip" else ()
+    )
+    if layer.type in w.STATIC_INT8 and w.activation(layer)[0] == w.CLIP:
+        limits = w.activation(layer)[1]
+    return limits[1] if limits and limits[0] == 0 else None
+
+
+def without_upper_limit(layer: Layer) -> Layer:
+    is_fused = layer.type in w.STATIC_INT8
+    return w.with_activation(layer, w.RELU) if is_fused else replace(layer, type="ReLU", params={})
 
 
 def may_be_callers_memory(graph: Graph, blob: str) -> bool:

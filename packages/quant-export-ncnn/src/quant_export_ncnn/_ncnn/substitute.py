@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from . import weighted as w
-from .graph import Graph, Layer, Param
+from .graph import Graph, Layer, chain, helper
 
 _HEIGHT = {3: (1,)}  # The axis that `ExpandDims` adds and `Squeeze` takes away.
 _TO_THE_END = 2**31 - 1
@@ -39,29 +39,19 @@ def _substitute(layer: Layer, needed: bool) -> Iterator[Layer]:
     if kind == "Gemm" and _is_linear(layer):
         yield _as_inner_product(layer)
     elif kind == "Convolution1D" and "weight" in layer.arrays:
-        yield from _chain(layer, [_heightened(layer), _as_2d(layer), _lowered(layer)])
+        yield from chain(layer, [_heightened(layer), _as_2d(layer), _lowered(layer)])
     elif kind in ("Deconvolution", "Deconvolution1D") and _can_shuffle(layer, needed):
-        yield from _chain(layer, list(_as_shuffled(layer)))
+        yield from chain(layer, list(_as_shuffled(layer)))
     else:
         yield layer
 
 
-def _chain(whole: Layer, parts: list[Layer]) -> Iterator[Layer]:
-    blobs = [whole.inputs[0], *(f"{whole.name}_step{i}" for i in range(1, len(parts)))]
-    for part, before, after in zip(parts, blobs, [*blobs[1:], whole.outputs[0]], strict=True):
-        yield replace(part, inputs=(before,), outputs=(after,))
-
-
-def _part(layer: Layer, kind: str, suffix: str, params: dict[int, Param]) -> Layer:
-    return Layer(kind, f"{layer.name}_{suffix}", (), (), params)
-
-
 def _heightened(layer: Layer) -> Layer:
-    return _part(layer, "ExpandDims", "expand", {**_HEIGHT})
+    return helper(layer, "ExpandDims", "expand", {**_HEIGHT})
 
 
 def _lowered(layer: Layer) -> Layer:
-    return _part(layer, "Squeeze", "squeeze", {**_HEIGHT})
+    return helper(layer, "Squeeze", "squeeze", {**_HEIGHT})
 
 
 def _is_linear(gemm: Layer) -> bool:
@@ -128,15 +118,15 @@ def _as_shuffled(layer: Layer) -> Iterator[Layer]:
         yield _heightened(layer)
     yield replace(layer, type=kind, params=params, arrays=arrays)
     if is_1d:
-        yield _part(layer, "Reshape", "places", {0: -1, 1: stride, 2: outputs})
-        yield _part(layer, "Permute", "shuffle", {0: 1})
-        yield _part(layer, "Reshape", "join", {0: -1, 1: outputs})
+        yield helper(layer, "Reshape", "places", {0: -1, 1: stride, 2: outputs})
+        yield helper(layer, "Permute", "shuffle", {0: 1})
+        yield helper(layer, "Reshape", "join", {0: -1, 1: outputs})
     elif stride > 1:
-        yield _part(layer, "PixelShuffle", "shuffle", {0: stride})
+        yield helper(layer, "PixelShuffle", "shuffle", {0: stride})
     cuts = [cut_x] if is_1d else [cut_y, cut_x]
     if any(map(any, cuts)):
         starts, ends = tuple(a for a, _ in cuts), tuple(-b or _TO_THE_END for _, b in cuts)
-        yield _part(layer, "Crop", "crop", {9: starts, 10: ends, 11: (1, 2)[: len(cuts)]})
+        yield helper(layer, "Crop", "crop", {9: starts, 10: ends, 11: (1, 2)[: len(cuts)]})
 
 
 def _axis(

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from .graph import Array, Layer
 from .layout import CONVOLUTIONS
 
@@ -13,7 +15,8 @@ _OTHERS = {"InnerProduct", "Gemm", "MatMul", "Einsum", "MultiHeadAttention", "SD
 WEIGHTED = CONVOLUTIONS | _OTHERS | RECURRENT
 
 ACTIVATION, ACTIVATION_ARGUMENTS, PAD_VALUE = 9, 10, 18
-_FEATURES_OFF, _WINOGRAD = 31, 64
+_FEATURES_OFF = 31
+NARROW_FLOATS, VULKAN, WINOGRAD = 1 | 2 | 4, 16, 64
 SAME_UPPER, SAME_LOWER = -233, -234
 RELU, LEAKY_RELU, CLIP, SIGMOID, MISH, HARDSWISH = range(1, 7)
 
@@ -74,6 +77,15 @@ def with_arrays(layer: Layer, **arrays: Array) -> Layer:
     return replace(layer, arrays={**layer.arrays, **arrays})
 
 
+def with_one_tap(layer: Layer) -> Layer:
+    """With its params, and next to no weights."""
+    return (
+        with_arrays(layer, weight=np.ones(outputs(layer), np.float32))
+        if "weight" in layer.arrays
+        else layer
+    )
+
+
 def with_bias(layer: Layer, bias: Array) -> Layer:
     return with_arrays(layer, bias=bias).with_params({1 if layer.type == "InnerProduct" else 5: 1})
 
@@ -113,8 +125,16 @@ def may_use_winograd(layer: Layer) -> bool:
     )
 
 
+def without(layer: Layer, features: int) -> Layer:
+    return layer.with_params({_FEATURES_OFF: layer.integer(_FEATURES_OFF) | features})
+
+
+def goes_without(layer: Layer, feature: int) -> bool:
+    return bool(layer.integer(_FEATURES_OFF) & feature)
+
+
 def without_winograd(layer: Layer) -> Layer:
-    return layer.with_params({_FEATURES_OFF: layer.integer(_FEATURES_OFF) | _WINOGRAD})
+    return without(layer, WINOGRAD)
 
 
 def _width_and_height(layer: Layer, key: int) -> tuple[int, int]:

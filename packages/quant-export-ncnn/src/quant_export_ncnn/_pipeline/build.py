@@ -1,7 +1,7 @@
 """The stages from the float ncnn model on. Each returns a value, and changes nothing before it."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,9 @@ from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._int8.selection import empty_plan
 from .._int8.table import make_table
+from .._measure.device import Pair, measure_there
+from .._measure.fp16 import fp16_warning
+from .._measure.judge import Judge
 from .._measure.sensitivity import accumulated_error
 from .._measure.surprises import range_warning, resizing_cost
 from .._measure.timing import Times, time_layers, time_models
@@ -21,9 +24,12 @@ from .._model.float_model import FloatModel
 from .._model.parallel import one_torch_thread
 from .._model.sqnr import Meter
 from .._ncnn.files import write_graph
+from .._ncnn.releases import greatest_need
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
-from .._report.schema import Calibration, Report, SearchStep
+from .._report.schema import Calibration, DeviceEntry, Report, SearchStep
+from .._runtime.engine import Net
+from .._runtime.remote import connect
 from .._scales.choose import choose_source
 from .._scales.qdq import departures
 from .._scales.source import Scales, ScaleSource
@@ -34,8 +40,11 @@ from .convert import Converted
 from .job import Job
 from .judging import make_judge, pictures
 from .report import Measured, Provenance, make_report
+from .splits import Splits
+from .targeting import estimates, require_release
 
 WHOLE_ROUNDS = 5
+_DEVICE_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -59,6 +68,7 @@ def build(
 ) -> Built:
     """`restrict` may take from the first plan what another tool could not build."""
     options, frontend, intake = job.options, given.frontend, given.intake
+    require_release(given.conversion.model, options)
     source = choose_source(frontend, job.table, options, events)
     with one_torch_thread():
         scales = _first_scales(job, given, source, events)
@@ -74,7 +84,12 @@ def build(
         differences = departures(asked, model, plan, job.exact, events.warn) if asked else {}
         accumulated, times = _measure_layers(conversion, chosen, options)
 
-        param = write_graph(lower(model.graph, plan), model.param.with_name("model.param"))
+        lowered = lower(model.graph, plan)
+        param = write_graph(lowered, model.param.with_name("model.param"))
+        need, estimated = greatest_need(lowered), estimates(model, lowered)
+        del lowered
+        if doubt := fp16_warning(model, plan):
+            events.warn(doubt)
         table = make_table(model.graph, plan, first, conversion.floats.model.origins)
         param.with_suffix(".table").write_bytes(format_table(table.rows).encode())
         engine, baseline = conversion.net.engine, conversion.floats.model.param
@@ -91,6 +106,7 @@ def build(
             doubt := range_warning(conversion, plan, usual, foreign, splits.test_title)
         ):
             events.warn(doubt)
+        devices = _on_the_device(judge, (baseline, param), shipped, splits, options, events)
         recipe = intake.recipe.planned
         drawn = pictures(judge, shipped, verified.unlike, recipe)
         measured = Measured(
@@ -113,6 +129,8 @@ def build(
             accumulated=accumulated,
             times=times,
             whole=whole,
+            need=need,
+            devices=devices,
         )
     provenance = Provenance(
         scales_from=source.name,
@@ -123,6 +141,8 @@ def build(
         differences=differences,
         kernels=chosen.precision.kernels,
         table=table,
+        options=options,
+        estimates=estimated,
     )
     files = {f"model{end}": param.with_suffix(end) for end in (".param", ".bin", ".table")}
     files |= {f"float{end}": baseline.with_suffix(end) for end in (".param", ".bin")}
@@ -131,7 +151,7 @@ def build(
 
 def _first_scales(job: Job, given: Converted, source: ScaleSource, events: Events) -> Scales:
     conversion, intake = given.conversion, given.intake
-    start = empty_plan(conversion.model, job.keep_float)
+    start = empty_plan(conversion.model, job.keep_float, job.options)
     events.stage("Calibrating" if source.fits_samples else "Taking the given scales", intake.total)
     samples = intake.stream(conversion.check, source.fits_samples)
     scales = source.scales(conversion, start, samples)
@@ -160,16 +180,47 @@ def _measure_layers(
     """The error that has accumulated at each layer, and its times."""
     model, engine, plan = conversion.model, conversion.net.engine, chosen.plan
     int8, rounds = chosen.precision.unfused, EFFORTS[options.effort].layer_samples
-    if plan.names != chosen.precision.tried.names:
+    if plan.names != chosen.precision.tried.names or plan.per_token:
         int8.unload()
         int8 = load_unfused(conversion, plan)
     with int8, engine.load_ncnn(model.param, "the float model") as floats:
         accumulated = accumulated_error(conversion, int8, chosen.ranking)
         conversion.net.unload()  # To make room for the one that is timed.
         sample = chosen.ranking[0]
-        times = chosen.times or time_layers(model, (floats, int8), plan.names, sample, rounds)
+        times = chosen.times or time_layers(
+            model, floats, (floats, int8), plan.names, sample, rounds
+        )
     engine.trim()
     return accumulated, times
+
+
+def _on_the_device(
+    judge: Judge,
+    params: tuple[Path, Path],
+    int8: Net,
+    splits: Splits,
+    options: Options,
+    events: Events,
+) -> list[DeviceEntry]:
+    if options.on is None:
+        return []
+    conversion, is_kept = judge.conversion, isinstance(splits.test, Sequence)
+    names = zip(conversion.model.outputs, conversion.check.reference.outputs, strict=True)
+    pair = Pair(
+        model=conversion.model,
+        params=params,
+        floats=conversion.net,
+        int8=int8,
+        names={port.blob: name for port, name in names},
+        named=conversion.named,
+        task=judge.task,
+    )
+    # Evaluation data is read only once, and the validation samples show as well if the two agree.
+    samples = list(splits.test if is_kept else splits.validation)[:_DEVICE_SAMPLES]
+    title = splits.test_title if is_kept else "the validation split"
+    events.stage("Verifying there", len(samples))
+    with connect(options) as remote:
+        return [measure_there(remote, pair, events.count(samples), title)]
 
 
 def _calibration(

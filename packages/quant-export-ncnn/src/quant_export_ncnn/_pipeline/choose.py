@@ -1,7 +1,8 @@
 """From the first plan to the one that ships: the search, and then the layers to leave float."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 from .._data.fitting import Sample
 from .._data.shelf import Shelf
@@ -9,20 +10,27 @@ from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
 from .._measure.judge import Judge
 from .._measure.timing import Times
+from .._model.conversion import Conversion
 from .._model.device import Device
+from .._ncnn.releases import INT8_SINCE
+from .._ncnn.target import TARGETS
 from .._options import EFFORTS, Budget, Options
 from .._report.schema import BudgetEntry, SearchStep
+from .._runtime.remote import connect
 from .._scales.source import Scales, ScaleSource
 from .._search.budget import Reached, meet, reached_by
 from .._search.fitting import Fitter
-from .._search.precision import Precision, fastest, select_precision
+from .._search.forms import per_token, with_fastest_rows, with_half_floats
+from .._search.precision import Precision, select_precision
 from .._search.sparing import spare
+from .._search.speed import fastest, least_work
 from .._search.steps import search
 from .._support.events import Events
 from .._tasks.detect import Detect
 from .splits import Splits
 
 _RANKING_SAMPLES = 12  # Where the layers' order decides anything, it needs steadier figures.
+_FORM_SAMPLES = 16
 
 
 @dataclass(frozen=True)
@@ -51,8 +59,16 @@ def choose(
     events: Events,
 ) -> Chosen:
     conversion, budget, steps = judge.conversion, options.budget, list[SearchStep]()
-    if splits.fit:
-        layers = [layer for layer in conversion.model.graph if layer.name in plan.int8]
+    model, target = conversion.model, TARGETS[options.target]
+    by_costs = options.prefer == "speed" and target.unit is not None and options.on is None
+    may_use_gemm = source.allows_search and options.has(INT8_SINCE["Gemm"])
+    few = cache(lambda: Evaluator(judge, splits.validation[:_FORM_SAMPLES], shelf))
+    if by_costs and splits.fit:  # So that the search is spent on the layers that will be int8.
+        events.stage("Estimating the work")
+        hoped = least_work(model, per_token(model.graph, plan) if may_use_gemm else plan, target)
+        plan = replace(hoped, int8={name: plan.int8[name] for name in hoped.int8}, per_token=False)
+    if splits.fit and plan.int8:
+        layers = [layer for layer in model.graph if layer.name in plan.int8]
         fitter = Fitter(conversion, layers, splits.fit, Device(options.device, events.warn), events)
         plan, steps = search(plan, fitter, Evaluator(judge, splits.validation, shelf), options)
 
@@ -65,21 +81,45 @@ def choose(
     roundings = scales.asked.roundings if scales.asked else {}
     precision = select_precision(judge, plan, splits.validation, len(ranking), roundings)
     plan, times = precision.plan, None
-    if options.prefer == "speed":
-        plan, times = fastest(conversion, precision, ranking[0])
+    if may_use_gemm:
+        plan = with_fastest_rows(model.graph, plan, few)
+    if by_costs:
+        plan = least_work(model, plan, target)
+    elif options.prefer == "speed":
+        plan, times = _by_the_clock(conversion, plan, ranking[0], options, events)
     if spares:
         plan = spare(Evaluator(judge, splits.validation, shelf), plan, precision.sensitivity)
     if not budget.goals:
+        plan = with_half_floats(model.graph, plan, few) if source.allows_search else plan
         return Chosen(plan, steps, precision, ranking, times, [])
 
     events.stage("Meeting the budget")
     evaluator = Evaluator(judge, splits.budget, shelf)
     plan, reached = meet(budget, evaluator, plan, precision.sensitivity, events)
+    if source.allows_search and (halved := with_half_floats(model.graph, plan, few)) is not plan:
+        still = reached_by(halved, budget, evaluator)
+        plan, reached = (halved, still) if still.meets(budget) else (plan, reached)
     on_test = None
     if not splits.test_used_for and isinstance(splits.test, Sequence):
         on_test = reached_by(plan, budget, Evaluator(judge, splits.test, shelf))
     entries = _entries(budget, reached, on_test, len(splits.budget))
     return Chosen(plan, steps, precision, ranking, times, entries)
+
+
+def _by_the_clock(
+    conversion: Conversion, plan: Plan, sample: Sample, options: Options, events: Events
+) -> tuple[Plan, Mapping[str, Times] | None]:
+    """With the layers' times, if they are this CPU's."""
+    if options.on is not None:
+        events.stage("Timing the layers there")
+        with connect(options) as remote:
+            return fastest(conversion, plan, sample, remote)[0], None
+    if options.target == "vulkan":
+        events.warn(
+            "We have no costs for a GPU, so --prefer speed went by this CPU. To go by the GPU's "
+            "own times, add --on."
+        )
+    return fastest(conversion, plan, sample)
 
 
 def _entries(

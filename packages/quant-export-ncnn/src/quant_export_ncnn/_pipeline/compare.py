@@ -27,6 +27,7 @@ from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import is_int8, with_float_output
 from .._ncnn.ports import ShapeOption
 from .._ncnn.qspec import INT8
+from .._ncnn.releases import greatest_need
 from .._report.schema import FILE_NAME, Report
 from .._runtime.engine import Engine
 from .._support.events import Events
@@ -114,8 +115,9 @@ def _measure(
         layer_samples=len(ranking),
         sensitivity=layer_sensitivity(judge, int8, replacements, ranking),
         accumulated=accumulated_error(conversion, int8, ranking) if is_whole else {},
-        times=time_layers(model, (floats, int8), replacements, ranking[0], _LAYER_SAMPLES),
+        times=time_layers(model, floats, (floats, int8), replacements, ranking[0], _LAYER_SAMPLES),
         whole=Times(*time_models(model, [floats, shipped], ranking[0], WHOLE_ROUNDS)),
+        need=greatest_need(theirs),
     )
     return measured, pictures(judge, shipped, verified.unlike, recipe.planned)
 
@@ -141,6 +143,9 @@ def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict
                 rebuilt.append(layer.name)
                 continue
             int8[layer.name] = Int8Layer(w.filters(other), inv_scales, qparams)
+        elif "inv_scales_weight_b" in other.arrays and not _is_rounded_gemm(layer, other):
+            rebuilt.append(layer.name)
+            continue
         replacements[layer.name] = [other]
     if len(floats) == len(model.origins):
         events.warn("The second model has no int8 layer. Give the float model first.")
@@ -151,6 +156,12 @@ def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict
             "float model that it was made from; for a model of ours, see the report beside it."
         )
     return Plan(int8).with_float("the int8 model has it in float", *floats), replacements
+
+
+def _is_rounded_gemm(layer: Layer, other: Layer) -> bool:
+    exact, stored = layer.arrays.get("weight_b", np.zeros(0)), other.arrays["weight_b"]
+    steps = exact * other.arrays["inv_scales_weight_b"]
+    return exact.size == stored.size and bool((np.abs(steps - stored) < 0.75).all())
 
 
 def _is_rounded(layer: Layer, other: Layer, inv_scales: np.ndarray) -> bool:

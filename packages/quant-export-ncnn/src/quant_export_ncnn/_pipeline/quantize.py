@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -9,7 +10,9 @@ from PIL import Image
 from .._errors import QuantizeError, file_errors
 from .._frontends import ultralytics
 from .._frontends.frontend import Frontend
+from .._options import OLDEST_NCNN, Options
 from .._report.schema import FILE_NAME, PAGE_NAME, Report, write_report
+from .._runtime.remote import connect
 from .._support import config
 from .._support.events import Events
 from .._support.output import Outputs, publish
@@ -28,6 +31,7 @@ def quantize_into(out: Path, job: Job, events: Events) -> Report:
 
     with file_errors():
         outputs(None)  # Most faults of the folder show before the model is read.
+        job = replace(job, options=_for_the_remote(job.options, events))
         with converted(job, outputs, events) as given:
             from .build import build  # Only now, since it needs torch.
 
@@ -35,6 +39,20 @@ def quantize_into(out: Path, job: Job, events: Events) -> Report:
             files = {_place(out, name, frontend): file for name, file in built.files.items()}
             write_folder(out, built.report, built.pictures, files, _texts(out, job, frontend))
     return built.report
+
+
+def _for_the_remote(options: Options, events: Events) -> Options:
+    """The files must run on its ncnn. And a wrong command should fail before the work."""
+    if options.on is None:
+        return options
+    events.stage("Connecting")
+    with connect(options) as remote:
+        if remote.ncnn < OLDEST_NCNN:
+            events.warn(
+                f"{options.on!r} has ncnn {remote.ncnn}, which is older than any that we test."
+            )
+        there = max(remote.ncnn, OLDEST_NCNN)
+        return replace(options, min_ncnn=there) if options.has(there) else options
 
 
 def _place(out: Path, name: str, frontend: Frontend | None) -> Path:

@@ -23,6 +23,8 @@ from .._model.sqnr import Meter
 from .._ncnn import weighted as w
 from .._ncnn.graph import Layer
 from .._ncnn.ports import Input, Port
+from .._ncnn.releases import Need
+from .._options import OLDEST_NCNN, Options
 from .._report import schema
 from .._report.advice import doubts
 from .._report.usage import ncnn_usage
@@ -55,6 +57,8 @@ class Measured:
     accumulated: Mapping[str, Meter]
     times: Mapping[str, Times]
     whole: Times
+    need: Need | None
+    devices: Sequence[schema.DeviceEntry] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +73,8 @@ class Provenance:
     differences: Mapping[str, str] = field(default_factory=dict)
     kernels: Mapping[str, KernelCheck] = field(default_factory=dict)
     table: Table = field(default_factory=Table)
+    options: Options = field(default_factory=Options)
+    estimates: Mapping[str, schema.Estimate] = field(default_factory=dict)
 
 
 def make_report(measured: Measured, made: Provenance, events: Events) -> schema.Report:
@@ -117,7 +123,11 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
             "random_inputs": measured.is_random,
             "layer_samples": measured.layer_samples,
         },
-        size={"float_bytes": float_bytes, "int8_bytes": int8_bytes},
+        size={
+            "float_bytes": float_bytes,
+            "int8_bytes": int8_bytes,
+            "half_floats": measured.plan.half_floats,
+        },
         layers=[_layer_entry(measured, made, layer) for layer in model.weighted],
         table_faults=made.table.faults,
         warnings=[],
@@ -129,6 +139,14 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
                 for name, x in measured.times.items()
             ],
         },
+        target=made.options.target,
+        prefer=made.options.prefer,
+        estimates=dict(made.estimates),
+        needs_ncnn={
+            "release": measured.need.release if measured.need else OLDEST_NCNN,
+            "reason": str(measured.need) if measured.need else None,
+        },
+        devices=list(measured.devices),
     )
     for doubt in doubts(report, check.unproven) if made.scales_from else ():
         events.warn(doubt)
@@ -200,6 +218,7 @@ def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.L
     name, plan = layer.name, measured.plan
     origins, found = measured.conversion.model.origins[name], measured.sensitivity[name]
     chosen, is_int8 = plan.int8.get(name), name not in plan.float_reasons
+    per_token = chosen is not None and plan.per_token and layer.over_rows
     return schema.LayerEntry(
         ncnn_name=name,
         type=layer.type,
@@ -213,8 +232,9 @@ def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.L
         effect_sqnr_db=schema.reported_db(found.effect_db) if found.effect else None,
         accumulated_sqnr_db=_figure(measured.accumulated.get(name)),
         histogram=found.histogram,
-        input_scale=chosen.qparams.inv_scale if chosen else None,
-        input_range=list(chosen.qparams.range) if chosen else None,
+        input_scale=chosen.qparams.inv_scale if chosen and not per_token else None,
+        input_range=list(chosen.qparams.range) if chosen and not per_token else None,
+        per_token=per_token,
         winograd_off=chosen is not None and chosen.winograd_off,
         narrowed_filters=chosen.narrowed if chosen else 0,
         table_difference=made.table.differences.get(name),

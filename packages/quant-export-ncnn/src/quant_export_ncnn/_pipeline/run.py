@@ -1,6 +1,6 @@
 """Feed samples to a written model, as its report says they must be fed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
 from .._errors import QuantizeError, file_errors, one_line
 from .._ncnn.files import read_graph
-from .._ncnn.graph import Array
+from .._ncnn.graph import Array, Graph
 from .._ncnn.ports import Input, Port, make_feed
 from .._report.stored import read_report
 from .._runtime.engine import Engine
@@ -24,10 +24,18 @@ class WrittenModel:
             self._folder, self._report = folder, read_report(folder)
         stored = self._report.preprocessing
         self.recipe = Preprocess(**stored.model_dump()) if stored else None
+        self.inputs = [
+            Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis, dtype=x.ncnn_dtype)
+            for x in self._report.inputs
+        ]
+        self.outputs = {
+            x.onnx_name: Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis)
+            for x in self._report.outputs
+        }
 
     @property
     def files(self) -> list[Path]:
-        return [self._file(name) for name in (*MODEL_FILES, *REPORT_FILES)]
+        return [self.file(name) for name in (*MODEL_FILES, *REPORT_FILES)]
 
     @cached_property
     def task(self) -> Task | None:
@@ -48,23 +56,32 @@ class WrittenModel:
         reading: Callable[..., None] = lambda *_: None,
     ) -> Iterator[tuple[Sample, list[dict[str, Array]]]]:
         """Each sample, and its outputs by their ONNX names for each of these .param files."""
-        inputs, ports = [], []
-        for x in self._report.inputs:
-            inputs.append(
-                Input(name=x.onnx_name, shape=x.shape, dtype=x.dtype, batch_axis=x.batch_axis)
-            )
-            ports.append(Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis, dtype=x.ncnn_dtype))
         with file_errors():
-            samples = Dataset(data, inputs, self._require_recipe, warn, reading=reading)
-            orders = {param: self._output_blobs(param) for param in map(self._file, names)}
+            samples, blobs = (
+                self.samples(data, warn, reading),
+                [x.blob for x in self.outputs.values()],
+            )
+            orders = {param: self.graph(param).in_order(blobs) for param in map(self.file, names)}
             with Engine() as engine:
                 nets = [(engine.load_ncnn(x, str(x), dirty=False), orders[x]) for x in orders]
                 for sample in samples:
-                    feed = make_feed(ports, sample.arrays)
+                    feed = make_feed(self.inputs, sample.arrays)
                     runs = (net.run(feed, order, sample.name) for net, order in nets)
-                    yield sample, [*map(self._as_in_onnx, runs)]
+                    yield sample, [*map(self.as_in_onnx, runs)]
 
-    def _file(self, name: str) -> Path:
+    def samples(
+        self,
+        data: Data,
+        warn: Callable[[str], None],
+        reading: Callable[..., None] = lambda *_: None,
+    ) -> Dataset:
+        inputs = [
+            Input(name=x.onnx_name, shape=x.shape, dtype=x.dtype, batch_axis=x.batch_axis)
+            for x in self._report.inputs
+        ]
+        return Dataset(data, inputs, self._require_recipe, warn, reading=reading)
+
+    def file(self, name: str) -> Path:
         is_aside = name.startswith("float.") and not (self._folder / name).exists()
         aside = self._folder / FLOAT_FOLDER / name
         return aside if is_aside and aside.exists() else self._folder / name
@@ -77,7 +94,7 @@ class WrittenModel:
             )
         return self.recipe
 
-    def _output_blobs(self, param: Path) -> list[str]:
+    def graph(self, param: Path) -> Graph:
         """Read from the files themselves, since ncnn takes many a damaged one without a word."""
         report = self._report
         try:
@@ -89,11 +106,11 @@ class WrittenModel:
             raise QuantizeError(
                 f"{param} or its .bin is damaged: {one_line(error)}. Quantize the model again."
             ) from error
-        return graph.in_order(entry.ncnn_name for entry in report.outputs)
+        return graph
 
-    def _as_in_onnx(self, blobs: dict[str, Array]) -> dict[str, Array]:
+    def as_in_onnx(self, blobs: Mapping[str, Array]) -> dict[str, Array]:
         outputs = {}
         for entry in self._report.outputs:
-            port = Port(blob=entry.ncnn_name, batch_axis=entry.ncnn_drops_axis)
+            port = self.outputs[entry.onnx_name]
             outputs[entry.onnx_name] = port.from_ncnn(blobs[port.blob], entry.shape)
         return outputs

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Iterator
 
 from .._options import is_within
+from .devices import device_doubt
 from .schema import LayerEntry, Report
 from .verdict import FAIR_DB, GOOD_DB, POOR_DB, verdict, worst_part
 
@@ -34,6 +35,10 @@ def int8_share(report: Report) -> float:
     return int8 / max(sum(x["weights"] for x in report["layers"]), 1)
 
 
+def is_for_this_cpu(report: Report) -> bool:
+    return report["target"] in ("cpu", "x86") and not report["devices"]
+
+
 def next_steps(report: Report) -> Iterator[str]:
     figure, task, checked = worst_part(report)[0], report["task"], report["verification"]
     if task and not task["measures"] and not checked["random_inputs"]:
@@ -60,7 +65,11 @@ def next_steps(report: Report) -> Iterator[str]:
             has_drop = task and any(x["drop"] is not None for x in task["measures"])
             goal = "--max-drop 1" if has_drop else f"--min-sqnr {GOOD_DB:g}"
             yield f"Add {goal} to find layers to leave float that reach it."
-    if timing["int8_ms"] >= timing["float_ms"] and (slower := slower_layers(report)):
+    if (
+        timing["int8_ms"] >= timing["float_ms"]
+        and is_for_this_cpu(report)
+        and (slower := slower_layers(report))
+    ):
         option = ", or add --prefer speed" if is_ours else ""
         yield (
             f"int8 is no faster on this CPU: it slows {len(slower)} layers, most of all "
@@ -86,6 +95,7 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
     """Warnings of a poor result. `unproven` are the outputs that the float check found empty."""
     if all(layer["precision"] == "float" for layer in report["layers"]):
         yield "No layer became int8: the written model is the float one."
+    yield from filter(None, map(device_doubt, report["devices"]))
     data = report["verification"]["data"]
     for goal in report["budget"]:
         if not goal["met"]:

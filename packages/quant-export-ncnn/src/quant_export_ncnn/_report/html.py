@@ -8,12 +8,14 @@ from pathlib import Path
 import jinja2
 from PIL import Image
 
-from . import advice, charts, text
-from .schema import PAGE_NAME, Report
+from . import advice, charts, devices, text
+from .schema import PAGE_NAME, DeviceEntry, Report
 from .verdict import verdict
 
+_START, _END = b"<!-- devices -->", b"<!-- end of devices -->"
 
-def write_page(report: Report, pictures: Sequence[tuple[str, Image.Image]], folder: Path) -> None:
+
+def _render(name: str, **values: object) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__ or "", "."),
         autoescape=True,
@@ -23,15 +25,22 @@ def write_page(report: Report, pictures: Sequence[tuple[str, Image.Image]], fold
     )
     environment.filters |= {"size": text.readable_size, "time": text.readable_time}
     environment.filters |= {"number": text.readable_number, "name": advice.layer_name}
-    page = environment.get_template("report.html.jinja").render(
-        report=report,
-        advice=advice,
-        charts=charts,
-        text=text,
-        verdict=verdict(report),
-        pictures=[(name, _data_url(x)) for name, x in pictures],
-    )
-    (folder / PAGE_NAME).write_bytes(page.encode(errors="backslashreplace"))
+    modules = {"advice": advice, "charts": charts, "devices": devices, "text": text}
+    return environment.get_template(name).render(modules | values).encode(errors="backslashreplace")
+
+
+def write_page(report: Report, pictures: Sequence[tuple[str, Image.Image]], folder: Path) -> None:
+    shown = [(name, _data_url(x)) for name, x in pictures]
+    page = _render("report.html.jinja", report=report, verdict=verdict(report), pictures=shown)
+    (folder / PAGE_NAME).write_bytes(with_devices(page, report["devices"]))
+
+
+def with_devices(page: bytes, entries: Sequence[DeviceEntry]) -> bytes:
+    """Before the first section. The rest stays, since its pictures cannot be made again."""
+    head, _, rest = page.partition(_START)
+    before, heading, after = (head + rest.partition(_END)[2]).partition(b"<h2>")
+    section = _START + _render("devices.html.jinja", entries=entries) + _END if entries else b""
+    return before + section + heading + after
 
 
 def _data_url(picture: Image.Image) -> str:

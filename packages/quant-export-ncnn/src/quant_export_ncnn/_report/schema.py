@@ -64,6 +64,7 @@ class LayerEntry(TypedDict):
     histogram: Histogram | None
     input_scale: float | None
     input_range: list[float] | None
+    per_token: bool
     winograd_off: bool
     narrowed_filters: int
     table_difference: str | None
@@ -162,6 +163,7 @@ class FloatCheck(TypedDict):
 class Size(TypedDict):
     float_bytes: int
     int8_bytes: int
+    half_floats: bool
 
 
 class LayerTiming(TypedDict):
@@ -174,6 +176,43 @@ class Timing(TypedDict):
     float_ms: float
     int8_ms: float
     layers: list[LayerTiming]
+
+
+class NeededNcnn(TypedDict):
+    release: int
+    reason: str | None
+
+
+class Estimate(TypedDict):
+    unit: str
+    float_work: int
+    int8_work: int
+
+
+class DeviceOutput(TypedDict):
+    onnx_name: str
+    sqnr_db: float
+    agreement_percent: float | None
+
+
+class DeviceEntry(TypedDict):
+    """What `verify` measured on one machine: an item of `devices` in report.json."""
+
+    command: str
+    machine: str
+    ncnn: int
+    gpu: str | None
+    fp16: bool
+    data: str
+    samples: int
+    measures: list[Measure]
+    outputs: list[DeviceOutput]
+    sqnr_db: float
+    here_sqnr_db: float
+    float_sqnr_db: float
+    matches: bool
+    float_ms: float
+    int8_ms: float
 
 
 class Report(TypedDict):
@@ -202,6 +241,11 @@ class Report(TypedDict):
     table_faults: list[str]
     warnings: list[str]
     timing: Timing
+    target: str
+    prefer: str
+    estimates: dict[str, Estimate]
+    needs_ncnn: NeededNcnn
+    devices: list[DeviceEntry]
 
 
 def reported_db(value: float) -> float:

@@ -5,8 +5,9 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from .advice import int8_share, layer_name, next_steps, slower_layers, worst_layers
-from .schema import BudgetEntry, Measure, Port, Preprocessing, Report
+from .advice import int8_share, is_for_this_cpu, layer_name, next_steps, slower_layers, worst_layers
+from .devices import describe_estimate, describe_release
+from .schema import BudgetEntry, DeviceEntry, Measure, Port, Preprocessing, Report
 from .verdict import verdict
 
 _WORST_LAYERS, _FLOAT_LAYERS = 3, 5
@@ -20,6 +21,8 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Input": _inputs(report),
         "Size": _size(report),
         "Speed": _speed(report),
+        "Needs": [describe_release(report)],
+        "On the device": (x for device in report["devices"] for x in describe_device(device)),
         "Layers": _layers(report),
         "Worst layers": _worst_layers(report),
         "Not as asked": _differences(report),
@@ -43,6 +46,32 @@ def summarize_table(report: Report) -> list[tuple[str, str]]:
             "Left float": _float_layers(report),
         }
     )
+
+
+def summarize_device(device: DeviceEntry) -> list[tuple[str, str]]:
+    [where, *accuracy, speed] = describe_device(device)
+    return _headed({"Device": [where], "Accuracy": accuracy, "Speed": [speed]})
+
+
+def describe_device(device: DeviceEntry) -> Iterator[str]:
+    unit = f"Vulkan on {device['gpu']}" if device["gpu"] else "one thread"
+    yield f"{device['machine']}, ncnn {device['ncnn']}, {unit}" + ", fp16 off" * (
+        not device["fp16"]
+    )
+    for measure in device["measures"]:
+        yield "{} {} ({})".format(measure["name"], *describe_measure(measure))
+    for output in device["outputs"]:
+        yield f"{output['onnx_name']}, SQNR {output['sqnr_db']:.1f} dB"
+    yield (
+        f"the worst part has {device['sqnr_db']:.1f} dB there and {device['here_sqnr_db']:.1f} dB "
+        f"here, on {device['samples']} samples of {device['data']}"
+    )
+    yield f"the float model there has {device['float_sqnr_db']:.0f} dB, on the first sample"
+    yield _times(device["float_ms"], device["int8_ms"])
+
+
+def _times(before: float, after: float) -> str:
+    return f"{readable_time(before)} -> {readable_time(after)} ({before / after:.2f}x)"
 
 
 def _headed(sections: Mapping[str, Iterable[str]]) -> list[tuple[str, str]]:
@@ -196,14 +225,17 @@ def _size(report: Report) -> Iterator[str]:
     before, after = report["size"]["float_bytes"], report["size"]["int8_bytes"]
     share = after / before if before else 1
     yield f"{readable_size(before)} -> {readable_size(after)} ({share:.2f} of float)"
+    if report["size"]["half_floats"]:
+        yield "the weights that stay float are stored as fp16"
 
 
 def _speed(report: Report) -> Iterator[str]:
     before, after = report["timing"]["float_ms"], report["timing"]["int8_ms"]
-    times = f"{readable_time(before)} -> {readable_time(after)}"
-    yield f"{times} ({before / after:.2f}x) on this CPU, one thread"
-    if after >= before:
-        yield "int8 is no faster here; measure on the target device"
+    yield f"{_times(before, after)} on this CPU, one thread"
+    if estimate := describe_estimate(report):
+        yield estimate
+    if after >= before and is_for_this_cpu(report):
+        yield "int8 is no faster here; measure on the target device, with `quant-ncnn verify`"
         for added, layer in slower_layers(report)[:_WORST_LAYERS]:
             yield f"  +{readable_time(added)}  {layer_name(layer)}"
 

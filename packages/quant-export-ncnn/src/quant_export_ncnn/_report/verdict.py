@@ -32,6 +32,8 @@ def verdict(report: Report) -> tuple[Grade, str]:
     (figure, _), task = worst_part(report), report["task"]
     if all(layer["precision"] == "float" for layer in report["layers"]):
         return "poor", "No layer is int8: this is the float model."
+    if not all(device["matches"] for device in report["devices"]):
+        return "poor", "The int8 model is worse on the device than here."
     if report["verification"]["random_inputs"]:
         return "fair", "The model was checked on random inputs only, so its accuracy is unknown."
     if task and not task["measures"] and figure >= POOR_DB:

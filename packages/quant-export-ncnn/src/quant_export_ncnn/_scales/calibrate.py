@@ -1,5 +1,6 @@
 """Run the float model in ncnn, and turn what its layers are given into scales."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -17,6 +18,8 @@ from .._int8.qparams import symmetric
 from .._model.conversion import Conversion
 from .._model.parallel import each, observe
 from .._ncnn.graph import Array
+from .._ncnn.layers import upper_limit
+from .._ncnn.qspec import INT8
 from .._ncnn.weighted import STATIC_INT8
 from .._options import Method
 from .._report.schema import ScalesFrom
@@ -39,11 +42,15 @@ class Calibration:
         found = each(conversion.net.engine, _Watch.scale, watches.values())
         scales, plan = dict(zip(watches, found, strict=True)), start
         for layer in layers:
-            if (scale := scales[origin(graph, layer.inputs[0])]) is None:
+            if (scale := scales[blob := origin(graph, layer.inputs[0])]) is None:
                 plan = plan.with_float(ALWAYS_ZERO, layer.name)
                 continue
+            # A range beyond a clip would waste steps, and keep the clip from being dropped.
+            scale = min(scale, (upper_limit(graph.producer[blob]) or math.inf) / INT8.qmax)
             unsigned = plan.has_unsigned_input(layer, qparams := symmetric(1 / scale))
-            plan = plan.with_int8(layer, round_to_nearest(layer, qparams, unsigned))
+            plan = plan.with_int8(
+                layer, round_to_nearest(layer, qparams, unsigned, None, plan.most_widening)
+            )
         return Scales(plan=plan, conversion=conversion, samples=count)
 
 

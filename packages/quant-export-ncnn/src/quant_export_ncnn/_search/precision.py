@@ -6,22 +6,17 @@ from dataclasses import dataclass
 from .._data.fitting import Sample
 from .._frontends.onnx.rounding import Rounding
 from .._int8.dynamic import as_dynamic
-from .._int8.lower import lower, unfused
+from .._int8.lower import unfused
 from .._int8.plan import Plan
 from .._measure.judge import Judge
 from .._measure.kernels import KernelCheck, check_kernels
 from .._measure.sensitivity import LayerSensitivity, layer_sensitivity
-from .._measure.timing import Times, time_layers, time_models
 from .._model.conversion import Conversion
 from .._ncnn.int8 import DYNAMIC_INT8
 from .._runtime.engine import Net
 
 _KERNEL_SAMPLES = 4
 _LEAST_DYNAMIC_DB = 30.0
-_SPEED_ROUNDS = 20
-# By these the times of all, the faster and none of the layers in int8 are weighed. A smaller lead
-# could be noise, and should cost neither size nor the promise to be no slower than float.
-_HANDICAPS = (1.03, 1.05, 1.0)
 
 
 @dataclass(frozen=True)
@@ -64,27 +59,3 @@ def select_precision(
             why = f"ncnn's int8 form of it alone would take the output to {figure:.0f} dB"
             plan = plan.with_float(why, layer.name)
     return Precision(plan, tried, int8, kernels, sensitivity)
-
-
-def fastest(
-    conversion: Conversion, precision: Precision, sample: Sample
-) -> tuple[Plan, dict[str, Times]]:
-    """With the layers' times.
-
-    The plans are timed whole as well, since a layer alone pays for what its neighbours would do.
-    """
-    model, plan, engine = conversion.model, precision.plan, conversion.net.engine
-    floats = engine.load_ncnn(model.param, "the float model")  # As users load it.
-    times = time_layers(model, (floats, precision.unfused), plan.names, sample, _SPEED_ROUNDS)
-    slower = [name for name, x in times.items() if (x.int8_ms or 0) > x.float_ms]
-    reason = "int8 makes it slower on this CPU"
-    plans = [plan.with_float(reason, *names) for names in ([], slower, plan.names)]
-    engine.clear()
-    nets = [
-        model.load_variant(engine, lower(model.graph, x), f"trial {index}")
-        for index, x in enumerate(plans)
-    ]
-    whole = time_models(model, nets, sample, _SPEED_ROUNDS)
-    engine.clear()
-    weighed = [x * handicap for x, handicap in zip(whole, _HANDICAPS, strict=True)]
-    return plans[weighed.index(min(weighed))], times

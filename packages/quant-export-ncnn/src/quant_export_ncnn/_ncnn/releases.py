@@ -1,0 +1,63 @@
+"""The oldest ncnn that runs a graph. An older one may load it, and give garbage without a word."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._options import OLDEST_NCNN
+from . import weighted as w
+from .graph import Graph, Layer
+from .int8 import is_int8
+
+_TYPES = {
+    "RMSNorm": 20240820,
+    "Spectrogram": 20241226,
+    "InverseSpectrogram": 20241226,
+    "Flip": 20250916,
+    "SDPA": 20260114,
+    "RotaryEmbed": 20260114,
+}
+INT8_SINCE = {
+    **dict.fromkeys(w.RECURRENT, 20240820),
+    **dict.fromkeys(("Gemm", "Embed", "MultiHeadAttention"), 20241226),
+}
+_SIZE_EXPRESSIONS = {"Reshape": 6, "Crop": 19, "Interp": 9}
+_LAST_OLD_OPERATION = {"UnaryOp": 19, "BinaryOp": 11}
+
+
+class Need(NamedTuple):
+    release: int
+    layer: str
+    feature: str
+
+    def __str__(self) -> str:
+        return f"the layer {self.layer!r} is {self.feature}"
+
+
+def _needs(layer: Layer) -> Iterator[tuple[int, str]]:
+    kind = layer.type
+    if kind in _TYPES:
+        yield _TYPES[kind], f"a {kind}"
+    if kind in INT8_SINCE and is_int8(layer):
+        yield INT8_SINCE[kind], f"an int8 {kind}"
+    if text := layer.params.get(_SIZE_EXPRESSIONS.get(kind, -1)):
+        yield 20250428, f"a {kind} with computed sizes"
+    if kind == "Reshape" and (
+        layer.params.keys() & {12, 13} or "n" in str(text or "").replace("min", "")
+    ):
+        yield 20261020, "a Reshape through the batch axis"
+    if kind in _LAST_OLD_OPERATION and layer.integer(0) > _LAST_OLD_OPERATION[kind]:
+        yield 20260526, f"a {kind} of type {layer.integer(0)}"
+    if kind == "MultiHeadAttention":
+        width, heads = layer.integer(0), layer.integer(1, 1)
+        usual = (width / heads) ** -0.5
+        if abs(layer.number(6, usual) / usual - 1) > 1e-4 or layer.integer(2) != width**2:
+            yield 20240820, "attention with a scale or a width of its own"
+        if layer.integer(7):
+            yield 20260114, "attention with a cache"
+
+
+def greatest_need(graph: Graph) -> Need | None:
+    """None if the oldest release that we test will do."""
+    needs = (Need(since, layer.name, what) for layer in graph for since, what in _needs(layer))
+    found = (need for need in needs if need.release > OLDEST_NCNN)
+    return max(found, key=lambda need: need.release, default=None)

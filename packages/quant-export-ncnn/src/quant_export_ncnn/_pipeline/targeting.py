@@ -1,0 +1,37 @@
+"""What the files must be for the machine and the release of ncnn that will run them."""
+
+from .._errors import QuantizeError
+from .._int8.lower import lower
+from .._int8.plan import Plan
+from .._model.float_model import FloatModel
+from .._ncnn.graph import Graph
+from .._ncnn.releases import greatest_need
+from .._ncnn.target import WITH_COSTS
+from .._ncnn.work import by_layer, estimate
+from .._options import Options
+from .._report.schema import Estimate
+
+
+def require_release(model: FloatModel, options: Options) -> None:
+    if (need := greatest_need(model.graph)) and not options.has(need.release):
+        fix = (
+            "Give --shape for one size, or"
+            if "computed sizes" in need.feature
+            else "Change that layer, or"
+        )
+        raise QuantizeError(
+            f"The model cannot run on ncnn {options.min_ncnn}: {need}, which came with "
+            f"{need.release}. {fix} upgrade ncnn and --min-ncnn."
+        )
+
+
+def estimates(model: FloatModel, shipped: Graph) -> dict[str, Estimate]:
+    shapes, floats = by_layer(model.graph, model.shapes), lower(model.graph, Plan())
+    return {
+        target.name: Estimate(
+            unit=target.unit or "",
+            float_work=round(estimate(floats, shapes, target)),
+            int8_work=round(estimate(shipped, shapes, target)),
+        )
+        for target in WITH_COSTS
+    }

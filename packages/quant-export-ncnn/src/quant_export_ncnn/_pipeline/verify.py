@@ -1,0 +1,67 @@
+"""`verify`: a written model on another machine, and the result in its report."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from .._data.dataset import Data
+from .._errors import QuantizeError, file_errors
+from .._measure.device import Pair, measure_there
+from .._model.float_model import FloatModel
+from .._ncnn.releases import greatest_need
+from .._report.devices import device_doubt
+from .._report.html import with_devices
+from .._report.schema import FILE_NAME, PAGE_NAME, DeviceEntry, write_report
+from .._runtime.engine import Engine
+from .._runtime.remote import Remote
+from .._support.events import Events
+from .._support.output import Outputs, publish
+from .run import WrittenModel
+
+
+def verify_folder(folder: Path, data: Data, remote: Remote, events: Events) -> DeviceEntry:
+    written = WrittenModel(folder)
+    params = written.file("float.param"), written.file("model.param")
+    with file_errors():
+        Outputs({folder / name: "folder" for name in (FILE_NAME, PAGE_NAME)})
+        floats, int8 = map(written.graph, params)
+        before, samples = params[1].stat(), written.samples(data, events.warn)
+        model = FloatModel(floats, params[0], written.inputs, list(written.outputs.values()), {})
+        events.stage("Connecting")
+        with remote, Engine(1) as engine:
+            if (need := greatest_need(int8)) and need.release > remote.ncnn:
+                raise QuantizeError(
+                    f"{remote.command!r} has ncnn {remote.ncnn}, and {params[1]} needs "
+                    f"{need.release}, since {need}. Upgrade it, or quantize with --min-ncnn "
+                    f"{remote.ncnn}."
+                )
+            pair = Pair(
+                model=model,
+                params=params,
+                floats=model.load(engine),
+                int8=engine.load_ncnn(params[1], "the int8 model"),
+                names={port.blob: name for name, port in written.outputs.items()},
+                named=written.as_in_onnx,
+                task=written.task,
+            )
+            events.stage("Verifying there", samples.total)
+            entry = measure_there(remote, pair, events.count(samples), samples.title)
+        if params[1].stat().st_mtime_ns != before.st_mtime_ns:
+            raise QuantizeError(f"{params[1]} was written again meanwhile. Verify it once more.")
+        _add_to_report(folder, entry)
+    if doubt := device_doubt(entry):
+        events.warn(doubt)
+    return entry
+
+
+def _add_to_report(folder: Path, entry: DeviceEntry) -> None:
+    """In place of an earlier one for that device. All else stays, whichever release wrote it."""
+    report, page = json.loads((folder / FILE_NAME).read_bytes()), folder / PAGE_NAME
+    same = entry["command"], entry["gpu"], entry["fp16"]
+    others = (x for x in report.get("devices", ()) if (x["command"], x["gpu"], x["fp16"]) != same)
+    report["devices"] = [*others, entry]
+    with tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
+        write_report(report, staged := Path(name))
+        if page.exists():
+            (staged / PAGE_NAME).write_bytes(with_devices(page.read_bytes(), report["devices"]))
+        publish({folder / file.name: file for file in staged.iterdir()})

@@ -1,0 +1,56 @@
+"""What a report says of other machines: estimates for targets, and what `verify` measured."""
+
+from .schema import DeviceEntry, Report
+
+_PHONES = "armv8.2"  # Nearly all since 2018.
+_WORTHWHILE = 1.15
+
+
+def estimated_speed(report: Report, target: str) -> float:
+    """Over that of float."""
+    estimate = report["estimates"][target]
+    return estimate["float_work"] / max(estimate["int8_work"], 1)
+
+
+def describe_estimate(report: Report) -> str | None:
+    """For the report's target; or without one, for phones if a target would help there."""
+    if not any(x["precision"] == "int8" for x in report["layers"]) or not report["estimates"]:
+        return None
+    target = _PHONES if report["target"] == "cpu" else report["target"]
+    if target not in report["estimates"]:
+        return None
+    speed, unit = estimated_speed(report, target), report["estimates"][target]["unit"]
+    basis = "counts of instructions" if unit == "instructions" else "times on a CPU with AVX2"
+    line = f"{speed:.2f}x on {target}, as an estimate from {basis}"
+    if report["target"] == "cpu":
+        return (
+            f"{line}; for phones, add --target {target} --prefer speed"
+            if speed < _WORTHWHILE
+            else None
+        )
+    return line + "; --prefer speed would choose layers for it" * (
+        speed < _WORTHWHILE and report["prefer"] != "speed"
+    )
+
+
+def describe_release(report: Report) -> str:
+    needed = report["needs_ncnn"]
+    reason = f"since {needed['reason']}" if needed["reason"] else "the oldest that we test"
+    return f"ncnn {needed['release']} or later, {reason}"
+
+
+def device_doubt(device: DeviceEntry) -> str | None:
+    if device["matches"]:
+        return None
+    advice = "Try the current ncnn there, or --keep-float on parts of the model to find the layer."
+    if device["float_sqnr_db"] < device["here_sqnr_db"] + 6:
+        advice = f"The float model has only {device['float_sqnr_db']:.1f} dB there too. "
+        advice += (
+            "If --no-fp16 puts that right, turn fp16 off in the application."
+            if device["fp16"]
+            else "Try the current ncnn there."
+        )
+    return (
+        f"With {device['command']!r} the worst part of the output has {device['sqnr_db']:.1f} dB, "
+        f"and here {device['here_sqnr_db']:.1f} dB. {advice}"
+    )

@@ -1,0 +1,239 @@
+"""ncnn wherever a command starts a Python: on a board through ssh, or in an emulator."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar, cast
+
+import numpy as np
+import psutil
+
+from .._errors import QuantizeError, one_line
+from .._ncnn.graph import Array
+from .._options import Options
+from .guest import GREETING
+from .programs import last_words
+
+T = TypeVar("T")
+_CHUNK_BYTES = 2**22  # The timeout is for each, so that a slow link is not taken for a dead one.
+_LEAST_ROUNDS, _TIMING_SECONDS = 2, 4.0
+_EXAMPLE = "as in --on 'ssh pi@board python3'"
+
+
+def _words(command: str) -> list[str]:
+    """No shell runs it, so nothing in it is expanded here."""
+    try:
+        words = shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+    except ValueError as error:
+        raise QuantizeError(f"Cannot read --on {command!r}: {error}.") from None
+    if not words:
+        raise QuantizeError(f"--on is empty. Give a command that starts Python, {_EXAMPLE}.")
+    return words
+
+
+class Remote:
+    """Attributes:
+    ncnn: The release that is installed there, such as 20240410.
+    machine: Its architecture, as `uname -m` gives it.
+    gpu: The name of its Vulkan device, if that was asked for.
+    """
+
+    def __init__(
+        self, command: str, timeout: float, vulkan: bool = False, fp16: bool = True
+    ) -> None:
+        self.command, self._timeout, self._vulkan = command, timeout, vulkan
+        self.fp16, self._keys = fp16, itertools.count()
+
+    def __enter__(self) -> Self:
+        # With -i, Python runs a line as it comes, and no code needs quoting for a remote shell.
+        words = [*_words(self.command), "-i"]
+        with contextlib.ExitStack() as stack:
+            self._log = stack.enter_context(tempfile.TemporaryFile())
+            try:
+                self._process = subprocess.Popen(
+                    words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log
+                )
+            except OSError as error:
+                raise QuantizeError(
+                    f"Cannot start {words[0]!r}: {error.strerror}. --on needs a command that "
+                    f"starts Python, {_EXAMPLE}."
+                ) from None
+            self._input = cast(IO[bytes], self._process.stdin)
+            self._output = cast(IO[bytes], self._process.stdout)
+            self._busy: threading.Thread | None = None
+            stack.callback(self._end)
+            self._start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _start(self) -> None:
+        source = resources.files(__package__).joinpath("guest.py").read_text(encoding="utf-8")
+
+        def greet() -> None:
+            self._input.write(f"exec({source!a})\n".encode())
+            self._input.flush()
+            while not (line := self._output.readline()).endswith(GREETING):  # A banner may lead.
+                if not line:
+                    raise EOFError
+
+        advice = f"It must start a Python that reads from its standard input, {_EXAMPLE}."
+        self._in_time(greet, "starting", advice)
+        found, _ = self.ask("starting ncnn", "start", vulkan=self._vulkan)
+        self.ncnn, self.machine = int(found["ncnn"].split(".")[-1]), str(found["machine"])
+        self.gpu: str | None = found["gpu"]
+        if self._vulkan and not self.gpu:
+            raise QuantizeError(
+                f"The ncnn of {self.command!r} finds no Vulkan device. Install its driver there, "
+                "or run on the CPU."
+            )
+
+    def _end(self) -> None:
+        with contextlib.suppress(psutil.Error):  # A wrapper script has Python as its child.
+            for process in psutil.Process(self._process.pid).children(recursive=True):
+                process.kill()
+        self._process.kill()
+        self._process.wait()
+        if self._busy:
+            self._busy.join(1)
+        if not (self._busy and self._busy.is_alive()):  # It would hold the lock of a pipe.
+            self._output.close()
+            with contextlib.suppress(OSError):
+                self._input.close()
+
+    def _in_time(self, exchange: Callable[[], T], doing: str, advice: str = "") -> T:
+        result: Future[T] = Future()
+
+        def work() -> None:
+            try:
+                result.set_result(exchange())
+            except Exception as error:
+                result.set_exception(error)
+
+        self._busy = threading.Thread(target=work, daemon=True)
+        self._busy.start()
+        try:
+            return result.result(self._timeout)
+        except TimeoutError:
+            raise QuantizeError(
+                f"{self.command!r} gave no answer for {self._timeout:g} s while {doing}"
+                f"{self._said()}. {advice or 'Check the machine.'} "
+                "If it is only slow, raise --timeout."
+            ) from None
+        except (EOFError, OSError, ValueError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(2)
+            code = self._process.returncode
+            how = "sent something that is no reply" if code is None else f"ended with code {code}"
+            advice = advice or "The connection dropped, or ncnn crashed there."
+            raise QuantizeError(
+                f"{self.command!r} {how} while {doing}{self._said()}. {advice}"
+            ) from None
+
+    def _said(self) -> str:
+        self._log.seek(0)
+        text = self._log.read().decode(errors="replace").rpartition(">>> ")[2]
+        return f" (it said: {last_words(text)})" if text.strip() else ""
+
+    def ask(
+        self, doing: str, request: str, data: Sequence[bytes] = (), **fields: Any
+    ) -> tuple[dict[str, Any], list[bytes]]:
+        def exchange() -> tuple[dict[str, Any], list[bytes]]:
+            header = json.dumps([request, fields, [*map(len, data)], self._timeout])
+            self._input.writelines([header.encode(), b"\n", *data])
+            self._input.flush()
+            reply, sizes = json.loads(self._output.readline())
+            if [*map(len, found := [self._output.read(size) for size in sizes])] != sizes:
+                raise EOFError
+            return reply, found
+
+        reply, found = self._in_time(exchange, doing)
+        if request == "start" and reply.get("kind") in ("ModuleNotFoundError", "ImportError"):
+            raise QuantizeError(
+                f"The Python of {self.command!r} cannot import ncnn: {one_line(reply['error'])}. "
+                "Install the wheel there, with `pip install --no-deps ncnn`."
+            )
+        if "error" in reply:
+            raise QuantizeError(
+                f"{self.command!r} failed while {doing}: {one_line(reply['error'])}{self._said()}."
+            )
+        return reply, found
+
+    def load_ncnn(self, param: Path, title: str) -> RemoteNet:
+        """On one thread, and otherwise with ncnn's default options."""
+        for name, path in (("param", param), ("bin", param.with_suffix(".bin"))):
+            with path.open("rb") as file:
+                for _ in range(path.stat().st_size // _CHUNK_BYTES + 1):
+                    self.ask(f"receiving {title}", "append", [file.read(_CHUNK_BYTES)], name=name)
+        self.ask(f"loading {title}", "load", key=(key := next(self._keys)), fp16=self.fp16)
+        return RemoteNet(self, key, title)
+
+    def time(
+        self,
+        nets: Sequence[RemoteNet],
+        feed: Mapping[str, Array],
+        outputs: Sequence[str],
+        rounds: int,
+    ) -> list[float]:
+        """Each net's median seconds. They take turns, and the first turn only warms them up."""
+        deadline, taken = time.perf_counter() + _TIMING_SECONDS, list[list[float]]()
+        while len(taken) < _LEAST_ROUNDS or (
+            len(taken) <= rounds and time.perf_counter() < deadline
+        ):
+            taken.append([net.timed(feed, outputs, "a sample")[1] for net in nets])
+        return [statistics.median(times) for times in zip(*taken[1:], strict=True)]
+
+
+@dataclass(frozen=True)
+class RemoteNet:
+    """Arrays in and out have the batch as their first axis."""
+
+    engine: Remote
+    key: int
+    title: str
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None:
+            self.engine.ask(f"freeing {self.title}", "unload", key=self.key)
+
+    def run(
+        self, feed: Mapping[str, Array], outputs: Sequence[str], sample: str
+    ) -> dict[str, Array]:
+        return self.timed(feed, outputs, sample)[0]
+
+    def timed(
+        self, feed: Mapping[str, Array], outputs: Sequence[str], sample: str
+    ) -> tuple[dict[str, Array], float]:
+        """The outputs, and the seconds that ncnn took."""
+        data = [x.astype(x.dtype.newbyteorder("<")).tobytes() for x in feed.values()]
+        fields = {"inputs": {blob: x.shape for blob, x in feed.items()}, "outputs": outputs}
+        doing = f"running {self.title} on {sample}"
+        reply, found = self.engine.ask(doing, "run", data, key=self.key, **fields)
+        results = zip(outputs, found, reply["shapes"], strict=True)
+        arrays = {blob: np.frombuffer(x, "<f4").reshape(shape).copy() for blob, x, shape in results}
+        return arrays, reply["seconds"]
+
+
+def connect(options: Options) -> Remote:
+    """To enter. A connection is made for each use, since an idle one may drop."""
+    assert options.on is not None
+    return Remote(options.on, options.timeout, vulkan=options.target == "vulkan")
