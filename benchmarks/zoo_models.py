@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+import shapes
+
 SAMPLES = 4
 TIMM = """
     beit_base_patch16_224 cait_xxs24_224 coat_lite_tiny coatnet_nano_rw_224 convit_tiny
@@ -101,11 +103,9 @@ def _export(make: Callable[[], Made], path: Path) -> dict[str, Tensor]:
 
 
 def _export_yolo(name: str, path: Path) -> dict[str, Tensor]:
-    import ultralytics
-
     inputs = {"images": torch.rand(SAMPLES, 3, 320, 320)}
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        model: Any = ultralytics.YOLO(f"{name}.yaml")  # type: ignore[attr-defined]
+        model: Any = shapes.ultralytics(Path(folder))(f"{name}.yaml")
         with torch.no_grad():
             _enliven(model.model, inputs)
         shutil.move(model.export(format="onnx", imgsz=320, simplify=False), path)

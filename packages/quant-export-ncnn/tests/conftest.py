@@ -1,3 +1,7 @@
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 
 import toys
@@ -31,6 +35,12 @@ def baseline(tmp_path_factory, classifier, samples):
     folder = tmp_path_factory.mktemp("baseline")
     quantize(classifier, samples, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def emulators():
+    script = Path(__file__).parents[3] / "benchmarks/emulators.py"
+    return SimpleNamespace(**runpy.run_path(str(script)))
 
 
 @pytest.fixture
