@@ -123,7 +123,9 @@ def command(target: str, release: int = CURRENT, counting: bool = False) -> str:
     system, wheel = _system(architecture), _wheel(release, architecture)
     plugin = ["-plugin", f"{_counter()},mark={architecture.getppid}"] if counting else []
     qemu = [architecture.qemu, *plugin, "-cpu", cpu, "-L", str(system), "-E", f"PYTHONPATH={wheel}"]
-    libraries = ":".join(map(str, sorted(system.glob("**/lib/*-linux-*"))))
+    libraries = ":".join(
+        map(str, (x for top in ("", "usr/") for x in system.glob(f"{top}lib/*-linux-gnu*")))
+    )
     return shlex.join(
         [*qemu, "-E", f"LD_LIBRARY_PATH={libraries}", str(system / "usr/bin/python3.11"), "-S"]
     )

@@ -10,10 +10,22 @@ import time
 import warnings
 from pathlib import Path
 
-from quant_export_ncnn import QuantizeError, quantize
+import emulators
+from quant_export_ncnn import QuantizeError, quantize, verify
 from zoo_models import EXPORTERS, exported
 
 LEAST_SHARE = 0.9
+
+
+def _runs_on(release: int, folder: str, data: Path) -> bool:
+    try:
+        found = verify(folder, data, emulators.command("x86", release))
+    except QuantizeError as error:
+        print(error, file=sys.stderr)
+        return False
+    if not found["matches"]:
+        print(found, file=sys.stderr)
+    return found["matches"]
 
 
 def row(name: str, folder: Path) -> tuple[bool | None, str]:
@@ -23,27 +35,28 @@ def row(name: str, folder: Path) -> tuple[bool | None, str]:
         with contextlib.redirect_stdout(sys.stderr):
             path = exported(name, folder)
     except RuntimeError:
-        return None, f"| {library} | `{model}` | torch cannot export it | | |"
+        return None, f"| {library} | `{model}` | torch cannot export it | | | |"
     started = time.perf_counter()
     try:
         with tempfile.TemporaryDirectory() as out:
-            report = quantize(path, path.with_suffix(".npz"), out, effort="fast")
+            report = quantize(path, data := path.with_suffix(".npz"), out, effort="fast")
+            seconds, release = time.perf_counter() - started, report["needs_ncnn"]["release"]
+            is_right = _runs_on(release, out, data)
     except QuantizeError as error:
-        return False, f"| {library} | `{model}` | {str(error).replace(str(path), 'it')} | | |"
+        return False, f"| {library} | `{model}` | {str(error).replace(str(path), 'it')} | | | |"
     check, layers = report["float_check"], report["layers"]
     assert check is not None
     share = sum(x["weights"] for x in layers if x["precision"] == "int8") / sum(
         x["weights"] for x in layers
     )
-    figures = (
-        f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {time.perf_counter() - started:.0f} s"
-    )
+    needs = f"{release}" + ", and is wrong there" * (not is_right)
+    figures = f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {needs} | {seconds:.0f} s"
     return True, f"| {library} | `{model}` | {figures} |"
 
 
 def main(folder: Path, *parts: str) -> None:
-    print("| Library | Model | Float ncnn against ONNX Runtime | Weights in int8 | Time |")
-    print("|---|---|---|---|---|")
+    print("| Library | Model | Float check | Weights in int8 | Needs ncnn | Time |")
+    print("|---|---|---|---|---|---|")
     results = []
     for name in (x for x in EXPORTERS if not parts or any(part in x for part in parts)):
         converts, line = row(name, folder)

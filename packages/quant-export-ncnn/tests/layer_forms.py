@@ -14,11 +14,8 @@ def convolutions(path):
     def relu6(x):
         return toy.op("Clip", x, 0.0, 6.0)
 
-    def uneven(x, count):  # So that equalization and zero points gain, and the search keeps them.
-        return toy.op("Mul", x, np.geomspace(0.2, 3, count).reshape(count, 1, 1))
-
-    y = relu6(uneven(toy.conv(toy.x, 3, 16), 16))
-    y = relu6(toy.conv(y, 16, 16, group=16))
+    y = relu6(toy.conv(relu6(toy.conv(toy.x, 3, 16)), 16, 16, group=16))
+    y = toy.conv(y, 16, 16, 1)
     y = stem = toy.op("Relu", toy.op("Add", toy.conv(y, 16, 16, 1), y))
     y = toy.op("HardSwish", toy.conv(y, 16, 24, strides=[2, 2]))
     y = toy.op("Relu", toy.conv(toy.op("Relu", toy.conv(y, 24, 24, 5, group=24)), 24, 32, group=2))

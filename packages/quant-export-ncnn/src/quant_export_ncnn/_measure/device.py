@@ -11,10 +11,13 @@ from .._data.fitting import Sample
 from .._errors import QuantizeError
 from .._model.float_model import FloatModel
 from .._model.parts import Parts
+from .._model.sqnr import Meter
+from .._ncnn.files import read_graph
 from .._ncnn.graph import Array
+from .._ncnn.portable import FP16_MAX
 from .._report.schema import DeviceEntry, DeviceOutput, reported_db
 from .._runtime.engine import Feed, Net
-from .._runtime.remote import Remote
+from .._runtime.remote import Remote, RemoteNet
 from .._tasks.task import Task
 from .judge import PartMeter, added
 from .outputs import OutputScore
@@ -23,6 +26,7 @@ from .timing import time_models
 _ROUNDS = 10
 # Other kernels round otherwise. Less than this apart, or this good, two results are as one.
 _MOST_LOSS_DB, _ENOUGH_DB = 3.0, 35.0
+_BLOBS_AT_ONCE, _WRONG_DB = 32, 15.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +55,19 @@ def _usable(expected: Feed, actual: Feed) -> Feed:
         else np.zeros_like(x)
         for blob, x in expected.items()
     }
+
+
+def _first_wrong_layer(here: Net, there: RemoteNet, param: Path, feed: Feed) -> str | None:
+    graph = read_graph(param)
+    blobs = [x for layer in graph if layer.inputs and layer.type != "Split" for x in layer.outputs]
+    for some in (blobs[i : i + _BLOBS_AT_ONCE] for i in range(0, len(blobs), _BLOBS_AT_ONCE)):
+        expected = here.run(feed, some, "a sample")
+        actual = _usable(expected, there.run(feed, some, "a sample"))
+        for blob, x in expected.items():
+            # A mask is infinite in fp16, and does its job all the same.
+            if x.any() and x.min() > -FP16_MAX and Meter().add(x, actual[blob]).db < _WRONG_DB:
+                return f"{graph.producer[blob].name} ({graph.producer[blob].type})"
+    return None
 
 
 def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: str) -> DeviceEntry:
@@ -84,7 +101,13 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
         with remote.load_ncnn(pair.params[0], "the float model") as floats:
             of_float = _usable(wanted, floats.run(model.feed(first), blobs, first.name))
             float_ms, int8_ms = time_models(model, [floats, int8], first, _ROUNDS)
-    there_db, here_db = (reported_db(added(x).db) for x in zip(*meters, strict=True))
+        there_db, here_db = (reported_db(added(x).db) for x in zip(*meters, strict=True))
+        matches = there_db >= min(here_db - _MOST_LOSS_DB, _ENOUGH_DB)
+        wrong = (
+            None
+            if matches
+            else _first_wrong_layer(pair.int8, int8, pair.params[1], model.feed(first))
+        )
     return DeviceEntry(
         command=remote.command,
         machine=remote.machine,
@@ -105,7 +128,8 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
         sqnr_db=there_db,
         here_sqnr_db=here_db,
         float_sqnr_db=reported_db(meter(first, wanted, of_float).db),
-        matches=there_db >= min(here_db - _MOST_LOSS_DB, _ENOUGH_DB),
+        matches=matches,
+        first_wrong_layer=wrong,
         float_ms=float_ms,
         int8_ms=int8_ms,
     )

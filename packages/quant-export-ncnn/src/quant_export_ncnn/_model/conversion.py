@@ -213,5 +213,5 @@ def checked(
     is_fixed = not any(None in shape for shape in input_shapes)
     if may_rewrite and (fitted := fitted_to_shapes(model, is_fixed)) is not model:
         net.unload()
-        model, net = fitted, fitted.load(engine)
+        model = fitted.measured(net := fitted.load(engine), samples[0])
     return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples, first))

@@ -14,7 +14,7 @@ from .._ncnn.builder import Sizes
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.layers import constant_sizes
-from .._ncnn.portable import portable, with_literal_sizes
+from .._ncnn.portable import portable, with_literal_sizes, with_softmax_on_three_axes
 from .._ncnn.ports import Port, make_feed
 from .._ncnn.rewrite import streamline
 from .._ncnn.rows import in_fast_forms, with_rows_marked
@@ -164,6 +164,7 @@ def streamlined(model: FloatModel, needed: Collection[str] = ()) -> FloatModel:
 def fitted_to_shapes(model: FloatModel, is_fixed: bool) -> FloatModel:
     """With the rewrites that need its `shapes`. The same model, if none applies."""
     literal = with_literal_sizes(model.graph, model.shapes, model.output_blobs, is_fixed)
+    literal = with_softmax_on_three_axes(literal, model.shapes) if is_fixed else literal
     graph = with_rows_marked(literal, model.shapes)
     if literal is model.graph and not any(layer.over_rows for layer in graph):
         return model

@@ -108,10 +108,10 @@ def up_to(graph: Graph, blob: str) -> Graph:
 
 
 def part_of(graph: Graph, names: Collection[str]) -> Graph:
-    """These layers, with an `Input` named "from <blob>" for each blob that another gives them."""
+    """These layers, with an `Input` named "from_<blob>" for each blob that another gives them."""
     kept = [layer for layer in graph if layer.name in names]
     given = (blob for x in kept for blob in x.inputs if graph.producer[blob].name not in names)
-    return Graph([*(Layer("Input", f"from {blob}", (), (blob,)) for blob in given), *kept])
+    return Graph([*(Layer("Input", f"from_{blob}", (), (blob,)) for blob in given), *kept])
 
 
 def chain(whole: Layer, parts: Sequence[Layer], tag: str = "step") -> Iterator[Layer]:

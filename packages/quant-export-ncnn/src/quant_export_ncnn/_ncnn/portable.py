@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from . import weighted as w
-from .builder import BINARY, SIZE_KEYS
+from .builder import BINARY, SIZE_KEYS, Sizes
 from .graph import MOVING, Graph, Layer, chain, helper, tidy
-from .int8 import has_int8_output
+from .int8 import has_int8_output, is_int8
 from .layers import by_channel, passes_int8
 
 FP16_MAX = 65504.0
@@ -38,6 +38,10 @@ def _portable(layer: Layer) -> Iterator[Layer]:
         factors = layer.arrays["scale"]
         made = by_channel(layer.name, factors, layer.arrays.get("bias", 0 * factors))
         return chain(layer, [made])
+    if layer.type == "ExpandDims" and len(axes := layer.numbers(3)) > 1 and min(axes) >= 0:
+        # Old releases put several new axes in other places.
+        parts = (helper(layer, layer.type, f"axis{x:.0f}", {3: (int(x),)}) for x in sorted(axes))
+        return chain(layer, list(parts))
     is_product = layer.type == "BinaryOp" and layer.integer(0) == BINARY["mul"]
     if is_product and layer.integer(1) and (factor := layer.number(2)) < -FP16_MAX:
         # A mask. In fp16 its factor is infinite, and zero times that is NaN.
@@ -49,7 +53,7 @@ def _portable(layer: Layer) -> Iterator[Layer]:
 
 
 def with_literal_sizes(
-    graph: Graph, shapes: Mapping[str, tuple[int, ...]], outputs: Collection[str], is_fixed: bool
+    graph: Graph, shapes: Mapping[str, Sizes], outputs: Collection[str], is_fixed: bool
 ) -> Graph:
     """In place of expressions, which only recent releases read. `shapes` start with the batch."""
     if any(shape[0] > 1 for shape in shapes.values()):
@@ -74,13 +78,36 @@ def with_literal_sizes(
     return graph if is_same else tidy(layers, outputs)
 
 
+def with_softmax_on_three_axes(graph: Graph, shapes: Mapping[str, Sizes]) -> Graph:
+    """For a model of one size. Old releases leave a blob of four axes as it is."""
+
+    def parts(layer: Layer) -> Iterator[Layer]:
+        sizes, axis = shapes[layer.inputs[0]][1:], layer.integer(0) % 4
+        # The first axis stays where it can, since ncnn packs along it.
+        merged = (2, 2, 0, 1)[axis]
+        three = (*sizes[:merged], sizes[merged] * sizes[merged + 1], *sizes[merged + 2 :])
+        before, after = (dict(zip(SIZE_KEYS[len(x)], x, strict=True)) for x in (three, sizes))
+        softmax = layer.with_params({0: axis - (axis > merged)})
+        ends = helper(layer, "Reshape", "merge", before), helper(layer, "Reshape", "part", after)
+        return chain(layer, [ends[0], softmax, ends[1]])
+
+    found = {
+        x.name: parts(x) for x in graph if x.type == "Softmax" and len(shapes[x.inputs[0]]) == 5
+    }
+    return graph.with_replaced(found) if found else graph
+
+
 def with_int8_kept_on_the_cpu(graph: Graph) -> Graph:
-    """Vulkan hands a layer with a pad value to the CPU, which cannot hand int8 back."""
+    """Vulkan hands a layer with a pad value to the CPU, which cannot hand int8 back.
+
+    And its int8 Gemm crashes.
+    """
     on_cpu, layers = set[str](), []
     for layer in graph:
         follows = not on_cpu.isdisjoint(layer.inputs)
         pads = has_int8_output(layer) and layer.number(w.PAD_VALUE)
         if pads or (follows and (has_int8_output(layer) or passes_int8(layer))):
             on_cpu.update(layer.outputs)
-        layers.append(w.without(layer, w.VULKAN) if follows else layer)
+        leaves = follows or (layer.type == "Gemm" and is_int8(layer))
+        layers.append(w.without(layer, w.VULKAN) if leaves else layer)
     return Graph(layers)

@@ -1,10 +1,11 @@
 """The oldest ncnn that runs a graph. An older one may load it, and give garbage without a word."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._options import OLDEST_NCNN
 from . import weighted as w
+from .builder import Sizes
 from .graph import Graph, Layer
 from .int8 import is_int8
 
@@ -33,10 +34,12 @@ class Need(NamedTuple):
         return f"the layer {self.layer!r} is {self.feature}"
 
 
-def _needs(layer: Layer) -> Iterator[tuple[int, str]]:
+def _needs(layer: Layer, has_four_axes: bool) -> Iterator[tuple[int, str]]:
     kind = layer.type
     if kind in _TYPES:
         yield _TYPES[kind], f"a {kind}"
+    if kind == "Softmax" and has_four_axes:
+        yield 20250428, "a Softmax on four axes of computed sizes"
     if kind in INT8_SINCE and is_int8(layer):
         yield INT8_SINCE[kind], f"an int8 {kind}"
     if text := layer.params.get(_SIZE_EXPRESSIONS.get(kind, -1)):
@@ -56,8 +59,9 @@ def _needs(layer: Layer) -> Iterator[tuple[int, str]]:
             yield 20260114, "attention with a cache"
 
 
-def greatest_need(graph: Graph) -> Need | None:
-    """None if the oldest release that we test will do."""
-    needs = (Need(since, layer.name, what) for layer in graph for since, what in _needs(layer))
+def greatest_need(graph: Graph, shapes: Mapping[str, Sequence[Sizes]] | None = None) -> Need | None:
+    """None if the oldest release that we test will do. `shapes` are as `by_layer` gives them."""
+    wide = {name for name, some in (shapes or {}).items() if len(some[0]) == 5}
+    needs = (Need(since, x.name, what) for x in graph for since, what in _needs(x, x.name in wide))
     found = (need for need in needs if need.release > OLDEST_NCNN)
     return max(found, key=lambda need: need.release, default=None)

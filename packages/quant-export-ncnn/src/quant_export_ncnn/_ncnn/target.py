@@ -19,6 +19,7 @@ class Target:
     unit: Of its costs, if it has any.
     pads_with_values: Whether an int8 convolution may pad with a value other than zero. Vulkan
         hands such a layer to the CPU.
+    has_int8_gemm: Whether that can stay on it. If not, linear layers become convolutions.
     is_arm: Whether ncnn chooses its kernels by ARM's rules, or else by those of x86.
     has_fp16: Whether float layers compute in fp16.
     has_int8_winograd: It has not where the CPU has dot products.
@@ -28,6 +29,7 @@ class Target:
     name: TargetName
     unit: str | None = "instructions"
     pads_with_values: bool = True
+    has_int8_gemm: bool = True
     is_arm: bool = True
     has_fp16: bool = False
     has_int8_winograd: bool = True
@@ -52,7 +54,7 @@ _ALL = (
     Target(name="armv8", widening_for_speed=4),
     Target(name="armv8.2", has_fp16=True, has_int8_winograd=False),
     Target(name="armv8.6", has_fp16=True, has_int8_winograd=False),
-    Target(name="vulkan", unit=None, pads_with_values=False),
+    Target(name="vulkan", unit=None, pads_with_values=False, has_int8_gemm=False),
 )
 TARGETS: dict[TargetName, Target] = {target.name: target for target in _ALL}
 WITH_COSTS = [target for target in _ALL if target.unit]

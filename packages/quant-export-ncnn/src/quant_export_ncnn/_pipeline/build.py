@@ -24,7 +24,6 @@ from .._model.float_model import FloatModel
 from .._model.parallel import one_torch_thread
 from .._model.sqnr import Meter
 from .._ncnn.files import write_graph
-from .._ncnn.releases import greatest_need
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
 from .._report.schema import Calibration, DeviceEntry, Report, SearchStep
@@ -41,7 +40,7 @@ from .job import Job
 from .judging import make_judge, pictures
 from .report import Measured, Provenance, make_report
 from .splits import Splits
-from .targeting import estimates, require_release
+from .targeting import estimates, needed_by, require_release
 
 WHOLE_ROUNDS = 5
 _DEVICE_SAMPLES = 16
@@ -86,7 +85,7 @@ def build(
 
         lowered = lower(model.graph, plan)
         param = write_graph(lowered, model.param.with_name("model.param"))
-        need, estimated = greatest_need(lowered), estimates(model, lowered)
+        need, estimated = needed_by(model, lowered), estimates(model, lowered)
         del lowered
         if doubt := fp16_warning(model, plan):
             events.warn(doubt)

@@ -61,7 +61,7 @@ def choose(
     conversion, budget, steps = judge.conversion, options.budget, list[SearchStep]()
     model, target = conversion.model, TARGETS[options.target]
     by_costs = options.prefer == "speed" and target.unit is not None and options.on is None
-    may_use_gemm = source.allows_search and options.has(INT8_SINCE["Gemm"])
+    may_use_gemm = source.allows_search and target.has_int8_gemm and options.has(INT8_SINCE["Gemm"])
     few = cache(lambda: Evaluator(judge, splits.validation[:_FORM_SAMPLES], shelf))
     if by_costs and splits.fit:  # So that the search is spent on the layers that will be int8.
         events.stage("Estimating the work")

@@ -5,15 +5,20 @@ from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Graph
-from .._ncnn.releases import greatest_need
+from .._ncnn.releases import Need, greatest_need
 from .._ncnn.target import WITH_COSTS
 from .._ncnn.work import by_layer, estimate
 from .._options import Options
 from .._report.schema import Estimate
 
 
+def needed_by(model: FloatModel, graph: Graph) -> Need | None:
+    """`graph` is the model's own, or a lowered one."""
+    return greatest_need(graph, by_layer(model.graph, model.shapes))
+
+
 def require_release(model: FloatModel, options: Options) -> None:
-    if (need := greatest_need(model.graph)) and not options.has(need.release):
+    if (need := needed_by(model, model.graph)) and not options.has(need.release):
         fix = (
             "Give --shape for one size, or"
             if "computed sizes" in need.feature

@@ -42,7 +42,7 @@ def describe_release(report: Report) -> str:
 def device_doubt(device: DeviceEntry) -> str | None:
     if device["matches"]:
         return None
-    advice = "Try the current ncnn there, or --keep-float on parts of the model to find the layer."
+    advice = "Try the current ncnn there, or --keep-float."
     if device["float_sqnr_db"] < device["here_sqnr_db"] + 6:
         advice = f"The float model has only {device['float_sqnr_db']:.1f} dB there too. "
         advice += (
@@ -50,7 +50,9 @@ def device_doubt(device: DeviceEntry) -> str | None:
             if device["fp16"]
             else "Try the current ncnn there."
         )
+    if layer := device["first_wrong_layer"]:
+        advice = f"The first layer that differs is {layer}. {advice}"
     return (
-        f"With {device['command']!r} the worst part of the output has {device['sqnr_db']:.1f} dB, "
+        f"On the device, the worst part of the output has {device['sqnr_db']:.1f} dB, "
         f"and here {device['here_sqnr_db']:.1f} dB. {advice}"
     )

@@ -211,6 +211,7 @@ class DeviceEntry(TypedDict):
     here_sqnr_db: float
     float_sqnr_db: float
     matches: bool
+    first_wrong_layer: str | None
     float_ms: float
     int8_ms: float
 
