@@ -91,6 +91,15 @@ def bench(session: nox.Session) -> None:
 
 
 @nox.session(default=False)
+def targets(session: nox.Session) -> None:
+    """Run each form of layer on emulated ARM, on Vulkan and in old ncnn. It needs Debian 12."""
+    session.run("bash", ".ci/install-targets")
+    session.env["NEEDS_TARGETS"] = "1"  # So that nothing is skipped.
+    tests = [f"packages/quant-export-ncnn/tests/test_{x}.py" for x in ("on_targets", "verify")]
+    uv_run(session, "pytest", *tests, *session.posargs)
+
+
+@nox.session(default=False)
 def zoo(session: nox.Session) -> None:
     """Print the tables of docs/models.md: ONNX's node tests, and models of many families."""
     uv_run(session, "python", "benchmarks/operators.py")

@@ -18,7 +18,7 @@ SCRIPTS = {
     "qat_speed": "Training under quantization",
     "converted_speed": "Converted PyTorch models",
 }
-PARTS = ["ncnn", "memory", "detectors", *SCRIPTS]
+PARTS = ["ncnn", "memory", "detectors", "targets", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
 EXPORT = """
 import sys, timm, torch
@@ -126,6 +126,13 @@ def main() -> None:
         print("Detectors...", file=sys.stderr)
         tables = python(HERE / "detectors.py", *filter(None, [arguments.detection]))
         print(f"\n## Detectors\n\n{tables}", flush=True)
+    if "targets" in arguments.only:
+        print("Targets...", file=sys.stderr)
+        options = [f"--model={x}" for x in arguments.model]
+        options += [f"--detection={arguments.detection}"] if arguments.detection else []
+        print(
+            f"\n## Targets\n{python(HERE / 'targets.py', arguments.photos, *options)}", flush=True
+        )
     for script, title in SCRIPTS.items():
         for device in ("cpu", "cuda")[: 1 + bool(gpu)] if script in arguments.only else ():
             print(f"{title} on {device}...", file=sys.stderr)

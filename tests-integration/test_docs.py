@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -45,7 +46,9 @@ def blocks(page, language):
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
     found = (re.match(r"(?:uv run )?quant-ncnn (.*)", line) for line in lines)
-    return [shlex.split(match[1]) for match in found if match]
+    # This machine stands in for the reader's board.
+    here = f"--on {shlex.quote(shlex.join([sys.executable]))}"
+    return [shlex.split(re.sub("--on '[^']*'", lambda _: here, x[1])) for x in found if x]
 
 
 @pytest.fixture(scope="module")

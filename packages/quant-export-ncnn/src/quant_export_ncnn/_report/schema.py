@@ -250,7 +250,7 @@ class Report(TypedDict):
 
 
 def reported_db(value: float) -> float:
-    return -_MOST_DB if math.isnan(value) else round(min(max(value, -_MOST_DB), _MOST_DB), 2)
+    return -_MOST_DB if math.isnan(value) else round(min(max(value, -_MOST_DB), _MOST_DB), 2) + 0.0
 
 
 def write_report(report: Report, folder: Path) -> None:
