@@ -39,12 +39,14 @@ def test_the_public_names():
         "CalibrationWarning",
         "Progress",
         "QuantizerRange",
+        "SearchStep",
         "calibrate",
         "collect_stats",
         "compute_amax",
         "disable_calibration",
         "load_stats",
         "save_stats",
+        "sensitivity",
     ]
 
 
@@ -203,8 +205,8 @@ def test_time_is_split_into_data_and_compute(monkeypatch):
         ({"num_batches": 7}, "num_batches=7, but the data gave only 6"),
         ({"num_batches": 7, "data": iter(batches())}, "only 6"),
         ({"num_batches": 0}, "num_batches=0"),
-        ({"method": "entropy"}, "'entropy'.*'kl'"),
-        ({"percentile": 99}, "needs method='percentile'"),
+        ({"method": "aciq"}, "'aciq'.*'kl'"),
+        ({"percentile": 0.99}, "from 50 to 100"),
         ({"method": "percentile", "percentile": 0.999}, "such as 99.99"),
         ({"unreached": "skip"}, "'float'"),
         ({"forward": "generate"}, "must be a function"),

@@ -80,3 +80,10 @@ def test_a_job_without_a_process_group_gets_a_warning(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(CalibrationWarning, match="init_process_group"):
         assert calibrate(Net(), batches()).batches == 6
+
+
+@pytest.mark.parametrize("case", ["effort", "late"])
+def test_a_search_and_an_impatient_group_end_with_one_model(results, case):
+    first, second = results[case]
+    assert first["state"] == second["state"]
+    assert first["batches"] == first["own"] + second["own"]

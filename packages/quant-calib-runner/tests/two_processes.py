@@ -5,6 +5,7 @@ import json
 import math
 import os
 import sys
+import time
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -88,6 +89,12 @@ def cases(rank, folder, device="cpu"):
             history.append([model.first.input_q.scale.item(), *model.last.weight_q.scale.tolist()])
         return history
 
+    def late():
+        """In a group that has no CPU backend, and would give up on a process after a second."""
+        group = dist.new_group(backend="cuda:gloo", timeout=timedelta(seconds=1))
+        slow = (time.sleep(2 * rank) or batch for batch in data()[:1])
+        return outcome(Net(), slow, distributed=group, shard=False)
+
     def wrapped():
         return net() if rank is None else DistributedDataParallel(net())
 
@@ -108,6 +115,8 @@ def cases(rank, folder, device="cpu"):
         "resumed": resumed,
         "alone": lambda: outcome(net(), data(), distributed=False) if not rank else None,
         "training": training,
+        "effort": lambda: outcome(Net().to(device), own(data()[:1], data()[1:]), effort="default"),
+        "late": late,
         "nan": lambda: outcome(net(), nan),
         "not data": lambda: outcome(net(), own(data(), "photos/")),
         "unreached": lambda: outcome(net(), data()[2:]),

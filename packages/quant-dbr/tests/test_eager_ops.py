@@ -206,11 +206,10 @@ def test_hooks_see_what_the_layers_return():
 
 def test_what_stays_float_has_a_reason():
     def run(self, x):
-        x = torch.einsum("bi,io->bo", self.normed(self.fc(x)), self.w)
+        x = torch.einsum("bi,io->bo", functional.linear(self.fc(x), self.w.tanh()), self.w)
         return functional.scaled_dot_product_attention(*[self.cell(x)[None]] * 3)
 
-    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
-    members = {"fc": nn.Linear(4, 4), "normed": normed, "cell": nn.GRUCell(4, 4), "w": randn(4, 4)}
+    members = {"fc": nn.Linear(4, 4), "cell": nn.GRUCell(4, 4), "w": randn(4, 4)}
     rows = summary(both(Code(run, **members), randn(3, 4))[1]).rows
     reasons = {row.op: row.detail for row in rows if row.precision == "float"}
     assert "write it with matmul" in reasons["einsum"]

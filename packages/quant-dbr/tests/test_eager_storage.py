@@ -94,7 +94,7 @@ def test_a_bad_file_is_named(tmp_path):
     for path, inputs, message in (
         (tmp_path / "absent", 2, "no file .*absent"),
         (tmp_path / "cut", 2, "cut is damaged"),
-        (version_1(tmp_path / "newer", 2), 2, "newer has version 2"),
+        (version_1(tmp_path / "newer", 3), 2, "newer has version 3"),
         (good, 3, "good is for another model"),
     ):
         with pytest.raises(DbrError, match=message):

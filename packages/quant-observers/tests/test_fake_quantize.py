@@ -228,6 +228,6 @@ def test_learnable_and_plain_quantizers_load_each_others_scale():
 
 def test_a_state_dict_of_a_later_version_is_refused_without_its_metadata_too():
     saved = dict(FakeQuantize().state_dict())
-    saved["_extra_state"][0] = 2
-    with pytest.raises(ObserverError, match="version 2"):
+    saved["_extra_state"][0] = 3
+    with pytest.raises(ObserverError, match="version 3"):
         FakeQuantize().load_state_dict(saved)

@@ -178,7 +178,7 @@ AXIS_1 = SimpleNamespace(
         (lambda: qat.Linear.from_float(Custom(2, 2), MAX), "Custom. Its own code would be lost"),
         (lambda: qat.Linear.from_float(nn.LazyLinear(2), MAX), "Run a lazy layer once"),
         (lambda: qat.Linear.from_float(qat.Linear(2, 2), MAX), r"to_float\(\)"),
-        (lambda: weight_norm(qat.Linear(2, 2)).to_float(), "remove_parametrizations"),
+        (lambda: weight_norm(qat.ConvBn2d(2, 2, 1)).fold(), "remove_parametrizations"),
         (lambda: folding(nn.BatchNorm2d(3), nn.ReLU()), "and nothing else"),
         (lambda: folding(nn.GroupNorm(1, 3)), "got GroupNorm"),
         (lambda: folding(nn.BatchNorm2d(4)), "num_features=4"),

@@ -3,7 +3,8 @@
 from ._api import calibrate, collect_stats, compute_amax, disable_calibration
 from ._errors import CalibrationError, CalibrationWarning
 from ._files import load_stats, save_stats
-from ._report import CalibrationReport, Progress, QuantizerRange
+from ._report import CalibrationReport, Progress, QuantizerRange, SearchStep
+from ._verdict import sensitivity
 
 __all__ = [
     "CalibrationError",
@@ -11,10 +12,12 @@ __all__ = [
     "CalibrationWarning",
     "Progress",
     "QuantizerRange",
+    "SearchStep",
     "calibrate",
     "collect_stats",
     "compute_amax",
     "disable_calibration",
     "load_stats",
     "save_stats",
+    "sensitivity",
 ]

@@ -8,18 +8,27 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ._choose import DEFAULT_PERCENTILE, Choice, Method, Unreached
+from ._choose import DEFAULT_PERCENTILE, Choice, Method, Unreached, as_fitted
 from ._collect import Options, collect
-from ._errors import warn
-from ._loop import Forward
-from ._report import CalibrationReport, Progress, QuantizerRange
+from ._compat import Older, read
+from ._errors import CalibrationError, warn
+from ._improve import improve
+from ._kept import Kept
+from ._loop import Forward, devices_of
+from ._peers import Peers
+from ._report import CalibrationReport, Progress, QuantizerRange, SearchStep
+from ._search.steps import EFFORTS, EffortName
 from ._sites import Sites, unwrap
+from ._trial import Trial
+from ._verdict import measure, warn_if_ruined
 
 
 def calibrate(
     model: nn.Module,
     data: Iterable[Any],
-    *,
+    *older: Any,
+    effort: EffortName = "fast",
+    check: bool = True,
     num_batches: int | None = None,
     method: Method | None = None,
     percentile: float = DEFAULT_PERCENTILE,
@@ -31,19 +40,31 @@ def calibrate(
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: "bool | dist.ProcessGroup" = True,
     shard: bool | None = None,
+    **older_options: Any,
 ) -> CalibrationReport:
     """Set the scales of the model's quantizers from `data`, in place.
 
     This is `collect_stats`, `compute_amax` and `disable_calibration`, and the arguments are theirs.
     Unlike `collect_stats`, it forgets earlier statistics unless ``reset=False``.
+
+    Args:
+        effort: ``"fast"`` only sets the ranges. ``"default"`` and ``"best"`` go on to search for
+            better integers, zero points, channel scales, ranges and biases, and keep what helps on
+            samples set aside. All that goes into the quantizers; the float weights stay.
+        check: Run the first batch twice more, in float and quantized, and warn of a ruined result.
+        older, older_options: NVIDIA's `logger`, `calib_iter` and `percentile`.
     """
-    sites = Sites(model)
-    choice = Choice(sites, method, percentile, unreached)
+    if effort not in ("fast", *EFFORTS):
+        raise CalibrationError(f"effort={effort!r} must be 'fast', 'default' or 'best'")
+    names, own = ("logger", "calib_iter", "percentile"), Older(data, num_batches, callback, None)
+    given = read("calibrate", names, older, older_options, own)
+    sites, model = Sites(model), unwrap(model)
+    choice = Choice(sites, method, given.percentile or percentile, unreached)
     options = Options(
-        num_batches=num_batches,
+        num_batches=given.num_batches,
         forward=forward,
         reset=reset,
-        callback=callback,
+        callback=given.callback,
         progress=progress,
         checkpoint=checkpoint,
         distributed=distributed,
@@ -54,16 +75,26 @@ def calibrate(
             "calibrate() starts afresh, and drops statistics that were collected or loaded but "
             "never used. Pass reset=False to add to them."
         )
-    tally = collect(unwrap(model), sites, data, options)
+    peers, search = Peers(distributed, devices_of(model)[0]), EFFORTS.get(effort)
+    kept = Kept(search.samples, search.room) if search else Kept(1)
+    tally = collect(model, sites, given.data, options, peers, kept if search or check else None)
     ranges = choice.apply({site.name for site in sites} - set(tally.reached) if reset else ())
     disable_calibration(model)
-    return CalibrationReport(**asdict(tally.progress), ranges=ranges)
+    trial, steps = Trial(model, sites, forward), tuple[SearchStep, ...]()
+    if search:
+        steps = improve(trial, sites, kept.batches, peers, search, choice.method is None, progress)
+        ranges = as_fitted(sites, ranges)
+    figures = [step.sqnr_db for step in steps if step.kept]
+    sqnr_db = figures[-1] if figures else measure(trial, kept.batches[:1])
+    if check:
+        warn_if_ruined(sqnr_db, bool(steps))
+    return CalibrationReport(**asdict(tally.progress), ranges=ranges, sqnr_db=sqnr_db, steps=steps)
 
 
 def collect_stats(
     model: nn.Module,
     data: Iterable[Any],
-    *,
+    *older: Any,
     num_batches: int | None = None,
     forward: Forward | None = None,
     reset: bool = False,
@@ -72,6 +103,7 @@ def collect_stats(
     checkpoint: str | os.PathLike[str] | None = None,
     distributed: "bool | dist.ProcessGroup" = True,
     shard: bool | None = None,
+    **older_options: Any,
 ) -> Progress:
     """Run the model on `data` in eval mode, with its observers on and quantization off.
 
@@ -93,18 +125,24 @@ def collect_stats(
             job, which must then all make this call; or the group to work with.
         shard: True if every process has the same data, to be split; False if each has its own
             part. By default, the processes compare their data.
+        older, older_options: NVIDIA's `logger`, and after it the number of batches.
     """
+    own = Older(data, num_batches, callback, None)
+    given = read("collect_stats", ("logger", "num_batches"), older, older_options, own)
     options = Options(
-        num_batches=num_batches,
+        num_batches=given.num_batches,
         forward=forward,
         reset=reset,
-        callback=callback,
+        callback=given.callback,
         progress=progress,
         checkpoint=checkpoint,
         distributed=distributed,
         shard=shard,
     )
-    return collect(unwrap(model), Sites(model), data, options).progress
+    sites, model = Sites(model), unwrap(model)
+    return collect(
+        model, sites, given.data, options, Peers(distributed, devices_of(model)[0])
+    ).progress
 
 
 def compute_amax(
@@ -121,7 +159,7 @@ def compute_amax(
     Args:
         model: Any module that holds quantizers or observers.
         method: The method for every histogram from now on. By default, each keeps its own.
-        percentile: For ``method="percentile"``.
+        percentile: For ``method="percentile"``, which it implies.
         unreached: Whether a quantizer that saw no data is an error, or is switched off.
     """
     return Choice(Sites(model), method, percentile, unreached).apply()

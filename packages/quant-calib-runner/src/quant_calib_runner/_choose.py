@@ -9,13 +9,14 @@ from torch import Tensor
 
 from quant_observers import FakeQuantize, HistogramObserver, NotObservedError
 
+from ._compat import Default
 from ._errors import CalibrationError, listed, warn
 from ._report import QuantizerRange
 from ._sites import Site, Sites, undone_on_error
 
-Method = Literal["mse", "percentile", "kl", "max"]
+Method = Literal["mse", "percentile", "kl", "entropy", "max"]
 Unreached = Literal["error", "float"]
-DEFAULT_PERCENTILE = 99.99
+DEFAULT_PERCENTILE = Default(99.99)
 
 
 @dataclass(frozen=True)
@@ -28,14 +29,18 @@ class Choice:
     unreached: Unreached
 
     def __post_init__(self) -> None:
+        # Without a histogram, the usual percentile is only NVIDIA's default, spelled out.
+        is_meant = self.percentile != DEFAULT_PERCENTILE or bool(self._histograms())
+        if self.method is None and self.percentile is not DEFAULT_PERCENTILE and is_meant:
+            object.__setattr__(self, "method", "percentile")
+        elif self.method == "entropy":
+            object.__setattr__(self, "method", "kl")
         try:
-            HistogramObserver(method=self.method or "mse", percentile=self.percentile)
+            HistogramObserver(method=self.method or "mse", percentile=self.percentile)  # type: ignore[arg-type]
         except ValueError as error:
             raise CalibrationError(str(error)) from None
         if self.unreached not in ("error", "float"):
             raise CalibrationError(f"unreached={self.unreached!r} must be 'error' or 'float'")
-        if self.method is None and self.percentile != DEFAULT_PERCENTILE:
-            raise CalibrationError(f"percentile={self.percentile} needs method='percentile'.")
         if self.method not in (None, "max") and not self._histograms():
             raise CalibrationError(
                 f"method={self.method!r} needs a histogram, and none of "
@@ -49,9 +54,9 @@ class Choice:
         try:
             with undone_on_error(self.sites):
                 for histogram in self._histograms():
-                    histogram.method = self.method or histogram.method
+                    histogram.method = self.method or histogram.method  # type: ignore[assignment]
                     if self.method == "percentile":
-                        histogram.percentile = self.percentile
+                        histogram.percentile = float(self.percentile)
                 ranges = {s.name: _choose(s, s.name in never_called) for s in self.sites}
                 return self._settle_unreached(ranges)
         except BaseException:
@@ -116,6 +121,19 @@ def _choose(site: Site, never_called: bool) -> QuantizerRange:
         observed = float(torch.maximum(-site.extremes[0], site.extremes[1]).max())
     amax = _amax(site.member, scale, zero_point)
     return replace(entry, scale=scale, zero_point=zero_point, amax=amax, observed_amax=observed)
+
+
+def as_fitted(sites: Sites, ranges: dict[str, QuantizerRange]) -> dict[str, QuantizerRange]:
+    """`ranges` with the scales that a search has left."""
+    found = dict(ranges)
+    for site in sites:
+        if isinstance(site.member, FakeQuantize) and site.name in ranges and ranges[site.name].amax:
+            scale, zero_point = (t.cpu() for t in site.member.calculate_qparams())
+            amax = _amax(site.member, scale, zero_point)
+            found[site.name] = replace(
+                ranges[site.name], scale=scale, zero_point=zero_point, amax=amax
+            )
+    return found
 
 
 def _update(site: Site) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,8 @@ from torch import nn
 from ._bar import progress_bar
 from ._checkpoint import Checkpoint
 from ._errors import CalibrationError
-from ._loop import Forward, Loop, devices_of
+from ._kept import Kept
+from ._loop import Forward, Loop
 from ._peers import Peers
 from ._report import Progress
 from ._sharding import require, take_shard
@@ -39,8 +40,14 @@ class Options:
                 raise CalibrationError(f"{name}={value!r} must be a function, or None.")
 
 
-def collect(model: nn.Module, sites: Sites, data: Iterable[Any], options: Options) -> Tally:
-    peers = Peers(options.distributed, devices_of(model)[0])
+def collect(
+    model: nn.Module,
+    sites: Sites,
+    data: Iterable[Any],
+    options: Options,
+    peers: Peers,
+    kept: Kept | None = None,
+) -> Tally:
     if peers.count > 1:
         _check_agreement(sites, options, peers)
     shard = take_shard(data, options.num_batches, options.shard, peers)
@@ -53,7 +60,9 @@ def collect(model: nn.Module, sites: Sites, data: Iterable[Any], options: Option
                 site.reset()
         with progress_bar(shard.length, options.progress and not peers.rank) as show:
             listeners = [show, options.callback] if options.callback else [show]
-            tally = Loop(model, sites, options.forward).run(shard.batches, checkpoint, listeners)
+            tally = Loop(model, sites, options.forward, kept).run(
+                shard.batches, checkpoint, listeners
+            )
         return {"tally": asdict(tally), "checksum": shard.checksum}
 
     with undone_on_error(sites):

@@ -16,7 +16,7 @@ class CalibrationWarning(UserWarning):
 def warn(message: str) -> None:
     """Warn at the line of the caller's own code."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__package__") == __package__:
+    while frame and str(frame.f_globals.get("__package__")).startswith(str(__package__)):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, CalibrationWarning, stacklevel=level)
 

@@ -12,6 +12,7 @@ from ._batches import is_blank, sample_count, to_device
 from ._calling import FIX, Caller, likely_inputs
 from ._checkpoint import Checkpoint
 from ._errors import CalibrationError, listed, warn
+from ._kept import Kept
 from ._report import Progress
 from ._sites import Sites, only_observing
 from ._tally import Tally
@@ -27,7 +28,10 @@ def devices_of(model: nn.Module) -> list[torch.device]:
 
 
 class Loop:
-    def __init__(self, model: nn.Module, sites: Sites, forward: Forward | None) -> None:
+    def __init__(
+        self, model: nn.Module, sites: Sites, forward: Forward | None, kept: Kept | None
+    ) -> None:
+        self._kept = kept
         self._model, self._sites, self._forward = model, sites, forward
         self._caller, self._watch, self._devices = Caller(model), Watch(sites), devices_of(model)
         self._warned = False
@@ -49,6 +53,8 @@ class Loop:
                     whole = False
                     if checkpoint:
                         checkpoint.note(batch)
+                    if self._kept:
+                        self._kept.add(batch)
                     moved = to_device(batch, self._devices[0])
                     started = self._now()
                     samples = self._step(moved, number, tally)

@@ -3,12 +3,31 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from ._errors import CalibrationError, warn
+
+_PATIENCE = timedelta(days=7)
+_GROUPS: "WeakKeyDictionary[dist.ProcessGroup, Any]" = WeakKeyDictionary()
+
+
+def _patient_group(given: "dist.ProcessGroup | None") -> Any:
+    """The same processes over gloo, whatever the job's own backend and timeout.
+
+    NCCL takes no CPU tensors, and aborts a process that has waited ten minutes for a longer shard.
+    """
+    parent: Any = given or dist.group.WORLD
+    if parent not in _GROUPS:
+        ranks, is_part = dist.get_process_group_ranks(parent), parent is not dist.group.WORLD
+        _GROUPS[parent] = dist.new_group(
+            ranks, _PATIENCE, "gloo", use_local_synchronization=is_part
+        )
+    return _GROUPS[parent]
 
 
 class Peers:
@@ -27,16 +46,11 @@ class Peers:
                 )
             return
         self.rank, self.count = dist.get_rank(self._group), dist.get_world_size(self._group)
-        backend = str(dist.get_backend_config(self._group))
-        if "cpu:" in backend:
-            self._device = torch.device("cpu")
-        elif f"{device.type}:" in backend:
+        self._device = torch.device("cpu")
+        if self.count > 1 and dist.is_gloo_available():
+            self._group = _patient_group(self._group)
+        elif "cpu:" not in str(dist.get_backend_config(self._group)):
             self._device = device
-        else:
-            raise CalibrationError(
-                f"The model is on {device}, and the process group has only {backend}. Move the "
-                "model to its device first, or pass a gloo group as distributed=."
-            )
 
     def each(self, payload: bytes) -> Iterator[bytes]:
         """Every process's payload in the order of their ranks, with one in memory at a time."""

@@ -59,10 +59,27 @@ class QuantizerRange:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SearchStep:
+    """One trial, with the SQNR of the worst output on the samples that were set aside."""
+
+    name: str
+    sqnr_db: float
+    kept: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class CalibrationReport(Progress):
-    """The final `Progress`, and each quantizer's range by name. It prints as a table."""
+    """The final `Progress`, and each quantizer's range by name. It prints as a table.
+
+    Attributes:
+        sqnr_db: Of the model's worst output against float: on the first batch, or on the samples
+            that chose the `steps`. None if it was not measured, or the outputs cannot tell.
+        steps: What the search tried.
+    """
 
     ranges: dict[str, QuantizerRange]
+    sqnr_db: float | None = None
+    steps: tuple[SearchStep, ...] = ()
 
     def __str__(self) -> str:
         rows = [("Quantizer", "Method", "Observed", "Range", "")]
@@ -74,4 +91,9 @@ class CalibrationReport(Progress):
             rows.append((name, entry.method, observed, amax, "; ".join(notes)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [
+            f"{x.sqnr_db:5.1f} dB  {x.name}{'' if x.kept else ' (not kept)'}" for x in self.steps
+        ]
+        if self.sqnr_db is not None:
+            lines.append(f"The output's SQNR against float is {self.sqnr_db:.1f} dB.")
         return "\n".join([*lines, super().__str__()])

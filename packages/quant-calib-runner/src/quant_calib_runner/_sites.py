@@ -60,6 +60,8 @@ class Site:
         return ours and self.is_empty is False and not self.member.observed_scale.any()
 
     def reset(self) -> None:
+        if self.for_weight and isinstance(self.member, FakeQuantize):
+            self.member.clear_fit()  # Or it would observe the weight with its channel scales.
         for name in ("reset", "reset_min_max_vals"):  # Ours, and torch.ao's.
             if hasattr(self.observer, name):
                 getattr(self.observer, name)()

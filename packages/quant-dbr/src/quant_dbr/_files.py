@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ._computed import fold
 from ._errors import DbrError, listed
 from ._int8.assemble import assemble
 from ._int8.handler import Converted
@@ -70,6 +71,12 @@ def load(model: ModuleT, path: str | os.PathLike[str]) -> ModuleT:
             for shape in manifest.weights
         ]
         try:
+            for number, channels in manifest.equalized:
+                weights[number].channel_scale = torch.empty(channels, dtype=torch.float32)
+                if number in manifest.shifted:
+                    weights[number].channel_shift = torch.empty(channels, dtype=torch.float32)
+            for layer in manifest.computed:
+                fold(root.get_submodule(layer))
             assemble(root, manifest, [weight.to(device) for weight in weights])
             root.load_state_dict(state)
         except (AttributeError, LookupError, RuntimeError) as error:

@@ -10,6 +10,7 @@ from torch import nn
 
 from quant_observers import Observer
 
+from ._compat import in_our_order
 from ._errors import DbrError, warn
 from ._modules import copied, parent_of, unwrapped
 from ._prepared import layers
@@ -20,7 +21,7 @@ from ._prepared.rules import Rules, Target, check_keys
 from ._watch.handler import GRAPHS, outside_of
 from ._watch.keys import Key
 from ._watch.origin import LAYER
-from ._watch.scope import PLACE, original_class
+from ._watch.scope import PLACE
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -34,6 +35,8 @@ def prepare(
     prepare_custom_config_dict: Mapping[str, Any] | None = None,
     fuse_modules: bool = True,
     qat: bool = False,
+    *,
+    observer_non_leaf_module_list: Iterable[type] | None = None,
 ) -> ModuleT:
     """Return the model with quantizers in it, to be calibrated or trained and then converted.
 
@@ -52,9 +55,14 @@ def prepare(
             int8 to the next. If not, each returns an ordinary, contiguous tensor.
         qat: Return the model in training mode, and find the ops that only training runs. If not,
             it is in eval mode.
+        observer_non_leaf_module_list: As in PyTorch's prototype. It has no effect, since the inputs
+            of ops are rounded here, and not the outputs of modules.
     """
+    custom, fuse_modules, qat = in_our_order(
+        prepare_custom_config_dict, fuse_modules, qat, observer_non_leaf_module_list
+    )
     rules, example = Rules(qconfig_dict, allow_list), Example(example_inputs)
-    untraceable, output_dtypes = _custom_config(prepare_custom_config_dict or {})
+    untraceable, output_dtypes = _custom_config(custom or {})
     check_is_float(model, "prepare")
     rules.check_names([name for name, _ in model.named_modules(remove_duplicate=False)])
     root = model if inplace else copied(model)
@@ -152,7 +160,7 @@ def _quantize(handler: Prepared, stock: list[str]) -> None:
     swaps = []
     for path in _layers_to_keep(handler, stock, {m for m in orders if isinstance(m, str)}):
         layer = root.get_submodule(path)
-        kind = original_class(layer)
+        kind = layers.class_of(layer)
         order = orders.get(path) or handler.index(parent_of(path), kind, path)
         targets.append(replace(handler.target(path, order), op=layer))
         qconfig, handler.layers[path] = handler.rules.resolve(targets[-1])

@@ -134,6 +134,8 @@ def _route(module: Any, key: Key | None, unit: Unit) -> str:
         return f"{EMULATED}: torch has no int8 kernel for it"
     if not unit.inputs:
         return "looked up in int8"
+    if all(grid.is_float for grid in unit.inputs.values()):
+        return "int8 weights, widened in each call; the input stays float"
     if isinstance(module, nn.RNNBase):
         return f"{EMULATED}: torch has no int8 recurrent kernel"
     weights = [module.get_submodule(f"{name}_int8") for name in unit.weights]

@@ -34,10 +34,15 @@ def dequantize(
     return (q.float() - zero_point) * scale
 
 
-def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
-    """``dequantize(quantize(x))`` in the dtype of `x`, with gradients for `x` and `scale`."""
+def fake_quantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec, shifted: bool = False
+) -> Tensor:
+    """``dequantize(quantize(x))`` in the dtype of `x`, with gradients for `x` and `scale`.
+
+    A symmetric grid has zero in its middle, unless it is `shifted`.
+    """
     scale = along_axis(scale, x, spec)
-    offset = None if spec.symmetric else along_axis(zero_point.float(), x, spec)
+    offset = None if spec.symmetric and not shifted else along_axis(zero_point.float(), x, spec)
     values = x.float()
     if torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad):
         y: Tensor = _StraightThrough.apply(values, scale, offset, spec)

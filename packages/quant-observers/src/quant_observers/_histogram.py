@@ -6,7 +6,7 @@ to the greatest magnitude are stored, and the first of them also takes everythin
 
 import functools
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -50,8 +50,9 @@ class HistogramObserver(RangeObserver):
         method: Method = "mse",
         percentile: float = 99.99,
         ignore_masks: bool = True,
+        **older: Any,
     ) -> None:
-        super().__init__(spec, ignore_masks=ignore_masks)
+        super().__init__(spec, ignore_masks=ignore_masks, **older)
         self.method, self.percentile = method, percentile
         self._add_buffer("counts", 2, _BINS, dtype=torch.int64)
         self._add_buffer("zeros", dtype=torch.int64)
@@ -148,8 +149,10 @@ class HistogramObserver(RangeObserver):
 class HistogramObserverKL(HistogramObserver):
     """A `HistogramObserver` with ``method="kl"``: 2048 bins and, at 8 bits, 128 target levels."""
 
-    def __init__(self, spec: QuantSpec | None = None, *, ignore_masks: bool = True) -> None:
-        super().__init__(spec, method="kl", ignore_masks=ignore_masks)
+    def __init__(
+        self, spec: QuantSpec | None = None, *, ignore_masks: bool = True, **older: Any
+    ) -> None:
+        super().__init__(spec, method="kl", ignore_masks=ignore_masks, **older)
 
 
 def _count_keys(x: Tensor) -> Tensor:

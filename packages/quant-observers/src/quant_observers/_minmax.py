@@ -1,12 +1,13 @@
 """Observers whose scales come from extremes alone."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from ._errors import ObserverError
 from ._range import Batch, RangeObserver
+from ._readable import has_float64
 from ._spec import QuantSpec
 
 
@@ -37,8 +38,9 @@ class MovingAverageMinMaxObserver(RangeObserver):
         *,
         averaging_constant: float = 0.01,
         ignore_masks: bool = True,
+        **older: Any,
     ) -> None:
-        super().__init__(spec, ignore_masks=ignore_masks)
+        super().__init__(spec, ignore_masks=ignore_masks, **older)
         if not 0 < averaging_constant <= 1:
             raise ValueError(
                 f"averaging_constant={averaging_constant!r} must be above 0 and at most 1"
@@ -71,12 +73,13 @@ class MovingAverageMinMaxObserver(RangeObserver):
         self, averages: tuple[Tensor, Tensor], firsts: tuple[Tensor, Tensor], batches: Tensor
     ) -> None:
         """Append `batches` batches, given their own moving average and the first of them."""
+        wide = torch.float64 if has_float64(batches) else torch.float32
         # That average still holds this share of its first batch, in place of ours.
-        share = (1 - self.averaging_constant) ** batches.double()
+        share = (1 - self.averaging_constant) ** batches.to(wide)
         started, grows = self.batches > 0, batches > 0
         own = ((self.min_val, self.first_min), (self.max_val, self.first_max))
         for (ours, our_first), theirs, their_first in zip(own, averages, firsts, strict=True):
-            joined = (theirs + share * (ours.double() - their_first)).float()
+            joined = (theirs + share * (ours.to(wide) - their_first)).float()
             ours.copy_(joined.where(started, theirs).where(grows, ours))
             our_first.copy_(their_first.where(grows & ~started, our_first))
         self.batches.add_(batches)

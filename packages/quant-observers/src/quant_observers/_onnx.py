@@ -1,5 +1,6 @@
 """A fake quantizer as ONNX's QuantizeLinear and DequantizeLinear, for both of torch's exporters."""
 
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -59,4 +60,45 @@ class _Traced(torch.autograd.Function):
     def symbolic(graph: Any, x: Any, scale: Any, zero_point: Any, spec: QuantSpec) -> Any:
         attributes = {} if spec.axis is None else {"axis_i": spec.axis}
         q = graph.op("QuantizeLinear", x, scale, zero_point, **attributes)
+        return graph.op("DequantizeLinear", q, scale, zero_point, **attributes).setType(x.type())
+
+
+def quantize_clip_dequantize(
+    x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec, channel_scale: Tensor | None
+) -> Tensor:
+    """For a fitted input. Its integers are clipped, since their limits suit every channel."""
+    axis, zero_point = None, zero_point.to(spec.dtype)
+    if channel_scale is None:
+        scale, zero_point = scale.reshape(()), zero_point.reshape(())
+    else:
+        axis, scale = x.ndim - channel_scale.ndim, scale / channel_scale.flatten()
+        zero_point = zero_point.repeat(len(scale) // len(zero_point))
+    low, high = (zero_point.new_full((), end) for end in (spec.qmin, spec.qmax))
+    y: Tensor
+    if _tracing():
+        y = _TracedClipping.apply(x.float(), scale, zero_point, low, high, axis)
+    else:
+        attributes: dict[str, Any] = {} if axis is None else {"axis": axis}
+        op, grid = partial(torch.onnx.ops.symbolic, shape=x.shape), (scale, zero_point)
+        q = op("QuantizeLinear", (x.float(), *grid), attributes, dtype=spec.dtype)
+        q = op("Clip", (q, low, high), dtype=spec.dtype)
+        y = op("DequantizeLinear", (q, *grid), attributes, dtype=torch.float32)
+    return y.to(x.dtype)
+
+
+class _TracedClipping(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *grid: Any) -> Tensor:
+        scale, zero_point, low, high, axis = grid
+        if axis is not None:
+            scale, zero_point = (t.view(-1, *[1] * (x.ndim - axis - 1)) for t in grid[:2])
+        q = ((x / scale).round() + zero_point).clamp(low.float(), high.float())
+        return (q - zero_point) * scale  # type: ignore[no-any-return]
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, *grid: Any) -> Any:
+        scale, zero_point, low, high, axis = grid
+        attributes = {} if axis is None else {"axis_i": axis}
+        q = graph.op("QuantizeLinear", x, scale, zero_point, **attributes)
+        q = graph.op("Clip", q, low, high)
         return graph.op("DequantizeLinear", q, scale, zero_point, **attributes).setType(x.type())

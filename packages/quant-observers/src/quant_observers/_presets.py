@@ -11,6 +11,7 @@ from ._minmax import MinMaxObserver, MovingAverageMinMaxObserver, PerChannelMinM
 from ._pairs import PairSumObserver
 from ._protocols import Observer
 from ._spec import QuantSpec
+from ._weight_only import FloatInput
 
 # The grids of activations and of weights.
 _X86 = (QuantSpec(symmetric=False, signed=False), QuantSpec(axis=0))
@@ -34,8 +35,11 @@ class Preset:
     per_token: bool
     pair_sums: bool
     every_layer: bool
+    weight_only: bool = False
 
     def activation(self) -> FakeQuantize:
+        if self.weight_only:
+            return FloatInput()
         spec = self.activation_spec
         observer: Observer
         if self.method == "max":
@@ -66,7 +70,7 @@ def get_qconfig(
     *,
     method: Method | Literal["moving_average"] = "mse",
     percentile: float = 99.99,
-    activation_bits: int = 8,
+    activation_bits: int | None = 8,
     weight_bits: int = 8,
     learnable: bool = False,
     per_token: bool | None = None,
@@ -83,7 +87,7 @@ def get_qconfig(
             keep a histogram, and ``"max"`` only the extremes. ``"moving_average"`` is for ranges
             that go on being observed in training.
         percentile: For ``method="percentile"``.
-        activation_bits: 2 to 8.
+        activation_bits: 2 to 8. With None, activations stay float and only weights are rounded.
         weight_bits: 2 to 8.
         learnable: Whether training adjusts the scales by gradient (LSQ).
         per_token: Whether quant-dbr rounds the inputs of matrix products with a scale per token,
@@ -96,16 +100,22 @@ def get_qconfig(
         raise ValueError(f"method={method!r} must be one of {_METHODS}")
     if per_token not in (None, True, False):
         raise ValueError(f"per_token={per_token!r} must be True, False or None")
+    if (weight_only := activation_bits is None) and (target == "ncnn" or per_token):
+        raise ValueError(
+            "activation_bits=None leaves the activations float, which suits neither 'ncnn' nor "
+            "per_token=True. Use get_qconfig('x86', activation_bits=None)."
+        )
     activation, weight = _TARGETS[target]
     preset = Preset(
-        activation_spec=replace(activation, bits=activation_bits),
+        activation_spec=replace(activation, bits=8 if activation_bits is None else activation_bits),
         weight_spec=replace(weight, bits=weight_bits),
         method=method,
         percentile=percentile,
         learnable=learnable,
-        per_token=target != "ncnn" if per_token is None else per_token,
+        per_token=(target != "ncnn" and not weight_only) if per_token is None else per_token,
         every_layer=every_layer or target != "ncnn",
-        pair_sums=target == "x86" and weight_bits == 8,
+        pair_sums=target == "x86" and weight_bits == 8 and not weight_only,
+        weight_only=weight_only,
     )
     preset.activation()  # So that a bad option is refused here, and not in some layer.
     return preset

@@ -1,16 +1,20 @@
 """What every observer does: take the extremes of a tensor, leaving out masks and refusing NaN."""
 
 import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from ._arithmetic import channel_count
+from ._compat import TorchAoNames, spec_from
 from ._errors import NonFiniteError, NotObservedError, ObserverError
 from ._readable import readable
 from ._spec import QuantSpec, qparams_from_range
 from ._stateful import Stateful
+
+# An empty range is this far inside out. A weight average would turn infinities into NaN.
+_EMPTY = 1e-30
 
 
 class Batch(NamedTuple):
@@ -35,13 +39,14 @@ def _mask_level(dtype: torch.dtype) -> float:
     return -64512.0 if dtype == torch.float16 else -(2.0**100)
 
 
-class RangeObserver(Stateful):
+class RangeObserver(TorchAoNames, Stateful):
     """Tracks the least and greatest value.
 
     Args:
         spec: The grid that the scales are for.
         ignore_masks: Whether -inf and values near the dtype's minimum are attention masks, which
             set no range. If not, -inf is an error like +inf.
+        older: In place of `spec`, torch.ao's `dtype`, `qscheme`, `ch_axis` and their kin.
 
     Attributes:
         min_val: float32 ``[1]`` or ``[channels]``. It is above `max_val` until values arrive.
@@ -57,8 +62,11 @@ class RangeObserver(Stateful):
     non_finite: Tensor
     _has_axis = False
 
-    def __init__(self, spec: QuantSpec | None = None, *, ignore_masks: bool = True) -> None:
+    def __init__(
+        self, spec: QuantSpec | None = None, *, ignore_masks: bool = True, **older: Any
+    ) -> None:
         super().__init__()
+        spec = spec_from(type(self).__name__, spec, older, self._has_axis)
         if spec is None:
             spec = QuantSpec(axis=0 if self._has_axis else None)
         if not isinstance(spec, QuantSpec):
@@ -128,8 +136,10 @@ class RangeObserver(Stateful):
         self._widen(other["min_val"], other["max_val"])
 
     def _widen(self, low: Tensor, high: Tensor) -> None:
-        self.min_val.copy_(torch.minimum(self.min_val, low))
-        self.max_val.copy_(torch.maximum(self.max_val, high))
+        ours, theirs = self.min_val <= self.max_val, low <= high
+        low, high = low.where(theirs, self.min_val), high.where(theirs, self.max_val)
+        self.min_val.copy_(torch.minimum(self.min_val, low).where(ours, low))
+        self.max_val.copy_(torch.maximum(self.max_val, high).where(ours, high))
 
     def _add_range(self, *names: str) -> None:
         for name in names:
@@ -139,8 +149,8 @@ class RangeObserver(Stateful):
         self._empty_range()
 
     def _empty_range(self) -> None:
-        self.min_val.fill_(math.inf)
-        self.max_val.fill_(-math.inf)
+        self.min_val.fill_(_EMPTY)
+        self.max_val.fill_(-_EMPTY)
 
     def _expect_channels(self, channels: int) -> None:
         if not len(self.min_val):
@@ -149,7 +159,8 @@ class RangeObserver(Stateful):
         elif channels != len(self.min_val):
             raise ObserverError(
                 f"{type(self).__name__} was given {channels} channels on axis {self.spec.axis} "
-                f"after {len(self.min_val)}. Use one observer per tensor."
+                f"after {len(self.min_val)}. Use one observer per tensor. If a layer was resized, "
+                "as by resize_token_embeddings(), do that before the model is quantized."
             )
 
     def _measure(self, x: Tensor) -> Batch:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._readable import has_float64
+
 _CHUNK = 1 << 16  # Keeps the float64 copies in a CPU's cache.
 
 
@@ -25,6 +27,8 @@ class SqnrMeter:
             raise ValueError(
                 f"Cannot compare shape {tuple(actual.shape)} with {tuple(reference.shape)}"
             )
+        if not has_float64(reference):
+            reference, actual = reference.cpu(), actual.cpu()
         size = _CHUNK if reference.is_cpu else max(reference.numel(), 1)
         chunks = (torch.split(x.detach().flatten(), size) for x in (reference, actual))
         for wanted, got in zip(*chunks, strict=True):

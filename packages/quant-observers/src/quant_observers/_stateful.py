@@ -59,14 +59,6 @@ class Stateful(nn.Module):
             self.reset()  # `to_empty` leaves garbage, which could pass for statistics.
         return self
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
-        own: dict[str, Tensor] = {}
-        super()._save_to_state_dict(own, prefix, keep_vars)
-        # Copies, or the next batch would change a state dict that was taken before it.
-        destination.update(own if keep_vars else {key: t.clone() for key, t in own.items()})
-
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],

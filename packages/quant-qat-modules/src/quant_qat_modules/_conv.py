@@ -7,6 +7,7 @@ from torch.nn import functional
 from torch.nn.modules.conv import _ConvNd
 
 from quant_observers import QConfig
+from quant_observers.algorithms import without_tf32
 
 from ._layer import QuantLayer
 
@@ -20,10 +21,12 @@ _TRANSPOSED = (
 class ConvLayer(QuantLayer, _ConvNd):
     """Weights are quantized as filters, ``[out_channels, in_channels / groups, *kernel_size]``."""
 
+    corrects_bias = True
+
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         """`output_size` is for transposed convolutions."""
         filters = self._quantized("weight", self._filters())
-        return self._convolve(input, filters, self.bias, output_size)
+        return self._convolve(input, filters, self._corrected(self.bias, filters), output_size)
 
     def _attach(self, qconfig: QConfig) -> None:
         padding = self.padding
@@ -55,8 +58,14 @@ class ConvLayer(QuantLayer, _ConvNd):
         if not self.transposed and output_size is not None:
             raise TypeError(f"{type(self).__name__} takes no output_size: it is not transposed.")
         x, weight = self._quantized("input", input), self._swap_channels(filters)
-        if not self.transposed:
-            return self._conv_forward(x, weight, bias)
+        with without_tf32(x, not self.training):
+            if not self.transposed:
+                return self._conv_forward(x, weight, bias)
+            return self._transposed(x, weight, bias, output_size)
+
+    def _transposed(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, output_size: list[int] | None
+    ) -> Tensor:
         layer: Any = self  # torch's annotations do not fit its own use of these.
         dims = len(self.kernel_size)
         extra = layer._output_padding(

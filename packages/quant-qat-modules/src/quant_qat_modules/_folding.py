@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from quant_observers import QConfig
 
 from . import _conv
+from ._compat import positional_norm, without_relu
 from ._conv import ConvLayer
 from ._layer import recast, required_qconfig
 from ._steady import Steady
@@ -45,11 +46,13 @@ class FoldingLayer(ConvLayer):
         qconfig: QConfig | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, qconfig=qconfig, **kwargs)
+        args, older = positional_norm(args, "Transpose" in self._float_class().__name__)
+        eps, momentum = older.get("eps", eps), older.get("momentum", momentum)
+        super().__init__(*args, qconfig=older.get("qconfig", qconfig), **kwargs)
         like: dict[str, Any] = {"device": self.weight.device, "dtype": self.weight.dtype}
         norm = _NORMS[len(self.kernel_size) - 1]
         self._set_bn(norm(self.out_channels, eps, momentum, affine, track_running_stats, **like))
-        if freeze_bn:
+        if older.get("freeze_bn", freeze_bn):
             self.freeze_bn_stats()
 
     @classmethod
@@ -58,6 +61,8 @@ class FoldingLayer(ConvLayer):
 
         A BatchNorm in eval mode beside a convolution in training mode counts as frozen.
         """
+        if without_relu(module) is not None:
+            return super().from_float(module, qconfig)
         if not isinstance(module, nn.Sequential) or len(module) != 2:
             raise TypeError(
                 f"{cls.__name__}.from_float needs a Sequential of a convolution and its "
@@ -74,6 +79,11 @@ class FoldingLayer(ConvLayer):
 
         It has new parameters, and the very same quantizers.
         """
+        if nn.utils.parametrize.is_parametrized(self):
+            raise TypeError(
+                f"{type(self).__name__} cannot fold with its parametrizations. Call "
+                "torch.nn.utils.parametrize.remove_parametrizations on it first."
+            )
         plain: Any = next(c for c in type(self).__mro__ if not issubclass(c, FoldingLayer))
         layer: ConvLayer = recast(self, plain)
         del layer.bn
@@ -86,6 +96,18 @@ class FoldingLayer(ConvLayer):
         layer.bias = nn.Parameter(bias, trains)
         layer._follow_weights()
         return layer
+
+    @staticmethod
+    def transform(layer: "FoldingLayer") -> ConvLayer:
+        """``layer.fold()``."""
+        return layer.fold()
+
+    def reset_running_stats(self) -> None:
+        self.bn.reset_running_stats()
+
+    def reset_bn_parameters(self) -> None:
+        """The statistics, gamma and beta, as in a new BatchNorm."""
+        self.bn.reset_parameters()
 
     def to_float(self) -> nn.Module:
         """The plain torch.nn convolution, with the BatchNorm folded into new parameters."""
@@ -112,7 +134,8 @@ class FoldingLayer(ConvLayer):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
         """`output_size` is for transposed convolutions."""
         if self.freeze_bn or not self.bn.training:
-            filters, bias = self._folded()
+            filters, folded_bias = self._folded()
+            bias = self._corrected(folded_bias, filters)
             return self._convolve(input, self._quantized("weight", filters), bias, output_size)
         y: Tensor = self.bn(self._convolve(input, self._unfolded(), self.bias, output_size))
         return y

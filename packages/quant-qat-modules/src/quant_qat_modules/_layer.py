@@ -8,9 +8,11 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.nn.utils import parametrize
 
 from quant_observers import FakeQuantize, NonFiniteError, QConfig
 
+from ._compat import Kept, adopt_fake_quant, apply_relu, positional_qconfig, without_relu
 from ._quantizers import check_qconfig, input_quantizer, weight_quantizer
 from ._settings import default_qconfig
 
@@ -26,10 +28,32 @@ class QuantLayer(nn.Module):
 
     _version = 2  # Version 1 is a float layer's state dict, or a folding layer's flat one.
     _in_fast_path = False  # Whether nn.TransformerEncoderLayer may use its weights directly.
+    _config = Kept(None)
+    corrects_bias = False  # Whether it adds its weight quantizer's `bias_correction`.
 
     def __init__(self, *args: Any, qconfig: QConfig | None = None, **kwargs: Any) -> None:
+        args, qconfig = positional_qconfig(args, qconfig)
         super().__init__(*args, **kwargs)
         self._attach(default_qconfig() if qconfig is None else qconfig)
+
+    @property
+    def qconfig(self) -> QConfig | None:
+        """The config that made the quantizers. Setting it does not change them."""
+        return self._config.qconfig
+
+    @qconfig.setter
+    def qconfig(self, qconfig: QConfig | None) -> None:
+        self._config = Kept(qconfig)
+
+    @qconfig.deleter
+    def qconfig(self) -> None:
+        vars(self).pop("qconfig", None)  # That of the float layer.
+        self._config = Kept(None)
+
+    @property
+    def weight_fake_quant(self) -> Any:
+        """torch.ao's name for `weight_quantizer`."""
+        return self.weight_quantizer
 
     @classmethod
     def from_float(cls, module: nn.Module, qconfig: QConfig | None = None) -> Self:
@@ -37,6 +61,10 @@ class QuantLayer(nn.Module):
 
         `qconfig` falls back on ``module.qconfig``.
         """
+        if (rest := without_relu(module)) is not None:
+            layer = cls.from_float(rest, required_qconfig(qconfig, *module.modules()))
+            layer.register_forward_hook(apply_relu)
+            return layer
         cls._check_float(module)
         layer = recast(module, cls)
         layer._attach(required_qconfig(qconfig, module))
@@ -47,6 +75,7 @@ class QuantLayer(nn.Module):
         layer = recast(self, self._float_class())
         for name in self._quantizer_names():
             delattr(layer, name)
+        vars(layer).pop("_config", None)
         for hooks in (layer._forward_pre_hooks, layer._load_state_dict_post_hooks):
             for key, hook in list(hooks.items()):
                 if hook in (_bar_fast_path, _after_loading):
@@ -55,7 +84,7 @@ class QuantLayer(nn.Module):
 
     @classmethod
     def _float_class(cls) -> type[nn.Module]:
-        return next(base for base in cls.__mro__ if base.__module__.startswith("torch.nn."))
+        return next(x for x in cls.__mro__ if x.__module__.startswith("torch.nn.modules."))
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -81,9 +110,17 @@ class QuantLayer(nn.Module):
             return torch.nested.as_nested_tensor(list(parts), layout=x.layout)
         return quantizer(x)  # type: ignore[no-any-return]
 
+    def _corrected(self, bias: Tensor | None, like: Tensor) -> Tensor | None:
+        quantizer: Any = self.weight_quantizer
+        correction: Tensor | None = getattr(quantizer, "bias_correction", None)
+        if correction is None or not quantizer.fake_quant_enabled:
+            return bias
+        return (correction if bias is None else bias + correction).to(like.dtype)
+
     def _attach(self, qconfig: QConfig) -> None:
         """Turn what is so far a float layer into a quantized one."""
         check_qconfig(qconfig)
+        self._config = Kept(qconfig)
         weights = self._weights()
         device = next((weight.device for weight in weights.values()), None)
         for name in self._inputs():
@@ -112,14 +149,15 @@ class QuantLayer(nn.Module):
     @classmethod
     def _check_float(cls, module: nn.Module) -> None:
         expected = cls._float_class()
-        kind = nn.Linear if type(module) is NonDynamicallyQuantizableLinear else type(module)
+        kind = type(module).__bases__[0] if parametrize.is_parametrized(module) else type(module)
+        kind = nn.Linear if kind is NonDynamicallyQuantizableLinear else kind
         if kind is expected:
             return
         if isinstance(module, QuantLayer):
             fix = " Call to_float() on it first."
         elif isinstance(module, expected):
             fix = (
-                " Its own code would be lost. Run a lazy layer once, remove parametrizations, or "
+                " Its own code would be lost. Run a lazy layer once, or "
                 "derive your class from the quantized one."
             )
         else:
@@ -156,6 +194,7 @@ class QuantLayer(nn.Module):
                 f"The state of {name!r} has version {version}, and this quant-qat-modules reads "
                 f"up to {self._version}. Upgrade it."
             )
+        adopt_fake_quant(state_dict, prefix, self._modules.get("weight_quantizer"))
         quantizers = {f"{prefix}{name}.": getattr(self, name) for name in self._quantizer_names()}
         if not any(key.startswith(tuple(quantizers)) for key in state_dict):
             # A float checkpoint: the quantizers keep what they have. Only some missing is an error.
@@ -171,11 +210,9 @@ class QuantLayer(nn.Module):
 
 def recast(module: nn.Module, kind: type[ModuleT]) -> ModuleT:
     """A module of another class with the same attributes. Changing either leaves the other."""
-    if nn.utils.parametrize.is_parametrized(module):
-        raise TypeError(
-            f"{type(module).__name__} cannot become a {kind.__name__} with its parametrizations. "
-            "Call torch.nn.utils.parametrize.remove_parametrizations on it first."
-        )
+    if parametrize.is_parametrized(module):  # Its class holds the properties that compute weights.
+        members = {k: x for k, x in vars(type(module)).items() if k != "__module__"}
+        kind = type(f"Parametrized{kind.__name__}", (kind,), members)
     twin = kind.__new__(kind)
     for name, value in vars(module).items():
         vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value

@@ -1,10 +1,15 @@
 """LSTM and GRU, run one layer at a time on torch's fused kernels."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from quant_observers.algorithms import without_tf32
 
 from ._layer import QuantLayer
 
@@ -86,12 +91,24 @@ class _Recurrent(QuantLayer, nn.RNNBase):
                 parameters[layer * per_layer : (layer + 1) * per_layer],
                 *(self.bias, 1, 0.0, self.training, self.bidirectional),
             )
-            if batch_sizes is None:
-                x, *final = kernel(x, *arguments, False)
-            else:
-                x, *final = kernel(x, batch_sizes, *arguments)
+            with (
+                without_tf32(x, not self.training),
+                _loose_weights() if x.is_cuda else nullcontext(),
+            ):
+                if batch_sizes is None:
+                    x, *final = kernel(x, *arguments, False)
+                else:
+                    x, *final = kernel(x, batch_sizes, *arguments)
             finals.append(final)
         return x, [torch.cat(parts) for parts in zip(*finals, strict=True)]
+
+
+@contextmanager
+def _loose_weights() -> Iterator[None]:
+    """Rounded weights are new in each call, so cuDNN's advice to flatten them once cannot help."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+        yield
 
 
 def _autocast(x: Tensor) -> Tensor:

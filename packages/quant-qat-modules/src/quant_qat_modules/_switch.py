@@ -14,12 +14,15 @@ CalibMethod = Literal["histogram", "max"]
 
 
 @contextmanager
-def switch_on_quantization(enabled: bool = True, qconfig: QConfig | None = None) -> Iterator[None]:
+def switch_on_quantization(
+    enabled: bool = True, qconfig: QConfig | None = None, *, do_quantization: bool | None = None
+) -> Iterator[None]:
     """Make the torch.nn layers that this thread builds in the block quantized, or not.
 
     The innermost block decides. Without a `qconfig`, that of the block around it holds, and
-    otherwise the default.
+    otherwise the default. `do_quantization` is NVIDIA's name for `enabled`.
     """
+    enabled = enabled if do_quantization is None else do_quantization
     if not isinstance(enabled, bool):
         raise TypeError(f"enabled={enabled!r} must be True or False. Pass a config as qconfig=.")
     if qconfig is not None:

@@ -1,9 +1,10 @@
 """Building a converted model out of a float one. `convert` and `load` both end here."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._watch.handler import outside_of
 from .._watch.keys import Key, View
@@ -17,8 +18,13 @@ from .stand_in import Source
 from .weight import Int8Weight
 
 
-def assemble(model: nn.Module, manifest: Manifest, weights: Sequence[Int8Weight]) -> None:
-    """In place."""
+def assemble(
+    model: nn.Module,
+    manifest: Manifest,
+    weights: Sequence[Int8Weight],
+    corrections: Mapping[str, Tensor] | None = None,
+) -> None:
+    """In place. Without the biases' `corrections`, it makes room for them to be loaded."""
     handler = Converted(model, manifest)
     for entry in manifest.replaced:
         parameter = model.get_parameter(entry.names[0])
@@ -38,6 +44,9 @@ def assemble(model: nn.Module, manifest: Manifest, weights: Sequence[Int8Weight]
             module.add_module(f"{name}_quantizer", Rounding(grid))
         for name, number in unit.weights.items():
             module.add_module(f"{name}_int8", weights[number])
+        if unit.name in manifest.corrected:
+            zeros = torch.zeros_like(weights[unit.weights["weight"]].scale)
+            _correct_bias(module, unit.is_layer, (corrections or {}).get(unit.name, zeros))
         fusion = None if unit.fused is None else Fusion(len(unit.fused), unit.hands_on)
         vars(module)["fusion"] = fusion
     handler.place_stand_ins()
@@ -51,3 +60,11 @@ def assemble(model: nn.Module, manifest: Manifest, weights: Sequence[Int8Weight]
     layers = {unit.name for unit in manifest.units if unit.is_layer} | set(manifest.float_layers)
     handler.install(layers, manifest.closed, eager=True)
     model.eval().requires_grad_(False)
+
+
+def _correct_bias(module: Any, is_layer: bool, correction: Tensor) -> None:
+    if is_layer:
+        bias = correction if module.bias is None else module.bias + correction
+        module.bias = nn.Parameter(bias.detach().to(module.weight.dtype))
+    else:  # The bias belongs to the model's own code.
+        module.register_buffer("bias_correction", correction)

@@ -12,6 +12,7 @@ from .grid import Grid
 from .kernels import Form, InFloat
 from .pending import Fusion, Job, Pending, Work, resolved
 from .weight import Int8Weight
+from .weight_only import convolve_floats, multiply_floats
 
 _LINEAR = Form()
 UNTRACKED = "the run has a way to write to a tensor without its version changing"
@@ -28,7 +29,10 @@ def linear(
         if 0 in shape or shape[-1:] != values.shape[1:] or x.device != values.device:
             values = values if rows is None else values[rows[0] : rows[1]]
             return functional.linear(x, values.to(x.dtype))  # Empty, or torch's own error.
-        q, scales = _integers(x, grid, shape[-1])
+        if grid.is_float:
+            return multiply_floats(x, weight, bias, rows)
+        factors = weight._buffers.get("channel_scale")
+        q, scales = _integers(x if factors is None else x * factors, grid, shape[-1])
         kernel = weight.kernel(_LINEAR, rows)
         if scales is None:
             y = kernel(q, grid, weight.epilogue(bias, rows), None)
@@ -52,7 +56,19 @@ def convolve(
     with torch._C.DisableTorchFunction():
         if type(x) is Pending:
             x = x.work if x.value is None else x.value
-        if type(x) is Work:
+        if (factors := weight._buffers.get("channel_scale")) is not None or grid.is_float:
+            x = x.run() if type(x) is Work else x
+            if factors is None:
+                return convolve_floats(x, weight, bias, form, extra_padding)
+            per_channel, dtype = (-1, *[1] * len(form.stride)), x.dtype
+            x = x * factors.view(per_channel)
+            if weight.channel_shift is not None:
+                sides = [size for size in form.padding[::-1] for _ in range(2)]
+                x = functional.pad(functional.pad(x, sides), list(extra_padding))
+                form, extra_padding = form._replace(padding=(0,) * len(form.stride)), ()
+                x = x + weight.channel_shift.view(per_channel)
+            q = grid.integers(x)[0]
+        elif type(x) is Work:
             q, dtype = x.on_grid(grid), torch.float32
         else:
             q, dtype = _integers(x, grid)[0], x.dtype

@@ -1,6 +1,7 @@
 """The grid of an input, which no longer changes."""
 
 import functools
+import math
 from dataclasses import astuple, dataclass
 from typing import Self
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from quant_observers import FakeQuantize, QuantSpec, quantize
 
+from .._errors import DbrError
 from .._per_token import token_scales, token_steps
 
 MIDDLE = 128
@@ -23,7 +25,10 @@ def _constant(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
 
 @dataclass(frozen=True)
 class Grid:
-    """On uint8, which is what the kernels take: a signed grid is moved up by 128."""
+    """On uint8, which is what the kernels take: a signed grid is moved up by 128.
+
+    One without any steps stands for an input that stays float.
+    """
 
     scale: float
     zero_point: int
@@ -34,6 +39,8 @@ class Grid:
 
     @classmethod
     def of(cls, quantizer: FakeQuantize, per_token: bool) -> Self:
+        if getattr(quantizer, "weight_only", False):
+            return cls(1.0, 0, 0, 0, False, False)
         spec, (scale, zero_point) = quantizer.spec, quantizer.calculate_qparams()
         zero, low, high = (
             int(x) + MIDDLE * spec.signed for x in (zero_point, spec.qmin, spec.qmax)
@@ -41,8 +48,18 @@ class Grid:
         half_away = spec.rounding == "half_away"
         return cls(1.0 if per_token else float(scale), zero, low, high, half_away, per_token)
 
+    @property
+    def is_float(self) -> bool:
+        return self.qmin == self.qmax
+
     def integers(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """uint8, and the scales of the tokens if they have their own."""
+        # A token's own scale carries NaN on. On an accelerator, looking would mean waiting.
+        if not self.per_token and x.is_cpu and x.numel() and math.isnan(x.detach().amax()):
+            raise DbrError(
+                "An int8 layer was given NaN, which no integer stands for. Check the model's input "
+                "and the float layers before it."
+            )
         if self.half_away or not x.is_cpu:
             steps, scales = self._steps(x)
             # torch has no vectorised cast from float to a byte.
@@ -60,6 +77,8 @@ class Grid:
         return q.add_(_constant(1, torch.uint8)) if odd else q, scales
 
     def rounded(self, x: Tensor) -> Tensor:
+        if self.is_float:
+            return x
         steps, scales = self._steps(x)
         return steps.mul_(self.scale if scales is None else scales).to(x.dtype)
 
@@ -88,7 +107,8 @@ class Rounding(nn.Module):
         return self.grid.rounded(x)
 
     def extra_repr(self) -> str:
-        grid = self.grid
+        if (grid := self.grid).is_float:
+            return "float"
         return "per token" if grid.per_token else f"{grid.scale:.3g} * (q - {grid.zero_point})"
 
     def get_extra_state(self) -> Tensor:

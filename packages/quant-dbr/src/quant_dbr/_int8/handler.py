@@ -30,6 +30,7 @@ _BAG_OPTIONS = ("offsets", "mode", "per_sample_weights", "include_last_offset", 
 
 class Converted(Handler):
     only = frozenset({*OPS, *_VIEWS, *_ALIASES})
+    is_converted = True
 
     def __init__(self, root: nn.Module, manifest: Manifest) -> None:
         dtypes = [getattr(torch, name) for name in manifest.output_dtypes]
@@ -120,13 +121,16 @@ def _compute(call: Call, site: Any, identity: Identity) -> Tensor:
         options = {name: call.kwargs[name] for name in _BAG_OPTIONS if name in call.kwargs}
         return look_up_bags(x, weight, other.dtype, **options)
     grid = site.input_quantizer.grid
+    bias = None if kind == "matmul" else call.get("bias")
+    if (correction := site._buffers.get("bias_correction")) is not None:
+        bias = correction if bias is None else bias + correction
     if kind == "linear":
-        return linear(x, grid, weight, call.get("bias"))
+        return linear(x, grid, weight, bias)
     if kind != "matmul":
         defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
         defaults |= {"output_padding": 0} if kind == "transposed" else {}
         form, extra = conv_form(weight, {name: call.get(name, x) for name, x in defaults.items()})
-        return as_tensor(convolve(x, grid, weight, call.get("bias"), form, site.fusion, extra))
+        return as_tensor(convolve(x, grid, weight, bias, form, site.fusion, extra))
 
     added = call.get("input") if call.op.name == "addmm" else None
     beta, alpha = call.kwargs.get("beta", 1), call.kwargs.get("alpha", 1)

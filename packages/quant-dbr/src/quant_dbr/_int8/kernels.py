@@ -52,15 +52,20 @@ class InFloat(Kernel):
         self._weight = filters.float()
 
     def sums(self, q: Tensor, zero_point: int) -> Tensor:
-        x, form = q.float().sub_(zero_point), self.form
+        x = q.float().sub_(zero_point)
         with torch.autocast(x.device.type, enabled=False):
-            if form.kind == "linear":
-                return functional.linear(x, self._weight)
-            options: dict[str, Any] = form._asdict()
-            name = f"conv{'_transpose' * (options.pop('kind') == 'transposed')}{len(form.stride)}d"
-            if form.kind == "conv":
-                del options["output_padding"]
-            return getattr(functional, name)(x, self._weight, **options)  # type: ignore[no-any-return]
+            return in_float(x, self._weight, None, self.form)
+
+
+def in_float(x: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> Tensor:
+    """torch's own op. A transposed convolution takes its weight with the input channels first."""
+    if form.kind == "linear":
+        return functional.linear(x, weight, bias)
+    options: dict[str, Any] = form._asdict()
+    name = f"conv{'_transpose' * (options.pop('kind') == 'transposed')}{len(form.stride)}d"
+    if form.kind == "conv":
+        del options["output_padding"]
+    return getattr(functional, name)(x, weight, bias, **options)  # type: ignore[no-any-return]
 
 
 class IntMm(Kernel):

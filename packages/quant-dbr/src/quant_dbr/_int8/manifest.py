@@ -6,7 +6,9 @@ from typing import Any, Self
 from .._errors import DbrError
 from .grid import Grid
 
-VERSION = 1  # Of this and of a converted model's state dict.
+# Of this and of a converted model's state dict. Version 1 has no float inputs, and none of
+# `Manifest`'s last four fields.
+VERSION = 2
 
 
 @dataclass
@@ -48,6 +50,10 @@ class Manifest:
     floats: By key, why each call stays float.
     float_weights: By name, why each weight that is in no other list is stored as floats.
     norms: The paths of the BatchNorms that are folded.
+    computed: The paths of the layers whose computed weights are folded.
+    corrected: The names of the units whose biases are corrected.
+    equalized: The numbers of the weights that have channel scales, each with how many.
+    shifted: The numbers of those that have channel shifts too.
     """
 
     requested: list[str]
@@ -60,6 +66,10 @@ class Manifest:
     units: list[Unit] = field(default_factory=list)
     replaced: list[Replaced] = field(default_factory=list)
     norms: list[str] = field(default_factory=list)
+    computed: list[str] = field(default_factory=list)
+    corrected: list[str] = field(default_factory=list)
+    equalized: list[tuple[int, int]] = field(default_factory=list)
+    shifted: list[int] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

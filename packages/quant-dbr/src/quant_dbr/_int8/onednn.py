@@ -15,6 +15,24 @@ from .grid import Grid
 from .kernels import Form, Kernel
 
 _OPS: Any = torch.ops.onednn
+_MOST_SHAPES = 1024
+
+
+class _Packed:
+    """Weights as oneDNN wants them for each shape of input. Shapes with one layout share a copy.
+
+    Given another layout, oneDNN would convert it in every call, at many times the cost of the call.
+    """
+
+    def __init__(self) -> None:
+        self.by_shape: dict[Any, tuple[Tensor, Any]] = {}
+        self._by_layout: dict[bytes, Tensor] = {}
+
+    def add(self, shape: Any, packed: Tensor, geometry: Any) -> None:
+        if len(self.by_shape) >= _MOST_SHAPES:
+            self.by_shape.clear()
+        layout = bytes(torch.ops.mkldnn._get_mkldnn_serialized_md(packed).tolist())
+        self.by_shape[shape] = self._by_layout.setdefault(layout, packed), geometry
 
 
 class OneDnn(Kernel):
@@ -27,7 +45,7 @@ class OneDnn(Kernel):
         self._zeros = torch.zeros_like(self._totals)
         self._zero_points = self._zeros.int()
         self._sides = [size for size in form.padding[::-1] for _ in range(2)] * any(form.padding)
-        self._packed: dict[bool, tuple[Tensor, Any]] = {}
+        self._packed = _Packed()
 
     def __call__(self, q: Tensor, grid: Grid, epilogue: Epilogue, output: Grid | None) -> Tensor:
         known = epilogue.arguments
@@ -60,9 +78,9 @@ class OneDnn(Kernel):
             q = functional.pad(q, self._sides, value=grid.zero_point)
         if dims < 2:
             q = q.unsqueeze(2) if dims else q.t()[None, :, :, None]
-        if pads_itself not in self._packed:
-            self._packed[pads_itself] = self._pack(q, pads_itself)
-        packed, geometry = self._packed[pads_itself]
+        if (key := (q.shape, pads_itself)) not in self._packed.by_shape:
+            self._packed.add(key, *self._pack(q, pads_itself))
+        packed, geometry = self._packed.by_shape[key]
         y: Tensor = _OPS.qconv_pointwise.default(
             q, grid.scale, 0, packed, *weighing, *geometry, *after
         )
@@ -82,9 +100,9 @@ class OneDnnLinear(OneDnn):
     """Without VNNI this packs its weights in every call, and the convolution is faster."""
 
     def _multiply(self, q: Tensor, grid: Grid, weighing: Any, after: Any) -> Tensor:
-        if not self._packed:
-            self._packed[False] = _OPS.qlinear_prepack(self._filters, q.shape), None
-        packed = self._packed[False][0]
+        if q.shape not in self._packed.by_shape:
+            self._packed.add(q.shape, _OPS.qlinear_prepack(self._filters, q.shape), None)
+        packed = self._packed.by_shape[q.shape][0]
         return _OPS.qlinear_pointwise.default(q, grid.scale, 0, packed, *weighing, *after)  # type: ignore[no-any-return]
 
 

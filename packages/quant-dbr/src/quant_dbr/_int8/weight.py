@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from quant_observers.algorithms import tap_scales
+
 from .._errors import warn
 from . import onednn
 from .epilogue import Epilogue
@@ -30,7 +32,8 @@ class Constants(nn.Module):
         before, self.cache = dict(self._buffers), {}
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         for name, old in before.items():
-            self._buffers[name] = old.to(self.get_buffer(name).device)  # type: ignore[union-attr]
+            if old is not None:
+                self._buffers[name] = old.to(self.get_buffer(name).device)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
@@ -44,19 +47,29 @@ class Int8Weight(Constants):
     Attributes:
         values: int8, with the output channels first.
         scale: float32, one per output channel.
+        channel_scale: What each channel of the input is multiplied by before it is rounded, if any.
+        channel_shift: What is then added to it, padding included. The bias makes up for that.
     """
 
     values: Tensor
     scale: Tensor
+    channel_scale: Tensor | None
+    channel_shift: Tensor | None
 
-    def __init__(self, values: Tensor, scale: Tensor) -> None:
+    def __init__(self, values: Tensor, scale: Tensor, channel_scale: Tensor | None = None) -> None:
         super().__init__()
         self.register_buffer("values", values)
         self.register_buffer("scale", scale)
+        self.register_buffer("channel_scale", channel_scale)
+        self.register_buffer("channel_shift", None)
         self.cache = {}
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
-        return (self.values * self.scale.view(-1, *[1] * (self.values.ndim - 1))).to(dtype)
+        weight = self.values * self.scale.view(-1, *[1] * (self.values.ndim - 1))
+        if (factors := self._buffers.get("channel_scale")) is not None:
+            groups, taps = len(factors) // weight.shape[1], weight[0].numel()
+            weight.view(groups, -1, taps).mul_(tap_scales(factors, groups, taps))
+        return weight.to(dtype)
 
     def in_place_of(self, weight: Tensor) -> Tensor:
         """`dequantized`, kept for the next call."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from quant_observers import FakeQuantize, NonFiniteError, QConfig
+from quant_observers.algorithms import without_tf32
 
 from .._errors import warn
 from .._modules import is_within, parent_of
@@ -21,6 +22,7 @@ from .._watch.origin import origin
 from .._watch.rounding import input_names, run_rounded
 from .._watch.scope import PLACE, Run, original_class
 from .dataflow import Chain, Dataflow
+from .layers import class_of
 from .quantizers import for_products, made_by
 from .rules import Kind, Rules, Target
 from .usage import Usage
@@ -72,7 +74,7 @@ class Prepared(Handler):
         if self.dataflow is not None:
             name = layer
             if layer is not None:
-                self.index(place.path, original_class(self.root.get_submodule(layer)), layer)
+                self.index(place.path, class_of(self.root.get_submodule(layer)), layer)
             elif identity and not identity.why_float:
                 name = str(identity.key)
             conv = name if op and op.kind == "conv" else None
@@ -101,7 +103,7 @@ class Prepared(Handler):
         path = owner if key.weight and is_within(owner, key.path) else key.path
         is_linear = key.weight and BY_NAME[key.op].kind == "matmul"
         target = self.target(path, self.index(key.path, key.op, key))
-        return replace(target, op="linear" if is_linear else key.op)
+        return replace(target, op="linear" if is_linear else key.op, has_weight=bool(key.weight))
 
     def sites(self) -> Iterator[tuple[Key, nn.Module]]:
         for name, site in self.named_children():
@@ -190,6 +192,7 @@ class Prepared(Handler):
         for name in input_names(op, bool(key.weight)):
             site.add_module(f"{name}_quantizer", made_by(qconfig)[0])
         like = self.filters(key) if key.weight else next(self.root.parameters(), torch.empty(0))
+        vars(site)["corrects_bias"] = op.kind in ("linear", "conv")
         if key.weight:
             site.weight_quantizer = made_by(qconfig, len(like))[1]
         with torch.inference_mode(False):
@@ -222,7 +225,22 @@ def _simulate(call: Call, site: Any, identity: Identity) -> Any:
         weight = swap(site.weight_quantizer(swap(weight)))
     else:
         weight = site.weight_quantizer(weight)
-    return call.run(x if call.op.kind == "table" else site.input_quantizer(x), weight)
+    if call.op.kind in ("conv", "transposed") and not torch.compiler.is_compiling():
+        _describe(site, call)
+    operands = [x if call.op.kind == "table" else site.input_quantizer(x), weight]
+    correction = getattr(site.weight_quantizer, "bias_correction", None)
+    if correction is not None and site.weight_quantizer.fake_quant_enabled:
+        bias = call.get("bias")
+        operands.append((correction if bias is None else bias + correction).to(weight.dtype))
+    with without_tf32(weight, not site.training):
+        return call.run(*operands)
+
+
+def _describe(site: nn.Module, call: Call) -> None:
+    """Give the site a convolution's attributes, by which a search can fit its weights."""
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+    vars(site).update({name: call.get(name, value) for name, value in defaults.items()})
+    vars(site)["transposed"] = call.op.kind == "transposed"
 
 
 def _parameters(arguments: Any) -> list[Tensor]:

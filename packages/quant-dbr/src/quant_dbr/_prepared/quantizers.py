@@ -17,8 +17,10 @@ class PerTokenQuantize(FakeQuantize):
 
     per_token = True
 
-    def __init__(self, bits: int) -> None:
+    def __init__(self, bits: int, needs_no_data: bool = False) -> None:
         super().__init__(MinMaxObserver(QuantSpec(bits=bits)))
+        if needs_no_data:
+            self.fit_input(1.0, 0)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.observer_enabled and not torch.compiler.is_compiling():
@@ -35,7 +37,8 @@ class _PerToken:
     base: QConfig
 
     def activation(self) -> PerTokenQuantize:
-        return PerTokenQuantize(getattr(made_by(self.base)[0], "spec", QuantSpec()).bits)
+        bits = getattr(made_by(self.base)[0], "spec", QuantSpec()).bits
+        return PerTokenQuantize(bits, getattr(self.base, "dynamic", False))
 
     def weight(self) -> Any:
         return self.base.weight()

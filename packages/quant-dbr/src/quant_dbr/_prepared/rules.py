@@ -9,6 +9,7 @@ from torch import nn
 
 from quant_observers import QConfig
 
+from .._compat import translated
 from .._errors import DbrError, nearest, warn
 from .._modules import is_within
 from .._watch.ops import BY_NAME, op_name
@@ -40,6 +41,7 @@ class Target:
     around: Sequence[type]
     order: tuple[str, Kind, int]
     op: nn.Module | str | None = None
+    has_weight: bool = True
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,8 @@ class Rules:
             return None, "it is not in allow_list"
         if kind in self.requested - self._asked_everywhere() and len(rule.fields) != 3:
             return None, "no rule asks for it"
+        if getattr(rule.qconfig, "weight_only", False) and not target.has_weight:
+            return None, "it has no weight, and the config is for weights only"
         why_float = getattr(rule.qconfig, "float_reason", None)
         if why_float and target.op is not None and (reason := why_float(target.op)):
             return None, reason
@@ -191,4 +195,4 @@ def _checked_qconfig(value: Any, where: str) -> QConfig | None:
             f"The config for {where} must have activation() and weight(), as get_qconfig('x86') "
             f"does, or be None; got {value!r}."
         )
-    return value
+    return None if value is None else translated(value, where)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from quant_observers import FakeQuantize, NotObservedError, ObserverError
 
+from .._computed import computed_names
 from .._errors import DbrError
 from .._modules import is_within, joined, parent_of
 from .._watch.keys import Key, View
@@ -48,6 +49,7 @@ class Survey:
     floats: By key, the reason for each functional call.
     float_weights: By name, the reason for each weight that those two do not explain.
     replaced: For each parameter that int8 replaces: all its names, and those that lose it.
+    computed: The paths of the int8 layers whose weights have yet to be folded.
     """
 
     def __init__(self, handler: Prepared) -> None:
@@ -65,10 +67,14 @@ class Survey:
                 self.floats[candidate.key] = why
             elif not any(is_within(candidate.name, path) for path in self.float_layers):
                 self.float_layers[candidate.name] = why
+        layers = (op for op in self.int8 if op.key is None)
+        self.computed = [op.name for op in layers if computed_names(op.module)]
         self.float_weights: dict[str, str] = {}
         self.replaced: list[tuple[list[str], list[str]]] = []
         for stored in handler.stored_tensors().values():
-            if stored.is_parameter and stored.whole.is_floating_point():
+            if stored.is_parameter and any(is_within(stored.names[0], x) for x in self.computed):
+                self.replaced.append(([*stored.names], [*stored.names]))
+            elif stored.is_parameter and stored.whole.is_floating_point():
                 self._place(list(stored.names), stored.whole)
 
     def with_reason(self, *reasons: str) -> list[str]:
@@ -78,8 +84,14 @@ class Survey:
 
     def _candidates(self) -> Iterator[Candidate]:
         root = self._handler.root
+        paths = {path for path, _ in root.named_modules(remove_duplicate=False)}
         for start in (path for path, why in self._handler.layers.items() if not why):
-            layer: Any = root.get_submodule(start)
+            layer: Any = root.get_submodule(start) if start in paths else None
+            if layer is None or not quantizers_of(layer):
+                raise DbrError(
+                    f"The layer {start!r} was replaced or removed after prepare(). Change the "
+                    "float model, and prepare that."
+                )
             inner = isinstance(layer, nn.MultiheadAttention)
             for path in (start, joined(start, "out_proj"))[: 1 + inner]:
                 layer = root.get_submodule(path)

@@ -32,6 +32,7 @@ class Handler(nn.Module):
 
     root: nn.Module
     only: Container[Any] | None = None
+    is_converted = False
 
     def __init__(
         self, root: nn.Module, requested: Collection[str], output_dtypes: Sequence[torch.dtype]

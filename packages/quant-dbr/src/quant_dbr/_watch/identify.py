@@ -12,8 +12,8 @@ from .keys import Key, View
 from .ops import Call
 
 _COMPUTED = (
-    "its weight is computed, or is no parameter of the model; remove any weight norm, pruning or "
-    "other parametrization"
+    "its weight is computed, or is no parameter of the model; use a torch.nn layer, whose weight "
+    "norm, pruning or parametrization is folded"
 )
 
 

@@ -43,6 +43,9 @@ def origin() -> Origin:
         ):
             module = frame.f_locals.get("self")
             layer = vars(module).get(LAYER, layer) if isinstance(module, nn.Module) else layer
+        elif frame.f_code.co_name == "__call__" and home.startswith("torch.nn.utils."):
+            module = frame.f_locals.get("module")  # A hook that computes the layer's weight.
+            layer = vars(module).get(LAYER, layer) if isinstance(module, nn.Module) else layer
         is_plumbing = home.startswith("torch.") and not home.startswith("torch.nn.modules.")
         if caller is None and not is_plumbing and frame.f_code.co_name != "__torch_function__":
             caller = frame

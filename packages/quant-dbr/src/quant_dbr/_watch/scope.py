@@ -17,6 +17,8 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from .guards import guarded, refuse_tracing
+
 PLACE = "_quant_place"
 SITES = "quant_sites"
 _ORIGINAL = "_quant_original_class"
@@ -26,6 +28,7 @@ class Listener(Protocol):
     """What a run needs of the `Handler` that it shows each call to."""
 
     only: Container[Any] | None
+    is_converted: bool
 
     def handle(self, run: "Run", func: Any, args: Any, kwargs: dict[str, Any]) -> Any: ...
 
@@ -131,7 +134,7 @@ def _subclass(base: Any) -> type[nn.Module]:
         return (child for child in base.named_children(self) if child[0] != hidden)
 
     namespace: dict[str, Any] = {
-        **{name: _announcing(getattr(base, name), name == "forward") for name in _methods(base)},
+        **{name: _announcing(getattr(base, name), name) for name in _methods(base)},
         **{name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")},
         "__reduce_ex__": reduce,
         "named_children": named_children,
@@ -153,10 +156,14 @@ def _methods(base: type[nn.Module]) -> Iterator[str]:
             yield name
 
 
-def _announcing(function: Callable[..., Any], is_forward: bool) -> Callable[..., Any]:
+def _announcing(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    is_forward, guard = name == "forward", guarded(function, name)
+
     @functools.wraps(function)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         place = self.__dict__.get(PLACE)  # A slice of a Sequential has the class, and no place.
+        if place is not None and guard and guard(self, place.handler.is_converted) is not None:
+            return self
         if place is None or (not place.eager and torch.compiler.is_dynamo_compiling()):
             return function(self, *args, **kwargs)
         return _enter(place, function, is_forward, (self, *args), kwargs)
@@ -171,11 +178,13 @@ def _own_forward(module: nn.Module, function: Any, /, *args: Any, **kwargs: Any)
 
 
 def _enter(place: Place, *call: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling():
-        if (run := CURRENT.run) is not None and run.listening:
-            return run.within(place, *call)
-        if "torch._dynamo" not in sys.modules or torch.compiler.is_compiling():
-            return _start(place, *call)
+    in_dynamo = torch.compiler.is_dynamo_compiling()
+    if not in_dynamo and (run := CURRENT.run) is not None and run.listening:
+        return run.within(place, *call)
+    if place.handler.is_converted:
+        refuse_tracing(not in_dynamo and any(isinstance(x, torch.fx.Proxy) for x in call[2]))
+    if not in_dynamo and ("torch._dynamo" not in sys.modules or torch.compiler.is_compiling()):
+        return _start(place, *call)
     return torch.compiler.disable(_start)(place, *call)  # type: ignore[no-untyped-call]
 
 

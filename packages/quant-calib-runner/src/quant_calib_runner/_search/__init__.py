@@ -1,0 +1,1 @@
+"""What `calibrate` does beyond the ranges, given an `effort`."""

@@ -1,0 +1,101 @@
+"""Ranges chosen by what clipping and rounding each input does to the model's outputs.
+
+The range of least error in the input itself clips rare large values, which may be the signal.
+An error ``e`` in an input changes the outputs by about ``J e``. The gradient ``g`` of a random
+projection of the outputs has ``E[(g . e)^2] = |J e|^2``, so one backward pass rates every range of
+every input (Hutchinson 1989).
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._kept import count_of
+from .._trial import Trial, is_value
+from .grids import Grid
+from .layers import Input, by_channel, hooked, identity
+
+
+class _Errors:
+    """What each of an input's grids would add to the outputs, in `total`."""
+
+    def __init__(self, site: Input, grids: Sequence[Grid]) -> None:
+        like = site.quantizers[0].observed_scale
+        steps = torch.broadcast_tensors(*(grid.steps(like).flatten() for grid in grids))  # type: ignore[no-untyped-call]
+        self._after, self._steps = site.after, torch.stack(steps)
+        self._low = self._steps * like.new_tensor([[grid.low] for grid in grids])
+        self._high = self._steps * like.new_tensor([[grid.high] for grid in grids])
+        self.total = like.new_zeros(len(grids))
+        self._last: tuple[Any, Tensor, Tensor] | None = None
+
+    def tap(self, anchor: Tensor, samples: int, x: Tensor) -> Tensor:
+        """`x`, such that its gradient comes here. Readers of one tensor get one gradient."""
+        if self._last is None or self._last[0] != identity(x):
+            self._last = identity(x), x, (y := x + anchor)
+            if y.requires_grad:
+                values = by_channel(x.detach().float(), self._after, samples)
+                y.register_hook(partial(self._add, samples, values != 0, *self._clipping(values)))  # type: ignore[no-untyped-call]
+        return self._last[2]
+
+    def forget(self) -> None:
+        self._last = None
+
+    def _clipping(self, values: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Where the few values are that any grid clips, and what each grid takes off them."""
+        low, high = (x.expand(-1, values.shape[1]) for x in (self._low, self._high))
+        outside = (values < low.amax(0)[:, None]) | (values > high.amin(0)[:, None])
+        where = outside.nonzero(as_tuple=True)
+        return where, values[where].clamp(low[:, where[1]], high[:, where[1]]) - values[where]
+
+    def _add(
+        self, samples: int, inexact: Tensor, where: tuple[Tensor, ...], cut: Tensor, grad: Tensor
+    ) -> None:
+        grad = by_channel(grad.float(), self._after, samples)
+        rounding = (self._steps.square() / 12 * (grad * inexact).square().sum((0, 2))).sum(1)
+        clipping = grad.new_zeros(len(cut), len(grad)).index_add_(1, where[0], cut * grad[where])
+        self.total += rounding + clipping.square().sum(1)
+
+
+def best_grids(
+    trial: Trial,
+    batches: Sequence[Any],
+    candidates: Mapping[Input, Sequence[Grid]],
+    signals: Sequence[float],
+    probes: int,
+) -> dict[Input, int]:
+    """The index of the best grid, for each input that the outputs have a gradient for.
+
+    `signals` has the energy of each output, against which its error counts.
+    """
+    errors = {site: _Errors(site, grids) for site, grids in candidates.items()}
+    random, anchor = torch.Generator().manual_seed(0), torch.zeros((), requires_grad=True)
+    # cuDNN has no backward pass for a recurrent layer in eval mode.
+    is_recurrent = any(isinstance(module, nn.RNNBase) for module in trial.model.modules())
+    trial.round(())
+    for batch in batches:
+        taps = {site: partial(x.tap, anchor, count_of(batch)) for site, x in errors.items()}
+        with (
+            hooked({quantizer: taps[site] for site in taps for quantizer in site.quantizers}),
+            torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext(),
+            torch.enable_grad(),
+        ):
+            pairs = zip(trial.run(batch), signals, strict=False)
+            outputs = {y: signal**-0.5 for y, signal in pairs if y.requires_grad and signal}
+        for each in errors.values():
+            each.forget()
+        for probe in range(probes if outputs else 0):
+            signs = [
+                (torch.randint(2, y.shape, generator=random).to(y) * 2 - 1)
+                * is_value(y)
+                * weight
+                / max(outputs.values())
+                for y, weight in outputs.items()
+            ]
+            more = probe < probes - 1
+            torch.autograd.grad([*outputs], anchor, signs, retain_graph=more, allow_unused=True)
+    rated = {site: x.total for site, x in errors.items() if x.total.isfinite().all()}
+    return {site: int(total.argmin()) for site, total in rated.items() if total.any()}

@@ -1,0 +1,25 @@
+"""The arithmetic of post-training quantization, for PyTorch models and for the exporter alike.
+
+Filters are ``[groups, outputs per group, taps]``, with a tap for each input channel of the group
+and each position of the kernel.
+"""
+
+from ._equalize import ChannelStats, InputQParams, candidate_clips, tap_scales
+from ._gptq import bias_correction, gptq_round
+from ._hessian import Hessian, patch_sums, patches
+from ._pixels import PixelLevels
+from ._tf32 import without_tf32
+
+__all__ = [
+    "ChannelStats",
+    "Hessian",
+    "InputQParams",
+    "PixelLevels",
+    "bias_correction",
+    "candidate_clips",
+    "gptq_round",
+    "patch_sums",
+    "patches",
+    "tap_scales",
+    "without_tf32",
+]

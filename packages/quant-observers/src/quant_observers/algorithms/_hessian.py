@@ -1,0 +1,101 @@
+"""The first and second moments of what a layer multiplies its weights by."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ROWS_PER_TAP = 24  # Over all samples. More patches than this add little but time.
+_LEAST_ROWS = 8192
+_MOST_SHUFFLED = 2**16
+
+
+def patches(
+    x: Tensor,
+    groups: int = 1,
+    kernel: Sequence[int] = (),
+    stride: Sequence[int] = (),
+    dilation: Sequence[int] = (),
+) -> Tensor:
+    """A view of the padded ``[batch, channels, *sizes]``, as a convolution meets it.
+
+    The result is ``[groups, channels per group, *kernel, batch, *positions]``. A linear layer has
+    no kernel, and its input is ``[rows, features]``.
+    """
+    for axis, (size, step, gap) in enumerate(zip(kernel, stride, dilation, strict=True), 2):
+        x = x.unfold(axis, (size - 1) * gap + 1, step)[..., ::gap]
+    first = 2 + len(kernel)
+    return torch.unflatten(
+        x.permute(1, *range(first, x.ndim), 0, *range(2, first)), 0, (groups, -1)
+    )
+
+
+def _first_position(view: Tensor) -> int:
+    return (view.ndim + 1) // 2
+
+
+def patch_sums(view: Tensor) -> tuple[Tensor, int]:
+    """The sum of `patches` for each tap, as ``[groups, taps, 1]``, and how many there are."""
+    first = _first_position(view)
+    return view.sum(tuple(range(first, view.ndim))).flatten(1)[..., None], view.shape[
+        first:
+    ].numel()
+
+
+class Hessian:
+    """The second moment of a layer's input, per group, from a draw of the patches.
+
+    Args:
+        filters: The layer's, in float32, on the device that is to do the work.
+        updates: How often `update` will be called, so that each call gives its share.
+    """
+
+    def __init__(self, filters: Tensor, updates: int) -> None:
+        self.filters = filters
+        groups, _, taps = filters.shape
+        self._per_update = max(_ROWS_PER_TAP * taps, _LEAST_ROWS) // updates + 1
+        self._random = torch.Generator().manual_seed(0)
+        self._pending: list[list[Tensor]] = []
+        self._drawn = 0
+        self._square = filters.new_zeros(groups, taps, taps)
+        self._cross: Tensor | None = None
+
+    def update(self, seen: Tensor, exact: Tensor | None = None) -> None:
+        """The `patches` of the input, and those of the float model's if they differ."""
+        first = _first_position(seen)
+        drawn, where = self._draw(seen.shape[first:].numel()), list[Any]()
+        for size in reversed(seen.shape[first:]):
+            where.insert(0, drawn % size)
+            drawn = drawn // size
+        views = (view for view in (seen, exact) if view is not None)
+        self._pending.append([x[(..., *where)].flatten(1, -2).to(self.filters) for x in views])
+        if sum(rows[0].shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
+            self._flush()
+
+    def products(self) -> tuple[Tensor, Tensor | None]:
+        """Of the seen input with itself, and of the error that it gives the output with it."""
+        self._flush()
+        drawn = max(self._drawn, 1)
+        return self._square / drawn, None if self._cross is None else self._cross / drawn
+
+    @property
+    def rows_per_tap(self) -> float:
+        self._flush()
+        return max(self._drawn, 1) / self.filters.shape[-1]
+
+    def _draw(self, count: int) -> Tensor:
+        options: dict[str, Any] = {"generator": self._random, "device": "cpu"}
+        if count > max(_MOST_SHUFFLED, 8 * self._per_update):  # Few will be drawn twice.
+            return torch.randint(count, (self._per_update,), **options).sort().values
+        return torch.randperm(count, **options)[: self._per_update].sort().values
+
+    def _flush(self) -> None:
+        if self._pending:
+            seen, *exact = (torch.cat(parts, -1) for parts in zip(*self._pending, strict=True))
+            self._square.baddbmm_(seen, seen.mT)
+            if exact:
+                cross = self.filters @ (exact[0] - seen) @ seen.mT
+                self._cross = cross if self._cross is None else self._cross + cross
+            self._drawn += seen.shape[-1]
+            self._pending = []
