@@ -145,8 +145,8 @@ def test_what_ncnn_cannot_run_is_refused_by_name(tmp_path):
     per_token = [("head", get_qconfig("ncnn", per_token=True))]
     for model, message in (
         (
-            calibrated(Small(), x, get_qconfig("x86")),
-            r"'stem\.0\.input_quantizer' has a zero point",
+            calibrated(Small(), x, get_qconfig("x86", activation_bits=None)),
+            r"'stem\.0\.input_quantizer' has a float input",
         ),
         (calibrated(Small(), x, module_name=per_token), "'head.* has a scale per token"),
         (pooled, r"'pool\.input_quantizer': ncnn does not round there"),

@@ -64,9 +64,9 @@ WEIGHTS = integers(4, 3, 3, 3, most=127)
 @pytest.mark.parametrize(
     ("activation", "weight", "difference"),
     [
-        (lambda t: rounded(t, t.x, 0.02, np.uint8(40)), None, "steps 1.69 times as wide"),
+        (lambda t: rounded(t, t.x, 0.02, np.uint8(40)), None, "255 of its 256 levels"),
         (lambda t: rounded(t, t.x, [0.035, 0.038, 0.04]), None, "not one per channel"),
-        (lambda t: rounded(t, t.x, 0.03), None, "-127, not -128"),
+        (lambda t: rounded(t, t.x, 0.03), None, "255 of its 256 levels"),
         (None, lambda t: stored(t, WEIGHTS.view(np.uint8), 0.01, np.uint8(100)), "rounded again"),
         (None, lambda t: stored(t, WEIGHTS, [0.01, 0.02, 0.03], axis=1), "rounded again"),
     ],

@@ -86,6 +86,14 @@ def symmetric(inv_scale: float) -> ActivationQParams:
     return ActivationQParams(float(np.float32(inv_scale)))
 
 
+def shifted(
+    inv_scale: float, factors: Array, zero_point: int, over_rows: bool
+) -> ActivationQParams:
+    """With positive `factors`, and a zero point of either sign."""
+    factors = factors.astype(np.float32) * np.float32(-1 if zero_point < 0 else 1)
+    return ActivationQParams(float(np.float32(inv_scale)), factors, abs(zero_point), over_rows)
+
+
 def _by_tap(values: Array, layer: Layer) -> Array:
     outputs, taps = w.filters(layer).shape
     by_group = values.reshape(w.groups(layer), -1)

@@ -1,18 +1,16 @@
-"""The first and second moments of what a layer multiplies its weights by."""
-
-from typing import Any
+"""The first and second moments of what an ncnn layer multiplies its weights by."""
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from quant_observers import algorithms
+
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 
-_ROWS_PER_TAP = 24  # Over all samples. More patches than this add little but time.
-_LEAST_ROWS = 8192
-_MOST_SHUFFLED, _MOST_SUMMED = 2**16, 2**21
+_MOST_SUMMED = 2**21
 
 
 def matrix_bytes(layer: Layer) -> int:
@@ -20,9 +18,9 @@ def matrix_bytes(layer: Layer) -> int:
 
 
 def patches(layer: Layer, x: Tensor) -> Tensor:
-    """A view of ``[groups, channels, height, width, batch, rows, columns]``."""
+    """Those of `algorithms.patches`, with ncnn's padding."""
     if layer.type == "InnerProduct":
-        return x.reshape(-1, w.input_channels(layer)).T[None, :, None, None, None, :, None]
+        return algorithms.patches(x.reshape(-1, w.input_channels(layer)))
     x = x.reshape(*x.shape, *[1] * (4 - x.ndim))
     axes = list(zip((3, 2), w.kernel(layer), w.strides(layer), w.dilations(layer), strict=True))
     pads = list(w.pads(layer))
@@ -31,10 +29,8 @@ def patches(layer: Layer, x: Tensor) -> Tensor:
         pads = [
             (total + (side == (rule == w.SAME_UPPER))) // 2 for total in totals for side in (0, 1)
         ]
-    x = functional.pad(x, pads)
-    for axis, size, stride, dilation in reversed(axes):
-        x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
-    return torch.unflatten(x.permute(1, 4, 5, 0, 2, 3), 0, (w.groups(layer), -1))
+    _, kernel, stride, dilation = zip(*reversed(axes), strict=True)
+    return algorithms.patches(functional.pad(x, pads), w.groups(layer), kernel, stride, dilation)
 
 
 class Mean:
@@ -60,64 +56,21 @@ class Mean:
 
     def _flush(self) -> None:
         if self._summed:
-            view = patches(self._layer, torch.from_numpy(self._sum))
-            self._total = self._total + view.sum((4, 5, 6)).flatten(1)[..., None]
-            self._count += view.shape[4:].numel() * self._summed
+            sums, count = algorithms.patch_sums(patches(self._layer, torch.from_numpy(self._sum)))
+            self._total = self._total + sums
+            self._count += count * self._summed
             self._sum, self._summed = np.zeros(0, np.float32), 0
 
 
 class Hessian:
-    """The second moment of a layer's input, per group, from a draw of the patches.
-
-    Attributes:
-        filters: The layer's, as ``[groups, outputs, taps]``.
-    """
-
     def __init__(self, layer: Layer, samples: int, device: torch.device) -> None:
-        self._layer = layer
-        groups, taps = w.groups(layer), w.filters(layer).shape[1]
-        self.filters = torch.tensor(w.filters(layer), device=device).view(groups, -1, taps)
-        self._per_sample = max(_ROWS_PER_TAP * taps, _LEAST_ROWS) // samples + 1
-        self._random = np.random.default_rng(0)
-        self._pending: list[list[Tensor]] = []
-        self._drawn = 0
-        self._square = self.filters.new_zeros(groups, taps, taps)
-        self._cross: Tensor | None = None
+        filters = torch.tensor(w.filters(layer), device=device)
+        self._layer, self._device = layer, device
+        self.moments = algorithms.Hessian(
+            filters.view(w.groups(layer), -1, filters.shape[1]), samples
+        )
 
     def update(self, seen: Array, exact: Array | None = None) -> None:
         """One sample of the input, and what it is in the float model if that differs."""
-        given = (torch.from_numpy(x) for x in (seen, exact) if x is not None)
-        views = [patches(self._layer, x.to(self.filters.device)) for x in given]
-        sizes = views[0].shape[4:]
-        drawn = np.sort(self._draw(sizes.numel()))
-        where: Any = (..., *map(torch.from_numpy, np.unravel_index(drawn, sizes)))
-        self._pending.append([view[where].flatten(1, 3) for view in views])
-        if sum(rows[0].shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
-            self._flush()
-
-    def _draw(self, count: int) -> Array:
-        if count > _MOST_SHUFFLED:
-            return self._random.choice(count, min(self._per_sample, count), replace=False)
-        return self._random.permutation(count)[: self._per_sample]
-
-    def products(self) -> tuple[Tensor, Tensor | None]:
-        """Of the seen input with itself, and of the error that it gives the output with it."""
-        self._flush()
-        return (
-            self._square / self._drawn,
-            None if self._cross is None else self._cross / self._drawn,
-        )
-
-    @property
-    def rows_per_tap(self) -> float:
-        return self._drawn / self.filters.shape[-1]
-
-    def _flush(self) -> None:
-        if self._pending:
-            seen, *exact = (torch.cat(parts, -1) for parts in zip(*self._pending, strict=True))
-            self._square.baddbmm_(seen, seen.mT)
-            if exact:
-                cross = self.filters @ (exact[0] - seen) @ seen.mT
-                self._cross = cross if self._cross is None else self._cross + cross
-            self._drawn += seen.shape[-1]
-            self._pending = []
+        given = (torch.from_numpy(x).to(self._device) for x in (seen, exact) if x is not None)
+        self.moments.update(*(patches(self._layer, x) for x in given))

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from quant_observers.algorithms import candidate_clips
+
 from .._data.fitting import Sample
 from .._measure.evaluator import Evaluator
 from .._ncnn.graph import Array
@@ -14,8 +16,6 @@ from .._options import Effort
 from .._runtime.engine import Feed
 from .._support.events import Events
 from .equalize import Shaping, Site
-
-_LEAST_SPAN = 1.8  # Between the widest range that is tried and the narrowest.
 
 
 def search_ranges(
@@ -32,10 +32,7 @@ def search_ranges(
     runs = effort.runs * (len(fit) + len(evaluator.samples))
     count = min(len(fit), max(4, runs // (effort.candidates * max(len(sites), 1))))
     weights = {site: _draw(site.amax, count) for site in sites}
-    clips = {}
-    for site in sites:
-        amax = max(site.amax)
-        clips[site] = np.geomspace(amax, min(start[site], amax / _LEAST_SPAN), effort.candidates)
+    clips = {x: candidate_clips(max(x.amax), start[x], effort.candidates) for x in sites}
     candidates = {site: [site.qparams(float(x), shaping) for x in clips[site]] for site in sites}
     reads = {site: [layer.inputs[0] for layer in site.layers] for site in sites}
     cuts = {site: model.cut(site.layers[0]) for site in sites}

@@ -10,10 +10,11 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from ..._ncnn.graph import Array
 from .constants import DEQUANTIZE, QUANTIZE, Constants, constant_node
 from .origins import as_filters
-from .rounding import REARRANGING, Rounding, before, clip_limits, rounding_of
+from .rounding import NARROWED, QMAX, REARRANGING, Rounding, before, clip_limits, rounding_of
 from .unround import Unrounder
 
 _WEIGHTED = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_RESCALING = {"Mul", "Div"}
 # Rounding before these gives what rounding after them does.
 _COMMUTING = REARRANGING | {"MaxPool", "GlobalMaxPool", "Relu", "Dropout", "Pad"}
 
@@ -24,11 +25,15 @@ class Request:
 
     Attributes:
         amax: For each output channel, its greatest weight in steps. NaN if it is on no one grid.
+        equalized: Whether the weights are multiplied by a constant after they are rounded.
+        reads_directly: Whether nothing lies between it and its input's DequantizeLinear.
     """
 
     node: str
     input: Rounding | None
     amax: Array | None
+    equalized: bool = False
+    reads_directly: bool = False
 
 
 @dataclass
@@ -58,7 +63,14 @@ def strip(model: ir.Model) -> QdqParams:
             _require_pair(node, constants)
         elif node.op_type in _WEIGHTED and constants.has(node.inputs[1]):
             source = _quantizer_of(node.inputs[0], constants)
-            request = Request(node.name or "", roundings.get(source), _amax(node, constants))  # type: ignore[arg-type]
+            maker = before(node.inputs[0], {"Cast", "Identity"}).producer()
+            request = Request(
+                node.name or "",
+                roundings.get(source) if source else None,
+                _amax(node, constants),
+                equalized=_is_rescaled(before(node.inputs[1], REARRANGING)),
+                reads_directly=maker is not None and maker.op_type == DEQUANTIZE,
+            )
             if request.input or request.amax is not None:
                 params.nodes[node.outputs[0].name or ""] = request
     for node, rounding in roundings.items():
@@ -75,22 +87,35 @@ def strip(model: ir.Model) -> QdqParams:
 
 
 def _clip_before_rounding(graph: ir.Graph, constants: Constants) -> None:
-    """Brevitas narrows a grid by clipping the integers. Clipping the floats does the same."""
+    """Brevitas and we narrow a grid by clipping the integers. Clipping the floats does the same."""
     for node in [x for x in graph if x.op_type == QUANTIZE and not constants.has(x.outputs[0])]:
         [clip, *others] = node.outputs[0].consumers() or [node]
         limits = clip_limits(clip, constants) if clip.op_type == "Clip" and not others else None
         if limits is None or not all(map(constants.has, filter(None, node.inputs[1:]))):
             continue
         scale, zero = constants.grid(node)
-        if scale.size == 1:
-            ends = np.clip(limits, *constants.ends(node)).astype(np.float32)
+        ends = np.clip(limits, *constants.ends(node)).astype(np.float32)
+        if tuple(ends) == (-QMAX, QMAX) and (scale.size > 1 or zero.any()) and _feeds_weights(clip):
+            node.meta[NARROWED] = True  # ncnn's own rounding will do it, in every channel.
+        elif scale.size == 1:
             bounds = [constant_node(end) for end in (ends - zero) * scale]
             early = ir.node("Clip", [node.inputs[0], *(x.outputs[0] for x in bounds)])
             early.outputs[0].name = f"{node.outputs[0].name}.clipped"
             graph.insert_before(node, [*bounds, early])
             node.replace_input_with(0, early.outputs[0])
-            clip.outputs[0].replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
-            graph.remove(clip, safe=True)
+        else:
+            continue
+        clip.outputs[0].replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
+        graph.remove(clip, safe=True)
+
+
+def _feeds_weights(node: ir.Node) -> bool:
+    """Whether only layers with weights read it."""
+    through = REARRANGING | {DEQUANTIZE, "Pad"}
+    readers = [x for value in node.outputs for x in value.consumers() if x.op_type != "Shape"]
+    return bool(readers) and all(
+        x.op_type in _WEIGHTED or (x.op_type in through and _feeds_weights(x)) for x in readers
+    )
 
 
 def _commutes(node: ir.Node, constants: Constants) -> bool:
@@ -129,12 +154,19 @@ def _has_other_reader(node: ir.Node, params: QdqParams, constants: Constants) ->
     return False
 
 
+def _is_rescaled(weight: ir.Value) -> bool:
+    return (maker := weight.producer()) is not None and maker.op_type in _RESCALING
+
+
 def _amax(node: ir.Node, constants: Constants) -> Array | None:
     source = before(node.inputs[1], REARRANGING)
-    dequantize = source.producer()
+    stored = before(source, _RESCALING)
+    dequantize = stored.producer()
     if dequantize is None or dequantize.op_type != DEQUANTIZE:
         return None
-    values = constants.of(source)
+    values = constants.of(stored)
+    if values.shape != constants.of(source).shape:
+        return None
     scales = np.broadcast_to(constants.grid(dequantize, values.shape)[0], values.shape)
     values, scales = (
         as_filters(node, constants.of(node.inputs[1], {source: array}))

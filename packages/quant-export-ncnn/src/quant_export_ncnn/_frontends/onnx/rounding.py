@@ -10,6 +10,7 @@ from ..._ncnn.qspec import INT8
 from .constants import Constants
 
 QMAX = INT8.qmax
+NARROWED = "quant_ncnn.narrowed"  # Marks a QuantizeLinear whose integers were clipped to ±127.
 REARRANGING = {
     *("Identity", "Cast", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
     *("Slice", "Split"),
@@ -23,22 +24,35 @@ class Rounding:
     Attributes:
         name: That of its QuantizeLinear.
         low: The least value, in steps from zero.
+        axis: That of the channels, as the node states it.
     """
 
     name: str
     scale: Array
     low: Array
     high: Array
+    axis: int = 1
 
     @property
     def fits(self) -> bool:
         """Whether ncnn's grid has the same steps. It only lacks -128."""
         return len(self.scale) == 1 and self.low[0] >= -QMAX - 1 and self.high[0] <= QMAX
 
-    @property
-    def nearest_scale(self) -> float:
-        clip = self.scale * np.maximum(-self.low, self.high)
-        return float(self.scale[0] if self.fits else np.float32(clip.max() / QMAX))
+    def nearest(self, by_channel: bool) -> tuple[float, int]:
+        """The scale and zero point of ncnn's grid, -127..127, that comes nearest.
+
+        With `by_channel`, the scale is the widest channel's, and each channel keeps its own.
+        """
+        scale = float(self.scale.max())
+        widths = 1 if by_channel else self.scale / scale
+        low, high = float((self.low * widths).min()), float((self.high * widths).max())
+        if high - low > 2 * QMAX + 1:  # With one step too many, the outermost is given up instead.
+            coarser = (high - low) / (2 * QMAX)
+            scale, low, high = scale * coarser, low / coarser, high / coarser
+        if low >= -QMAX - 1 and high <= QMAX + (low <= -QMAX):
+            return scale, 0
+        # The end that is nearer to zero is exact, since a ReLU puts many values there.
+        return scale, -QMAX - round(min(low, 0)) if high > -low else QMAX - round(max(high, 0))
 
 
 def before(value: ir.Value | None, through: set[str]) -> ir.Value:
@@ -67,6 +81,9 @@ def rounding_of(node: ir.Node, constants: Constants) -> Rounding:
         raise ValueError(f"its node {node.name!r} finds its scale as the model runs")
     scale, zero = constants.grid(node)
     low, high = (end - zero for end in constants.ends(node))
-    if limits := clip_limits(before(node.inputs[0], {"Cast"}).producer(), constants):
+    if node.meta.get(NARROWED):
+        low, high = -QMAX - zero, QMAX - zero
+    elif limits := clip_limits(before(node.inputs[0], {"Cast"}).producer(), constants):
         low, high = (np.rint(np.clip(limit / scale, low, high)) for limit in limits)
-    return Rounding(node.name or node.outputs[0].name or "", scale, low, high)
+    name = node.name or node.outputs[0].name or ""
+    return Rounding(name, scale, low, high, node.attributes.get_int("axis", 1))

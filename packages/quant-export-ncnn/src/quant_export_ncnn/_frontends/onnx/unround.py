@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ..._ncnn.param import FLOAT_MAX
 from .constants import DEQUANTIZE, Constants, constant_node
-from .rounding import QMAX, REARRANGING, Rounding, before, clip_limits
+from .rounding import NARROWED, QMAX, REARRANGING, Rounding, before, clip_limits
 
 
 class Unrounder:
@@ -55,6 +55,8 @@ class Unrounder:
             node.outputs[0].replace_all_uses_with(value)
 
     def _clipped(self, node: ir.Node, x: ir.Value, rounding: Rounding) -> ir.Value:
+        if node.meta.get(NARROWED):
+            return x
         scale = rounding.scale
         low, high = float((rounding.low * scale).min()), float((rounding.high * scale).max())
         source, kept = before(x, {"Cast"}).producer(), (-np.inf, np.inf)

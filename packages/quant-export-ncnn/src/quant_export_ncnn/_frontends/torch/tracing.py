@@ -188,6 +188,7 @@ def _settle(model: nn.Module, run: Any) -> None:
     for name, (rounded, *later) in weights.items():
         if all(torch.equal(rounded, other) for other in later):
             members[name].enable_observer(False)
+            members[name].rounding_offset = None  # It has done its work.
             members[name].register_buffer("rounded", rounded.contiguous())
             members[name].register_forward_pre_hook(lambda quantizer, _: (quantizer.rounded,))
 
@@ -198,7 +199,7 @@ def _require_ncnn_grid(name: str, quantizer: Any) -> None:
         return  # Its Q/DQ nodes will tell.
     faults = {
         "a scale per token": getattr(quantizer, "per_token", False),
-        "a zero point": not spec.symmetric,
+        "a float input for int8 weights": getattr(quantizer, "weight_only", False),
         "a scale per channel": spec.axis is not None and not getattr(quantizer, "for_weight", True),
     }
     if found := [fault for fault, present in faults.items() if present]:
