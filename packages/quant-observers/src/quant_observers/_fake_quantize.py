@@ -466,7 +466,7 @@ class FakeQuantize(TorchAoNames, Stateful):
         observing, rounding, flags = state[3:6].tolist()
         if int(flags) & 2 and not self._is_fitted():
             raise ObserverError(
-                "This state is from calibrate(effort=...), and the tensors that were fitted did not "
+                "This state is from calibrate(effort=...), and its fitted tensors did not "
                 "arrive. Load it with load_state_dict(), and make any weight average after that."
             )
         self.observer_enabled, self.fake_quant_enabled = bool(observing), bool(rounding)

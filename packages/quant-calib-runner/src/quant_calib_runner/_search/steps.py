@@ -77,13 +77,16 @@ class _Search:
         return compared(self._trial, self._validation, self._exact)
 
     def gptq(self, state: _State) -> _State | None:
-        return replace(state, fits=self._fitter.gptq(state.fits)) if state.fits else None
+        left = {product: fit for product, fit in state.fits.items() if fit.rounded is None}
+        fits = {**state.fits, **self._fitter.gptq(left)}
+        return None if fits == state.fits else replace(state, fits=fits)
 
     def min_max(self, state: _State) -> _State | None:
         return self.shaped(state, {site: max(site.stats.amax) for site in state.grids})
 
     def pixels(self, state: _State) -> _State | None:
-        found = {site: grid for site in state.grids if (grid := Grid.on_pixels(site))}
+        left = (site for site, grid in state.grids.items() if grid.channel_zero_point is None)
+        found = {site: grid for site in left if (grid := Grid.on_pixels(site))}
         if not found:
             return None
         grids = {product: grid for site, grid in found.items() for product in site.products}
@@ -162,13 +165,14 @@ class _Step:
     after: str | None = None
 
 
+_GPTQ, _PIXELS = _Step("GPTQ rounding", _Search.gptq), _Step("pixel-exact input", _Search.pixels)
 _ASYMMETRIC = _Step("asymmetric activations", partial(_Search.shaped, asymmetric=True))
 _CROSS_LAYER = _Step("cross-layer equalization", partial(_Search.shaped, cross_layer=True))
 _STEPS = (
     # The weights go first, since their error would hide what the activations gain.
-    _Step("GPTQ rounding", _Search.gptq),
+    _GPTQ,
     _Step("min-max ranges", _Search.min_max, True),
-    _Step("pixel-exact input", _Search.pixels),
+    _PIXELS,
     _ASYMMETRIC,
     _CROSS_LAYER,
     _Step("range search", _Search.searched_ranges, True),
@@ -178,6 +182,9 @@ _STEPS = (
     _Step(
         "range search with equalization", partial(_Search.searched_ranges, smoothquant=True), True
     ),
+    # Where the activations lost the most, their error has hidden what these two gain.
+    _GPTQ,
+    _PIXELS,
     _Step("bias correction", _Search.bias_correction),
 )
 
