@@ -19,7 +19,7 @@ from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.work import work
 from random_networks import random_network
 
-NETWORKS = 150
+NETWORKS, NARROW_ONES = 190, 150
 COSTS = Path(targets.__file__).with_name("costs.json")
 
 
@@ -27,7 +27,7 @@ def measured(target: targets.Target, folder: Path) -> list[tuple[Counter[str], f
     """For each layer, its terms and its work."""
     rows: list[tuple[Counter[str], float]] = []
     for seed in range(NETWORKS):
-        graph, shapes = random_network(seed)
+        graph, shapes = random_network(seed, is_wide=seed >= NARROW_ONES)
         layers = [(x, terms) for x, terms in work(graph, shapes, target) if x.type != "Input"]
         if not (kept := folder / f"{target.name}-{seed}.npy").exists():
             source = graph.layers[0]

@@ -20,11 +20,13 @@ from quant_export_ncnn._ncnn.work import Shapes
 
 _MOST_PRODUCTS = 6e6  # Of one layer, since fp16 is slow to emulate.
 _CHANNELS = [*(16, 24, 32, 48, 64, 96, 128, 160, 256, 384) * 3, 8, 12, 20, 36, 60, 6, 10, 27, 58]
+_WIDE = [64, 96, 128, 192, 256, 320, 512, 768]
 _CURVES = [("ReLU",), ("Clip", 0, 6), ("Swish",), ("Sigmoid",), ("HardSwish", 0.2, 0.5), ("GELU",)]
 
 
 class _Network:
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, is_wide: bool) -> None:
+        self._most, self._channels = (4e7, _WIDE) if is_wide else (_MOST_PRODUCTS, _CHANNELS)
         self.net, self.random = Builder(), random.Random(seed)
         self._values = np.random.default_rng(seed)
 
@@ -38,8 +40,8 @@ class _Network:
     def convolution(self, x: Blob, size: int, is_depthwise: bool = False) -> Blob:
         inputs, stride = x.shape[0], self.random.choice([1, 1, 1, 2]) if x.shape[1] > 12 else 1
         sizes = [(side - 1) // stride + 1 for side in x.shape[1:]]
-        most = _MOST_PRODUCTS / (inputs * size**2 * math.prod(sizes))
-        outputs = self.random.choice([n for n in _CHANNELS if n <= most] or [8])
+        most = self._most / (inputs * size**2 * math.prod(sizes))
+        outputs = self.random.choice([n for n in self._channels if n <= most] or [8])
         shape = (inputs, 1) if is_depthwise else (outputs, inputs)
         window = Window(*([n] * 2 for n in (size, stride, 1, size // 2, size // 2)))
         weight = self.weights(*shape, size, size)
@@ -100,16 +102,16 @@ class _Network:
         return self.random.choice(steps)(x)
 
 
-def random_network(seed: int) -> tuple[Graph, Shapes]:
-    """Lowered, with the shapes of the float layers."""
-    made = _Network(seed)
+def random_network(seed: int, is_wide: bool) -> tuple[Graph, Shapes]:
+    """Lowered, with the shapes of the float layers. A wide one has a few large convolutions."""
+    made = _Network(seed, is_wide)
     choose, side = made.random.choice, made.random.choice([7, 10, 14, 14, 20, 28, 40, 56])
-    is_photo = side > 20 and choose([True, False])
-    fitting = [n for n in _CHANNELS if n * side**2 < 1e5]
+    is_photo = side > 20 and (is_wide or choose([True, False]))
+    fitting = [n for n in (_WIDE if is_wide else _CHANNELS) if n * side**2 < 1e5]
     x = made.net.input((3, 2 * side, 2 * side) if is_photo else (choose(fitting), side, side))
     x = made.convolution(x, choose([3, 3, 7])) if is_photo else x
-    for _ in range(8):
-        x = made.grow(x)
+    for _ in range(3 if is_wide else 8):
+        x = made.convolution(x, choose([1, 3, 3])) if is_wide else made.grow(x)
     shapes = {x.name: [(1, *made.net.shapes[x.outputs[0]])] for x in made.net.layers}
     marked = with_rows_marked(Graph(made.net.layers), {k: x[0] for k, x in shapes.items()})
     graph = streamline(tidy(marked, [x.name]))

@@ -196,9 +196,10 @@ def test_a_linear_layer_over_tokens_takes_the_fastest_form_allowed(
         assert reasons == {"ncnn has an int8 Embed only from 20241226"}
 
 
-def test_a_layer_that_the_release_lacks_is_named(path, out, samples):
-    toy = Toy()
-    toy.save(path, toy.op("Slice", toy.conv(toy.x, 3, 4), [-1], [-99], [3], [-1]))
+def test_a_layer_that_the_release_lacks_is_named(path, out):
+    toy = Toy((1, 3, 16, 200))
+    toy.save(path, toy.op("Slice", toy.conv(toy.x, 3, 4), [-1], [-999], [3], [-1]))
+    samples = noise(4, 3, 16, 200)
     needed = quantize(path, samples, out)["needs_ncnn"]
     assert (needed["release"], "is a Flip" in needed["reason"]) == (20250916, True)
     with pytest.raises(QuantizeError, match=r"20240410: the layer '\w+' is a Flip.*20250916"):

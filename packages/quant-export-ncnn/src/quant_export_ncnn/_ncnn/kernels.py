@@ -13,6 +13,7 @@ from .int8 import has_int8_output, is_int8
 from .target import Target
 
 Terms = Iterator[tuple[str, float]]
+_STEMS = (3, 3, 1, 1), (3, 3, 2, 2), (7, 7, 2, 2)  # Kernels and strides.
 _CHEAP_ACTIVATIONS = (w.RELU, w.LEAKY_RELU, w.CLIP)
 
 
@@ -40,11 +41,24 @@ def _winograd_tile(layer: Layer, inputs: int, outputs: int, target: Target) -> i
         return 0
     few, many = sorted((inputs, outputs))
     if not target.is_arm:
-        return 4 * (many > 8)
+        return 0 if many <= 8 else 6 if many <= 32 and not is_int8(layer) else 4
     if is_int8(layer):
         return 4 * (target.has_int8_winograd and few >= 8)
     least = 16 if target.has_fp16 else 8
     return 0 if many < least else 6 if many <= 128 else 4 if few >= least else 2
+
+
+def _direct(layer: Layer, inputs: int, outputs: int, target: Target) -> str:
+    """The kind of kernel, for a float layer that takes neither Winograd nor im2col."""
+    form = (*w.kernel(layer), *w.strides(layer)) if w.dilations(layer) == (1, 1) else ()
+    is_narrow, pack = max(inputs, outputs) <= 16, 8 if target.has_fp16 else 4
+    if inputs % 4 and not outputs % 4 and form in _STEMS and (target.is_arm or is_narrow):
+        return "float stem"
+    if target.is_arm and not (inputs % pack or outputs % pack):
+        is_small = inputs < 64 or outputs < 128 if target.has_fp16 else outputs < 32
+        if form == (5, 5, 1, 1) or (form == (3, 3, 2, 2) and is_small):
+            return "float unrolled"
+    return f"float direct, inputs {'unpacked' if inputs % 4 else 'packed'}" * is_narrow
 
 
 def convolution(layer: Layer, given: Sizes, made: Sizes, takes_int8: bool, target: Target) -> Terms:
@@ -81,8 +95,7 @@ def _dense(layer: Layer, made: Sizes, target: Target) -> Terms:
         yield from _product(name, points, outputs, inputs, tiles)
         yield f"{name} {tile}, inputs {lanes(inputs)}", points * tiles * inputs
         yield f"{name} {tile}, outputs {lanes(outputs)}", points * tiles * outputs
-    elif not is_int8(layer) and taps > 1 and (inputs % 4 or max(inputs, outputs) <= 16):
-        name = f"float direct, inputs {'unpacked' if inputs % 4 else 'packed'}"
+    elif not is_int8(layer) and taps > 1 and (name := _direct(layer, inputs, outputs, target)):
         yield f"{name}, outputs {lanes(outputs)}", groups * outputs * inputs * taps * pixels
     else:
         yield from _product(f"{precision} im2col", groups, outputs, inputs * taps, pixels)
@@ -92,7 +105,8 @@ def _dense(layer: Layer, made: Sizes, target: Target) -> Terms:
 
 def _product(name: str, count: int, rows: int, depth: int, columns: int) -> Terms:
     """Of `count` pairs of matrices. Kernels work on blocks, and on what is left with less speed."""
-    odd_rows, odd_columns = (bin(size % 8).count("1") for size in (rows, columns))
+    width = 8 if name.startswith("int8") else 12
+    odd_rows, odd_columns = (rows % 8).bit_count(), (columns % width).bit_count()
     yield f"{name}, products", count * (rows - rows % 8) * depth * columns
     yield f"{name}, odd rows", count * odd_rows * depth * columns
     yield f"{name}, odd columns", count * rows * depth * odd_columns
@@ -134,4 +148,4 @@ def other_weighted(layer: Layer, given: Sizes, made: Sizes) -> Terms:
         yield "other", size
     else:
         pixels = math.prod((given if layer.type.startswith("Deconv") else made)[1:])
-        yield "float direct, inputs packed, outputs by 4", weights * pixels
+        yield "float direct, inputs packed, outputs by 8", weights * pixels

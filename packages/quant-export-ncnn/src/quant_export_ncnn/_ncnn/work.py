@@ -28,6 +28,7 @@ _COSTS_AS = {
     **dict.fromkeys(("RMSNorm", "GroupNorm", "InstanceNorm"), "LayerNorm"),
     **dict.fromkeys(("Flatten", "Squeeze", "ExpandDims"), "Reshape"),
     **{"Mish": "GELU", "Scale": "BatchNorm", "Eltwise": "BinaryOp", "Reorg": "Permute"},
+    **dict.fromkeys(("Slice", "Tile", "Flip"), "Crop"),
 }
 
 

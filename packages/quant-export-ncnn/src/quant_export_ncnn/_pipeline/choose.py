@@ -69,7 +69,8 @@ def choose(
         plan = replace(hoped, int8={name: plan.int8[name] for name in hoped.int8}, per_token=False)
     if splits.fit and plan.int8:
         layers = [layer for layer in model.graph if layer.name in plan.int8]
-        fitter = Fitter(conversion, layers, splits.fit, Device(options.device, events.warn), events)
+        device = Device(options.device, events.warn)
+        fitter = Fitter(conversion, layers, splits.fit, device, events, plan.most_widening)
         plan, steps = search(plan, fitter, Evaluator(judge, splits.validation, shelf), options)
 
     events.stage("Checking each layer")

@@ -29,6 +29,7 @@ _TWIN = "int8_"  # Starts the names of an int8 model that shares a graph with th
 class Fitter:
     """Attributes:
     layers: Those with static scales.
+        most_widening: As in the plan.
     """
 
     conversion: Conversion
@@ -36,6 +37,7 @@ class Fitter:
     samples: Sequence[Sample]
     device: Device
     events: Events
+    most_widening: float
 
     def sites(self) -> list[Site]:
         """With what they held."""
@@ -49,7 +51,8 @@ class Fitter:
         """Each of these layers by itself, on the input that it has in the float model."""
         layers = [layer for layer in self.layers if layer.name in qparams]
         # As for a signed input, which a zero point would make of any.
-        int8 = {layer.name: round_to_nearest(layer, qparams[layer.name]) for layer in layers}
+        nearest = partial(round_to_nearest, most_widening=self.most_widening)
+        int8 = {layer.name: nearest(layer, qparams[layer.name]) for layer in layers}
         room = min(_PASS_BYTES, self.conversion.net.engine.budget.share // 2)
         for some in _passes(layers, room):
             int8 |= self.device.run(partial(self._gptq_pass, some, int8))

@@ -7,10 +7,12 @@ import numpy as np
 
 from .._int8.plan import Int8Layer, Plan
 from .._measure.evaluator import Evaluator
+from .._ncnn.files import with_half_weights
 from .._ncnn.graph import Graph
 from .._ncnn.weighted import weight_count
 
-_MOST_LOSS_DB, _MOST_HALF_LOSS_DB = 0.5, 0.1
+_MOST_LOSS_DB = 0.5
+_HALF_MARGIN_DB = 16.5  # An error so much smaller than that of int8 adds 0.1 dB to it.
 _LEAST_FLOAT_SHARE = 0.005  # Of the weights. Below that, fp16 saves under a hundredth of the size.
 
 
@@ -49,6 +51,10 @@ def with_half_floats(graph: Graph, plan: Plan, evaluator: Callable[[], Evaluator
     in_float = sum(sizes.values()) - sum(sizes[name] for name in plan.names)
     if not plan.names or in_float <= _LEAST_FLOAT_SHARE * sum(sizes.values()):
         return plan
-    halved = replace(plan, half_floats=True)
-    loss = evaluator().measure(plan).db - evaluator().measure(halved).db
-    return halved if loss <= _MOST_HALF_LOSS_DB else plan
+    # By itself, since beside int8 any small change moves the figure by chance.
+    halves = {
+        x.name: with_half_weights(x) for x in graph if sizes[x.name] and x.name not in plan.names
+    }
+    alone = evaluator().measure(Plan(dynamic=halves)).db
+    is_harmless = alone >= evaluator().measure(plan).db + _HALF_MARGIN_DB
+    return replace(plan, half_floats=True) if is_harmless else plan
