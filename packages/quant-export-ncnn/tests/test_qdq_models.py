@@ -220,3 +220,34 @@ def test_the_float_model_keeps_a_clip_that_the_grid_makes_needless(path, out):
     assert quantize(toy.save(path, y), data, out)["outputs"][0]["sqnr_db"] > 30
     activations = [toys.param_lines(out / f"{x}.param")[1][1]["9"] for x in ("float", "model")]
     assert activations == ["3", "1"]
+
+
+@pytest.mark.filterwarnings("ignore:.*255 of its 256 levels")
+@pytest.mark.parametrize(
+    ("zero", "target"),
+    [
+        (np.uint8(0), "cpu"),
+        (np.uint8(40), "vulkan"),
+        (np.uint8(230), "cpu"),
+        (np.int8(-128), "cpu"),
+    ],
+)
+def test_a_zero_point_keeps_all_its_steps(zero, target, path, out):
+    toy, lowest = Toy(), np.iinfo(zero.dtype).min - int(zero)
+    x = rounded(toy, toy.x, 0.02, zero)
+    y = toy.op("Conv", x, stored(toy, WEIGHTS, 0.01), pads=[1] * 4)
+    [layer] = quantize(toy.save(path, y), None, out, target=target)["layers"]
+    assert layer["input_scale"] == pytest.approx(1 / 0.02)
+    steps = np.random.default_rng(0).uniform(1, 254, (3, 16, 16))
+    assert toys.shipped_sqnr(path, out, (0.02 * (lowest + steps)).astype(np.float32)) > 90
+    pads = {params.get("18", "0") for _, params in toys.param_lines(out / "model.param")}
+    assert any(map(float, pads)) == (target == "cpu")
+
+
+@pytest.mark.filterwarnings("ignore:.*255 of its 256 levels")
+def test_a_depthwise_layer_keeps_a_scale_and_a_zero_point_for_each_channel(path, out):
+    toy, scales = Toy(), np.array([0.1, 0.04, 0.5])
+    x = rounded(toy, toy.x, scales, np.array([60, 120, 200], np.uint8))
+    y = toy.op("Conv", x, stored(toy, integers(3, 1, 3, 3), 0.01), pads=[1] * 4, group=3)
+    quantize(toy.save(path, y), None, out)
+    assert toys.shipped_sqnr(path, out, noise(3, 16, 16)) > 90

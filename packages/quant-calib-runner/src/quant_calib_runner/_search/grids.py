@@ -16,6 +16,7 @@ class Shaping:
     asymmetric: bool = False
     cross_layer: bool = False
     smoothquant: bool = False
+    tight: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Grid:
             asymmetric=not spec.symmetric or (shaping.asymmetric and spec.rounding == "half_away"),
             cross_layer=shaping.cross_layer,
             smoothquant=shaping.smoothquant,
+            tight=shaping.tight,
             qmax=half,
         )
         zero = found.zero_point + (spec.qmin + half if found.zero_point < 0 else spec.qmax - half)

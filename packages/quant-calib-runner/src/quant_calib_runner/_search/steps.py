@@ -182,6 +182,7 @@ _STEPS = (
     _Step(
         "range search with equalization", partial(_Search.searched_ranges, smoothquant=True), True
     ),
+    _Step("tight equalization", partial(_Search.shaped, tight=True)),
     # Where the activations lost the most, their error has hidden what these two gain.
     _GPTQ,
     _PIXELS,
