@@ -6,7 +6,6 @@ Give a folder to keep the exported models in, and any parts of names to try only
 import contextlib
 import sys
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
@@ -35,28 +34,27 @@ def row(name: str, folder: Path) -> tuple[bool | None, str]:
         with contextlib.redirect_stdout(sys.stderr):
             path = exported(name, folder)
     except RuntimeError:
-        return None, f"| {library} | `{model}` | torch cannot export it | | | |"
-    started = time.perf_counter()
+        return None, f"| {library} | `{model}` | torch cannot export it | | |"
     try:
         with tempfile.TemporaryDirectory() as out:
             report = quantize(path, data := path.with_suffix(".npz"), out, effort="fast")
-            seconds, release = time.perf_counter() - started, report["needs_ncnn"]["release"]
+            release = report["needs_ncnn"]["release"]
             is_right = _runs_on(release, out, data)
     except QuantizeError as error:
-        return False, f"| {library} | `{model}` | {str(error).replace(str(path), 'it')} | | | |"
+        return False, f"| {library} | `{model}` | {str(error).replace(str(path), 'it')} | | |"
     check, layers = report["float_check"], report["layers"]
     assert check is not None
     share = sum(x["weights"] for x in layers if x["precision"] == "int8") / sum(
         x["weights"] for x in layers
     )
     needs = f"{release}" + ", and is wrong there" * (not is_right)
-    figures = f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {needs} | {seconds:.0f} s"
+    figures = f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {needs}"
     return True, f"| {library} | `{model}` | {figures} |"
 
 
 def main(folder: Path, *parts: str) -> None:
-    print("| Library | Model | Float check | Weights in int8 | Needs ncnn | Time |")
-    print("|---|---|---|---|---|---|")
+    print("| Library | Model | Float check | Weights in int8 | Needs ncnn |")
+    print("|---|---|---|---|---|")
     results = []
     for name in (x for x in EXPORTERS if not parts or any(part in x for part in parts)):
         converts, line = row(name, folder)

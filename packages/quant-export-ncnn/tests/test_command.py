@@ -1,6 +1,7 @@
 """The command line, the report and `run`."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from PIL import Image
 
 import quant_export_ncnn
 from quant_export_ncnn import QuantizeError, run
+from quant_export_ncnn._support.terminal import ProgressDisplay
 from toys import classifier as make_classifier
 from toys import contents, in_ncnn, in_onnx, noise, photo_folder, picture, quantize, sqnr
 
@@ -189,3 +191,16 @@ def test_run_takes_files_that_windows_has_saved(baseline, samples, out):
         file = shutil.copytree(baseline, out, dirs_exist_ok=True) / name
         file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
         assert np.array_equal(run(out, samples)[0]["head:0"], run(baseline, samples)[0]["head:0"])
+
+
+def test_a_terminal_shows_the_time_left(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TTY_INTERACTIVE", "1")
+    monkeypatch.setattr("rich.console.monotonic", lambda: now[0])
+    now, display = [0], ProgressDisplay()
+    display.stage("Trying")
+    for now[0] in display.over(range(0, 100, 10)):
+        if now[0] == 40:
+            break
+    display.close()
+    assert re.search(r"4/10.*01:00 left", capsys.readouterr().err)

@@ -18,8 +18,10 @@ from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.nearest import round_to_nearest
 from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.qparams import ActivationQParams
+from quant_export_ncnn._ncnn import mirror
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
+from quant_export_ncnn._search import ranges, steps
 from quant_export_ncnn._search.equalize import Shaping, Site
 from quant_export_ncnn._search.hessian import patches
 from toys import Toy, noise
@@ -55,10 +57,11 @@ def test_more_effort_is_more_accurate_on_other_samples(path, tmp_path):
     for effort in ("fast", "default", "best"):
         reports[effort] = quantize(model, smooth(40, 0), tmp_path / effort, effort=effort)
         figures[effort] = unseen_sqnr(model, tmp_path / effort, smooth(8, 1))
-    assert min(figures["default"], figures["best"]) > figures["fast"] + 8
+    assert figures["default"] > figures["fast"] + 8
+    assert toys.contents(tmp_path / "best") == toys.contents(tmp_path / "default")
     assert {"asymmetric activations", "cross-layer equalization"} <= set(kept(reports["default"]))
-    steps = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
-    assert steps == sorted(steps)
+    way = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
+    assert way == sorted(way)
     assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(figures["best"], abs=4)
     tables = [(tmp_path / effort / "model.table").read_text() for effort in ("fast", "best")]
     assert tables[0] == tables[1]
@@ -88,7 +91,15 @@ def test_an_input_that_is_never_negative_gets_every_step_whatever_its_range():
     assert {grid.zero_point for grid in grids} == {127}
 
 
-def test_a_rare_large_value_that_carries_the_signal_is_not_clipped(path, tmp_path):
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_rare_large_value_that_carries_the_signal_is_not_clipped(
+    has_gradients, path, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(steps, "STEPS", [x for x in steps.STEPS if x.name != "min-max ranges"])
+    if has_gradients:
+        monkeypatch.delattr(ranges, "_by_trials")
+    else:
+        monkeypatch.delitem(mirror._RULES, "Pooling")
     toy, samples = Toy((1, 1, 256, 256)), noise(20, 1, 256, 256)
     samples[:, 0, 9, 9] = np.linspace(40, 60, 20)
     samples *= np.where(np.abs(samples) < 30, 2, 1)
@@ -296,7 +307,7 @@ def test_any_gain_and_shift_keep_the_result_folded_or_not(tmp_path_factory, firs
 def test_a_scaled_input_may_be_the_callers_own_memory(classifier, out):
     pixels = np.random.default_rng(0).integers(0, 256, (16, 3, 16, 16)).astype(np.float32)
     quantize(classifier, pixels + 300, out)
-    assert "Scale" in [kind for kind, _ in toys.param_lines(out / "model.param")[:3]]
+    assert "BatchNorm" in [kind for kind, _ in toys.param_lines(out / "model.param")[:3]]
     script = (
         "import ncnn, numpy as np; net = ncnn.Net(); x = np.full((3, 16, 16), 400, 'f4');"
         "net.load_param('model.param'); net.load_model('model.bin'); ex = net.create_extractor();"

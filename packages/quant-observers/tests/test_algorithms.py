@@ -142,3 +142,16 @@ def test_tf32_is_off_inside_the_block_alone():
     with algorithms.without_tf32(OnCuda()):
         assert conv.fp32_precision == "ieee"
     assert (conv.fp32_precision, torch.backends.cudnn.allow_tf32) == ("tf32", before)
+
+
+@given(st.integers(1, 3), st.booleans(), st.integers(0, 99))
+def test_grid_errors_are_the_rounding_noise_and_each_samples_clipped_sum(samples, shared, seed):
+    random = torch.Generator().manual_seed(seed)
+    x, grad = torch.randn(2, samples, 4, 30, generator=random, dtype=torch.float64)
+    x = x * (x.abs() > 0.3)
+    high = 0.5 + 2 * torch.rand(3, 1 if shared else 4, generator=random).double()[[0, 1, 2, 0]]
+    found = algorithms.grid_errors(x, high / 100, -high / 2, high)(grad)
+    for ends, actual in zip(high[..., None], found, strict=True):
+        rounding = ((ends / 100 * grad * (x != 0)) ** 2 / 12).sum()
+        clipping = ((x.clamp(-ends / 2, ends) - x) * grad).sum((1, 2)).square().sum()
+        assert float(actual) == pytest.approx(float(rounding + clipping))

@@ -17,7 +17,7 @@ from ._kept import Kept
 from ._loop import Forward, devices_of
 from ._peers import Peers
 from ._report import CalibrationReport, Progress, QuantizerRange, SearchStep
-from ._search.steps import EFFORTS, EffortName
+from ._search.steps import KEPT_BYTES, KEPT_SAMPLES, EffortName
 from ._sites import Sites, unwrap
 from ._trial import Trial
 from ._verdict import measure, warn_if_ruined
@@ -48,13 +48,13 @@ def calibrate(
     Unlike `collect_stats`, it forgets earlier statistics unless ``reset=False``.
 
     Args:
-        effort: ``"fast"`` only sets the ranges. ``"default"`` and ``"best"`` go on to search for
-            better integers, zero points, channel scales, ranges and biases, and keep what helps on
-            samples set aside. All that goes into the quantizers; the float weights stay.
+        effort: ``"fast"`` only sets the ranges. ``"default"``, or ``"best"``, goes on to search
+            for better integers, zero points, channel scales, ranges and biases, and keeps what
+            helps on samples set aside. All that goes into the quantizers; the float weights stay.
         check: Run the first batch twice more, in float and quantized, and warn of a ruined result.
         older, older_options: NVIDIA's `logger`, `calib_iter` and `percentile`.
     """
-    if effort not in ("fast", *EFFORTS):
+    if effort not in ("fast", "default", "best"):
         raise CalibrationError(f"effort={effort!r} must be 'fast', 'default' or 'best'")
     names, own = ("logger", "calib_iter", "percentile"), Older(data, num_batches, callback, None)
     given = read("calibrate", names, older, older_options, own)
@@ -75,14 +75,14 @@ def calibrate(
             "calibrate() starts afresh, and drops statistics that were collected or loaded but "
             "never used. Pass reset=False to add to them."
         )
-    peers, search = Peers(distributed, devices_of(model)[0]), EFFORTS.get(effort)
-    kept = Kept(search.samples, search.room) if search else Kept(1)
+    peers, search = Peers(distributed, devices_of(model)[0]), effort != "fast"
+    kept = Kept(KEPT_SAMPLES, KEPT_BYTES) if search else Kept(1)
     tally = collect(model, sites, given.data, options, peers, kept if search or check else None)
     ranges = choice.apply({site.name for site in sites} - set(tally.reached) if reset else ())
     disable_calibration(model)
     trial, steps = Trial(model, sites, forward), tuple[SearchStep, ...]()
     if search:
-        steps = improve(trial, sites, kept.batches, peers, search, choice.method is None, progress)
+        steps = improve(trial, sites, kept.batches, peers, choice.method is None, progress)
         ranges = as_fitted(sites, ranges)
     figures = [step.sqnr_db for step in steps if step.kept]
     sqnr_db = figures[-1] if figures else measure(trial, kept.batches[:1])

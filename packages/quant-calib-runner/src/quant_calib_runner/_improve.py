@@ -10,7 +10,7 @@ from quant_observers import FakeQuantize
 from ._bar import status_line
 from ._peers import Peers
 from ._report import SearchStep
-from ._search.steps import Effort, search
+from ._search.steps import search
 from ._sites import Sites, undone_on_error
 from ._trial import Trial
 
@@ -20,7 +20,6 @@ def improve(
     sites: Sites,
     batches: list[Any],
     peers: Peers,
-    effort: Effort,
     free_ranges: bool,
     progress: bool,
 ) -> tuple[SearchStep, ...]:
@@ -32,7 +31,7 @@ def improve(
         if peers.rank != searcher:
             return []
         with undone_on_error(sites), status_line(progress) as show:
-            return [asdict(step) for step in search(trial, batches, effort, free_ranges, show)]
+            return [asdict(step) for step in search(trial, batches, free_ranges, show)]
 
     steps = peers.together(own_part)[searcher]
     for site in sites if peers.count > 1 else ():

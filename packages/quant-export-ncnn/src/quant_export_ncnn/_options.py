@@ -155,21 +155,15 @@ class Effort:
     """Attributes:
     samples: How many are kept for the search, within `sample_bytes`.
     layer_samples: On how many each layer's effect is measured.
-    candidates: How many ranges are tried for each input.
-    runs: How often, per sample, part of the model runs to try them.
-    sequential: Whether layers are also fitted one after another, to the errors before them.
     """
 
     samples: int
     sample_bytes: int
     layer_samples: int = 4
-    candidates: int = 0
-    runs: int = 0
-    sequential: bool = False
 
 
 EFFORTS: dict[EffortName, Effort] = {
     "fast": Effort(32, 2**27, layer_samples=2),
-    "default": Effort(128, 2**28, candidates=4, runs=32),
-    "best": Effort(512, 2**29, candidates=6, runs=200, sequential=True),
+    "default": Effort(128, 2**28),
+    "best": Effort(128, 2**28),  # Nothing that takes longer has earned a decibel.
 }

@@ -1,12 +1,9 @@
 """Ranges chosen by what clipping and rounding each input does to the model's outputs.
 
 The range of least error in the input itself clips rare large values, which may be the signal.
-An error ``e`` in an input changes the outputs by about ``J e``. The gradient ``g`` of a random
-projection of the outputs has ``E[(g . e)^2] = |J e|^2``, so one backward pass rates every range of
-every input (Hutchinson 1989).
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -14,10 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from quant_observers.algorithms import grid_errors
+
 from .._kept import count_of
 from .._trial import Trial, is_value
 from .grids import Grid
 from .layers import Input, by_channel, hooked, identity
+
+_PROBES = 2  # Backward passes for each batch.
 
 
 class _Errors:
@@ -38,26 +39,15 @@ class _Errors:
             self._last = identity(x), x, (y := x + anchor)
             if y.requires_grad:
                 values = by_channel(x.detach().float(), self._after, samples)
-                y.register_hook(partial(self._add, samples, values != 0, *self._clipping(values)))  # type: ignore[no-untyped-call]
+                rate = grid_errors(values, self._steps, self._low, self._high)
+                y.register_hook(partial(self._add, samples, rate))  # type: ignore[no-untyped-call]
         return self._last[2]
 
     def forget(self) -> None:
         self._last = None
 
-    def _clipping(self, values: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-        """Where the few values are that any grid clips, and what each grid takes off them."""
-        low, high = (x.expand(-1, values.shape[1]) for x in (self._low, self._high))
-        outside = (values < low.amax(0)[:, None]) | (values > high.amin(0)[:, None])
-        where = outside.nonzero(as_tuple=True)
-        return where, values[where].clamp(low[:, where[1]], high[:, where[1]]) - values[where]
-
-    def _add(
-        self, samples: int, inexact: Tensor, where: tuple[Tensor, ...], cut: Tensor, grad: Tensor
-    ) -> None:
-        grad = by_channel(grad.float(), self._after, samples)
-        rounding = (self._steps.square() / 12 * (grad * inexact).square().sum((0, 2))).sum(1)
-        clipping = grad.new_zeros(len(cut), len(grad)).index_add_(1, where[0], cut * grad[where])
-        self.total += rounding + clipping.square().sum(1)
+    def _add(self, samples: int, rate: Callable[[Tensor], Tensor], grad: Tensor) -> None:
+        self.total += rate(by_channel(grad.float(), self._after, samples))
 
 
 def best_grids(
@@ -65,7 +55,6 @@ def best_grids(
     batches: Sequence[Any],
     candidates: Mapping[Input, Sequence[Grid]],
     signals: Sequence[float],
-    probes: int,
 ) -> dict[Input, int]:
     """The index of the best grid, for each input that the outputs have a gradient for.
 
@@ -87,7 +76,7 @@ def best_grids(
             outputs = {y: signal**-0.5 for y, signal in pairs if y.requires_grad and signal}
         for each in errors.values():
             each.forget()
-        for probe in range(probes if outputs else 0):
+        for probe in range(_PROBES if outputs else 0):
             signs = [
                 (torch.randint(2, y.shape, generator=random).to(y) * 2 - 1)
                 * is_value(y)
@@ -95,7 +84,7 @@ def best_grids(
                 / max(outputs.values())
                 for y, weight in outputs.items()
             ]
-            more = probe < probes - 1
+            more = probe < _PROBES - 1
             torch.autograd.grad([*outputs], anchor, signs, retain_graph=more, allow_unused=True)
     rated = {site: x.total for site, x in errors.items() if x.total.isfinite().all()}
     return {site: int(total.argmin()) for site, total in rated.items() if total.any()}

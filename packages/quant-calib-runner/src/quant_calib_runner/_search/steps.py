@@ -17,24 +17,9 @@ from .ranges import best_grids
 from .splits import split
 
 EffortName = Literal["fast", "default", "best"]
+KEPT_SAMPLES, KEPT_BYTES = 128, 2**28
+_CANDIDATES = 8  # Ranges that are tried for each input.
 _LEAST_GAIN_DB = 0.05
-
-
-@dataclass(frozen=True)
-class Effort:
-    """Attributes:
-    samples: How many are kept for the search, within `room` bytes.
-    candidates: How many ranges are tried for each input.
-    probes: How many backward passes each sample gets to rate them.
-    """
-
-    samples: int
-    room: int
-    candidates: int
-    probes: int
-
-
-EFFORTS = {"default": Effort(128, 2**28, 8, 2), "best": Effort(512, 2**29, 16, 6)}
 
 
 @dataclass(frozen=True)
@@ -50,8 +35,8 @@ class _State:
 class _Search:
     """What the steps share. Each of them proposes a state, or None if it is the same."""
 
-    def __init__(self, trial: Trial, fit: list[Any], validation: list[Any], effort: Effort) -> None:
-        self._trial, self._effort, self._validation = trial, effort, validation
+    def __init__(self, trial: Trial, fit: list[Any], validation: list[Any]) -> None:
+        self._trial, self._validation = trial, validation
         self._exact = [trial.exact(batch) for batch in validation]
         self._fitter, inputs = Fitter(trial, fit), find_inputs(trial, fit)
         self._input_of = {product: site for site in inputs for product in site.products}
@@ -100,9 +85,9 @@ class _Search:
         is_open = any(grid.channel_zero_point is None for grid in state.grids.values())
         if not is_open or not self._has_gradients:
             return None
-        shaping, count = replace(state.shaping, **changes), self._effort.candidates
+        shaping = replace(state.shaping, **changes)
         clips = {
-            site: candidate_clips(max(site.stats.amax), grid.clip, count)
+            site: candidate_clips(max(site.stats.amax), grid.clip, _CANDIDATES)
             for site, grid in self.start.grids.items()
             if state.grids[site].channel_zero_point is None
         }
@@ -112,9 +97,7 @@ class _Search:
             return None
         signals, why = [meter.signal for meter in self.first.meters], "its outputs have no gradient"
         try:
-            best = best_grids(
-                self._trial, self._fitter.batches, grids, signals, self._effort.probes
-            )
+            best = best_grids(self._trial, self._fitter.batches, grids, signals)
         except RuntimeError as error:
             best, why = {}, str(error).partition("\n")[0]
         if not best:
@@ -193,20 +176,19 @@ _STEPS = (
 def search(
     trial: Trial,
     batches: Sequence[Any],
-    effort: Effort,
     free_ranges: bool,
     show: Callable[[str], None],
 ) -> list[SearchStep]:
     """Leave the model in the best state that was found, and return what was tried."""
     with trial.started():
-        fit, validation = split(trial, batches, effort.samples) if batches else ([], [])
+        fit, validation = split(trial, batches, KEPT_SAMPLES) if batches else ([], [])
         if not validation or not trial.sites:
             warn(
                 "Nothing was searched. That needs quantizers that round, and two batches or more, "
                 "so that one can be set aside."
             )
             return []
-        shared = _Search(trial, fit, validation, effort)
+        shared = _Search(trial, fit, validation)
         state, best = shared.start, shared.first
         tried = [SearchStep(name="calibrated ranges", sqnr_db=best.db, kept=True)]
         for step in _STEPS:

@@ -16,13 +16,17 @@ _ByReader = Mapping[str, ActivationQParams]
 
 
 def scaling_layers(qparams: ActivationQParams, name: str, blob: str) -> list[Layer]:
-    factors, offset = qparams.channel_scale, qparams.zero_point / qparams.inv_scale
+    factors = qparams.channel_scale
     assert factors is not None
     if qparams.over_rows:
-        return scale_columns(name, blob, factors, offset)
+        return scale_columns(name, blob, factors, qparams.zero_point / qparams.inv_scale)
+    return scale_channels(name, blob, factors, _offsets(qparams, factors))
+
+
+def _offsets(qparams: ActivationQParams, factors: Array) -> Array:
     if qparams.zero_points is None:
-        return scale_channels(name, blob, factors, np.full_like(factors, offset))
-    return scale_channels(name, blob, factors, qparams.zero_points / qparams.inv_scale)
+        return np.full_like(factors, qparams.zero_point / qparams.inv_scale)
+    return qparams.zero_points / qparams.inv_scale
 
 
 def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
@@ -64,7 +68,7 @@ def _wanted(graph: Graph, blob: str, by_reader: _ByReader) -> Iterator[Activatio
 def _folded(layer: Layer, qparams: ActivationQParams) -> Layer | None:
     factors, arrays = qparams.channel_scale, layer.arrays
     assert factors is not None
-    offset, count = np.float32(qparams.zero_point / qparams.inv_scale), len(factors)
+    offset, count = _offsets(qparams, factors), len(factors)
     if layer.type == "LayerNorm" and qparams.over_rows and len(arrays.get("gamma", ())) == count:
         gamma, beta = arrays["gamma"] * factors, arrays["beta"] * factors + offset
         return w.with_arrays(layer, gamma=gamma, beta=beta)
@@ -87,13 +91,13 @@ def _activation_after(
     (kind, arguments), inv_scale = w.activation(layer), qparams.inv_scale
     if not kind:
         return 0, ()
-    if kind == w.LEAKY_RELU and not qparams.zero_point and factors.min() > 0:
+    if kind == w.LEAKY_RELU and not qparams.is_asymmetric and factors.min() > 0:
         return kind, arguments
     if kind not in (w.RELU, w.CLIP):
         return None
     # A limit that lies beyond the grid in every channel is the same in all: rounding saturates.
     own = np.array(arguments if kind == w.CLIP else (0, np.inf), np.float64)
-    limits = own[:, None] * factors * inv_scale + qparams.zero_point
+    limits = (own[:, None] * factors + _offsets(qparams, factors)) * inv_scale
     low, high = np.rint(np.sort(limits, 0).clip(INT8.qmin, INT8.qmax))
     if np.ptp(low) or np.ptp(high):
         return None

@@ -64,12 +64,18 @@ class ActivationQParams:
         return self.zero_point if self.zero_points is None else self.zero_points[:, None, None]
 
     @property
-    def range(self) -> tuple[float, float]:
-        """Over all channels."""
+    def grid(self) -> tuple[Array, Array, Array]:
+        """The size of a step, and the two ends of the range: each for all channels, or for each."""
         channels = np.ones(1) if self.channel_scale is None else self.channel_scale
         zero, inv_scales = np.ravel(self._zero()), self.inv_scale * channels
         ends = [(end - zero) / inv_scales for end in (INT8.qmin, INT8.qmax)]
-        return float(np.min(ends)), float(np.max(ends))
+        return 1 / np.abs(inv_scales), np.minimum(*ends), np.maximum(*ends)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """Over all channels."""
+        _, low, high = self.grid
+        return float(low.min()), float(high.max())
 
     def tap_scales(self, layer: Layer) -> Array:
         """The channel scale that each of the layer's weights meets, as ``[outputs, taps]``."""

@@ -1,17 +1,21 @@
 """Where plans are tried: in real ncnn, on samples that they were not fitted to."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
+
+import numpy as np
 
 from .._data.fitting import Sample
 from .._data.shelf import Shelf
 from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._model.parallel import each
+from .._ncnn.graph import Array
 from .._runtime.engine import Feed
 from .judge import Judge, PartMeter, added
 
 R = TypeVar("R")
+_LEAST_TRIED, _CLEAR_LOSS_DB = 6, 1.5
 
 
 class Evaluator:
@@ -27,20 +31,49 @@ class Evaluator:
         self._expected = [fetch for fetch, _ in found]
         self._signals = added(meter for _, meter in found).signals
 
-    def compared(self, plan: Plan, compare: Callable[[Sample, Feed, Feed], R]) -> list[R]:
-        """For each sample, what `compare` makes of it and its float and int8 outputs."""
+    def compared(
+        self,
+        plan: Plan,
+        compare: Callable[[Sample, Feed, Feed], R],
+        gives_up: Callable[[list[R]], bool] = lambda _: False,
+    ) -> list[R]:
+        """For each sample, what `compare` makes of it and its float and int8 outputs.
+
+        Only for the first few, if it `gives_up` after those.
+        """
         model, engine = self.conversion.model, self.conversion.net.engine
 
         def run(index: int) -> R:
             sample = self.samples[index]
             return compare(sample, self._expected[index](), model.run(net, sample))
 
+        indices = range(len(self.samples))
+        first = max(len(indices) // 3, _LEAST_TRIED)
         with model.load_variant(engine, lower(model.graph, plan), "a trial") as net:
-            return list(each(engine, run, range(len(self.samples))))
+            found = list(each(engine, run, indices[:first]))
+            return found if gives_up(found) else [*found, *each(engine, run, indices[first:])]
 
     def measure(self, plan: Plan) -> PartMeter:
         return added(self.compared(plan, self.judge.meter))
 
+    def meters(self, plan: Plan, rival: Sequence[PartMeter] = ()) -> list[PartMeter]:
+        """For each sample, or only until it has clearly lost to the `rival`."""
+
+        def has_lost(found: list[PartMeter]) -> bool:
+            return bool(rival) and added(found).db < added(rival[: len(found)]).db - _CLEAR_LOSS_DB
+
+        return self.compared(plan, self.judge.meter, has_lost)
+
     def noise(self, sample: Sample, expected: Feed, actual: Feed) -> float:
         """In any one sample, as shares of each part's signal in these, added up."""
         return float(self.judge.meter(sample, expected, actual).shares(self._signals).sum())
+
+    def weights(self, sample: Sample, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
+        """What to multiply each output's errors by, so that their squares add up to `noise`."""
+        found, start, parts = {}, 0, self.judge.parts
+        for blob, own in parts.of.items():
+            signals = self._signals[start : (start := start + len(own))] / len(self.samples)
+            if blob in shapes:
+                factors = np.divide(1, np.sqrt(signals), np.zeros(len(own)), where=signals > 0)
+                found[blob] = factors.astype(np.float32)[parts.labels(sample, blob, shapes[blob])]
+        return found

@@ -1,7 +1,7 @@
 """Where the loss is: each layer's int8 form, alone and among the others."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,8 +15,10 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 from .._report.schema import Histogram
 from .._runtime.engine import Feed, Net
+from .._support.events import Events
 from .judge import Judge, PartMeter
 
+_FOR_ALL_LAYERS, _LEAST_SHARE = 4, 0.02
 _BINS = 48
 _MASKED = 1e30  # An attention mask, which would stretch a histogram to no purpose.
 
@@ -56,11 +58,37 @@ class LayerSensitivity:
 
 
 def layer_sensitivity(
-    judge: Judge, int8: Net, names: Collection[str], samples: Sequence[Sample]
+    judge: Judge, int8: Net, names: Collection[str], samples: Sequence[Sample], events: Events
 ) -> dict[str, LayerSensitivity]:
-    """For every layer with weights. Those with these `names` are tried as in the unfused `int8`."""
+    """For every layer with weights. Those with these `names` are tried as in the unfused `int8`.
+
+    After the first few samples, only the layers that cause a real share of the error go on.
+    """
+    layers, first = judge.conversion.model.weighted, samples[:_FOR_ALL_LAYERS]
+    [totals, *others] = _measured(judge, int8, layers, names, events.over(first))
+    _absorb(totals, others)
+    shares = {name: x.effect.shares() for name, x in totals.items() if x.effect}
+    enough = _LEAST_SHARE * np.sum([*shares.values()], 0)
+    layers = [x for x in layers if x.name in shares and (shares[x.name] > enough).any()]
+    _absorb(totals, _measured(judge, int8, layers, names, events.over(samples[len(first) :])))
+    return totals
+
+
+def _absorb(
+    totals: Mapping[str, LayerSensitivity], more: Iterable[Mapping[str, LayerSensitivity]]
+) -> None:
+    for name, one in (pair for found in more for pair in found.items()):
+        totals[name].absorb(one)
+
+
+def _measured(
+    judge: Judge,
+    int8: Net,
+    layers: Sequence[Layer],
+    names: Collection[str],
+    samples: Iterable[Sample],
+) -> Iterator[dict[str, LayerSensitivity]]:
     model, floats = judge.conversion.model, judge.conversion.net
-    layers = model.weighted
     cuts = {x.name: model.cut(x, after=True) for x in layers if x.name in names}
     needs = [(*x.inputs, *x.outputs, *cuts.get(x.name, ())) for x in layers]
 
@@ -83,10 +111,7 @@ def layer_sensitivity(
         states = zip(layers, model.states(floats, sample, needs), strict=True)
         return {layer.name: alone(layer, blobs, expected, sample) for layer, blobs in states}
 
-    [totals, *others] = each(int8.engine, measure, samples)
-    for name, one in (pair for found in others for pair in found.items()):
-        totals[name].absorb(one)
-    return totals
+    return each(int8.engine, measure, samples)
 
 
 def accumulated_error(

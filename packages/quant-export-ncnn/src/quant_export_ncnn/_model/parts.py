@@ -56,13 +56,13 @@ class Parts:
 
     def energies(self, sample: Sample, blob: str, values: Array) -> Array:
         """For each part of this output, the sum of the squares of its `values`."""
-        labels, axes = self._labels_for(sample, blob, values.shape), list(range(values.ndim))
+        labels, axes = self.labels(sample, blob, values.shape), list(range(values.ndim))
         kept = [axis for axis in axes if labels.shape[axis] > 1]
         with np.errstate(all="ignore"):
             sums = np.einsum(values, axes, values, axes, kept, dtype=np.float64)
         return np.bincount(labels.ravel(), np.ravel(sums), len(self.of[blob]))
 
-    def _labels_for(self, sample: Sample, blob: str, shape: tuple[int, ...]) -> Array:
+    def labels(self, sample: Sample, blob: str, shape: tuple[int, ...]) -> Array:
         """Each value's part, with size 1 along the axes on which that does not depend."""
         if (key := (blob, sample.shapes, shape)) not in self._labels:
             branches = self._branch_labels(sample, blob, len(shape))

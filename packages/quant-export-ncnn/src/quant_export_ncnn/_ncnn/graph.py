@@ -64,11 +64,6 @@ class Layer:
     def with_params(self, changes: Mapping[int, Param]) -> Layer:
         return replace(self, params={**self.params, **changes})
 
-    def renamed(self, prefix: str) -> Layer:
-        """With its blobs, so that it can stand in one graph with the original."""
-        inputs, outputs = (tuple(prefix + x for x in side) for side in (self.inputs, self.outputs))
-        return replace(self, name=prefix + self.name, inputs=inputs, outputs=outputs)
-
 
 class Graph:
     """Layers, producers first. Each blob has one consumer at most; `Split` fans out."""
@@ -95,16 +90,6 @@ def with_blobs_renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
         return tuple(names.get(blob, blob) for blob in blobs)
 
     return Graph(replace(x, inputs=renamed(x.inputs), outputs=renamed(x.outputs)) for x in graph)
-
-
-def up_to(graph: Graph, blob: str) -> Graph:
-    """The inputs, and the layers that it takes to compute the blob."""
-    needed, kept = {blob}, []
-    for layer in reversed(graph.layers):
-        if layer.type == "Input" or needed.intersection(layer.outputs):
-            needed.update(layer.inputs)
-            kept.append(layer)
-    return Graph(reversed(kept))
 
 
 def part_of(graph: Graph, names: Collection[str]) -> Graph:

@@ -58,6 +58,15 @@ def pads(layer: Layer) -> tuple[int, int, int, int]:
     return left, layer.integer(15, left), top, layer.integer(16, top)
 
 
+def pads_for(layer: Layer, *sizes: int) -> tuple[int, ...]:
+    """`pads`, with a rule worked out for an input of this width and height."""
+    if (rule := pads(layer)[0]) >= 0:
+        return pads(layer)
+    axes = zip(sizes, kernel(layer), strides(layer), dilations(layer), strict=True)
+    totals = [max((k - 1) * d - (size - 1) % s, 0) for size, k, s, d in axes]
+    return tuple((x + (side == (rule == SAME_UPPER))) // 2 for x in totals for side in (0, 1))
+
+
 def inputs_per_group(layer: Layer) -> int:
     width, height = kernel(layer)
     return layer.integer(6) // (layer.integer(0) * width * height)

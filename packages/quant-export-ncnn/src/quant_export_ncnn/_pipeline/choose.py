@@ -80,7 +80,7 @@ def choose(
         : _RANKING_SAMPLES if ranks else EFFORTS[options.effort].layer_samples
     ]
     roundings = scales.asked.roundings if scales.asked else {}
-    precision = select_precision(judge, plan, splits.validation, len(ranking), roundings)
+    precision = select_precision(judge, plan, splits.validation, len(ranking), roundings, events)
     plan, times = precision.plan, None
     if may_use_gemm:
         plan = with_fastest_rows(model.graph, plan, few)

@@ -113,7 +113,7 @@ def _measure(
         input_ranges=summary.ranges,
         test_title=samples.title,
         layer_samples=len(ranking),
-        sensitivity=layer_sensitivity(judge, int8, replacements, ranking),
+        sensitivity=layer_sensitivity(judge, int8, replacements, ranking, events),
         accumulated=accumulated_error(conversion, int8, ranking) if is_whole else {},
         times=time_layers(model, floats, (floats, int8), replacements, ranking[0], _LAYER_SAMPLES),
         whole=Times(*time_models(model, [floats, shipped], ranking[0], WHOLE_ROUNDS)),

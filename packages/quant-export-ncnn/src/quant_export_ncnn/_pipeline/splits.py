@@ -22,6 +22,7 @@ from .sources import find_sources
 
 _ONE_IN = 4  # Of the kept samples, one in so many validates.
 _FOREIGN_SAMPLES = 12
+_BUDGET_SAMPLES, _BUDGET_BYTES = 512, 2**29  # Of the evaluation data.
 Ranges = Mapping[str, tuple[float, float]]
 
 
@@ -128,8 +129,7 @@ class Intake:
             source, used_for = self._evaluation, used_for[-1:] if self._has_budget else []
             test = foreign.watching(check.watching(source))
             if self._has_budget:
-                best = EFFORTS["best"]
-                reservoir = SampleReservoir(self._shelf, best.samples, best.sample_bytes)
+                reservoir = SampleReservoir(self._shelf, _BUDGET_SAMPLES, _BUDGET_BYTES)
                 test = budget = reservoir.drawn(self._holdout.withholding(test))
         if held := self._holdout.held:
             test, used_for = held, []

@@ -56,9 +56,8 @@ def next_steps(report: Report) -> Iterator[str]:
             yield f"{layer_name(worst[0][1])} costs the most. To leave it float, {how}."
         if report["scales_from"] in ("ppq", "table"):
             yield "Try our own calibration: give --data, without --engine ppq or --table."
-        elif calibration and calibration["effort"] != "best":
-            more = "default" if calibration["effort"] == "fast" else "best"
-            yield f"Try --effort {more}, which takes longer and is never worse than fast."
+        elif calibration and calibration["effort"] == "fast":
+            yield "Try --effort default, which takes longer and is never worse than fast."
         if calibration and calibration["samples"] < 100:
             yield f"Calibrate on a hundred samples or more, not {calibration['samples']}."
         if is_ours and not report["budget"]:

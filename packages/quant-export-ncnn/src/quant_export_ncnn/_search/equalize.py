@@ -56,11 +56,15 @@ class Site:
         self.over_rows = x.ndim == 3 and kinds == {True}
         axis = -1 if self.over_rows else 1
         self.has_channels &= channels == {x.shape[axis]} and (x.ndim != 3 or self.over_rows)
-        rows = np.moveaxis(x, axis, 0).reshape(x.shape[axis] if self.has_channels else 1, -1)
-        self.stats.update(torch.from_numpy(rows)[None])
+        self.stats.update(rows := self.by_channel(torch.from_numpy(x)))
         self.levels = self.levels if self.has_channels and x.ndim == 4 else None
         if self.levels:
-            self.levels.update(torch.from_numpy(rows)[None])
+            self.levels.update(rows)
+
+    def by_channel(self, x: torch.Tensor) -> torch.Tensor:
+        """One sample with a batch axis, as ``[1, channels, values]``."""
+        x = x.movedim(-1 if self.over_rows else 1, 0)
+        return x.reshape(1, len(x) if self.has_channels else 1, -1)
 
     def qparams(self, clip: float, shaping: Shaping) -> ActivationQParams:
         """One that clips nothing of a magnitude up to `clip`."""

@@ -1,20 +1,19 @@
 """Passes over the samples that fit integers and biases to what the layers are given."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
 from .._data.fitting import Sample
-from .._int8.lower import unfused
 from .._int8.nearest import round_to_nearest
-from .._int8.plan import Int8Layer, Plan
+from .._int8.plan import Int8Layer
 from .._int8.qparams import ActivationQParams
 from .._model.conversion import Conversion
 from .._model.device import Device
 from .._model.parallel import each, observe
-from .._ncnn.graph import Array, Graph, Layer, up_to
+from .._ncnn.graph import Array, Layer
 from .._support.events import Events
 from .equalize import Site, find_sites
 from .gptq import correct_bias, gptq_round
@@ -22,7 +21,6 @@ from .hessian import Hessian, Mean, matrix_bytes
 
 _MATRIX_BYTES, _PASS_BYTES = 2**27 * 3 // 2, 2**29  # For one layer, and for one pass over the data.
 _MATRIX_COPIES = 3  # While it is factored.
-_TWIN = "int8_"  # Starts the names of an int8 model that shares a graph with the float one.
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,15 @@ class Fitter:
     device: Device
     events: Events
     most_widening: float
+    _hessians: dict[tuple[str, torch.device], Hessian] = field(default_factory=dict)
 
     def sites(self) -> list[Site]:
         """With what they held."""
         found = find_sites(self.conversion.model.graph, {layer.name for layer in self.layers})
         sites = {site.blob: site for site in found}
         model, net = self.conversion.model, self.conversion.net
-        observe(model, net, self.samples, sites, lambda _, blob, x: sites[blob].observe(x))
+        samples = self.events.over(self.samples)
+        observe(model, net, samples, sites, lambda _, blob, x: sites[blob].observe(x))
         return found
 
     def gptq(self, qparams: Mapping[str, ActivationQParams]) -> dict[str, Int8Layer]:
@@ -54,21 +54,26 @@ class Fitter:
         nearest = partial(round_to_nearest, most_widening=self.most_widening)
         int8 = {layer.name: nearest(layer, qparams[layer.name]) for layer in layers}
         room = min(_PASS_BYTES, self.conversion.net.engine.budget.share // 2)
+        keeps = len([*_passes(self.layers, room)]) == 1  # For the next channel scales.
         for some in _passes(layers, room):
             int8 |= self.device.run(partial(self._gptq_pass, some, int8))
+            if not keeps:
+                self._hessians.clear()
         return int8
 
     def _gptq_pass(
         self, layers: Sequence[Layer], nearest: Mapping[str, Int8Layer], device: torch.device
     ) -> dict[str, Int8Layer]:
-        hessians = {layer.name: Hessian(layer, len(self.samples), device) for layer in layers}
-        self._observe(layers, lambda layer, x: hessians[layer.name].update(x))
+        hessians = self._hessians
+        if new := [layer for layer in layers if (layer.name, device) not in hessians]:
+            hessians |= {(x.name, device): Hessian(x, len(self.samples), device) for x in new}
+            self._observe(new, lambda layer, x: hessians[layer.name, device].update(x))
 
         def fitted(layer: Layer) -> tuple[str, Int8Layer]:
-            return layer.name, gptq_round(layer, nearest[layer.name], hessians.pop(layer.name))
+            return layer.name, gptq_round(layer, nearest[layer.name], hessians[layer.name, device])
 
-        room = _MATRIX_COPIES * max(map(matrix_bytes, layers))
-        return dict(self.events.count(each(self.conversion.net.engine, fitted, layers, room)))
+        room, engine = _MATRIX_COPIES * max(map(matrix_bytes, layers)), self.conversion.net.engine
+        return dict(each(engine, fitted, self.events.over(layers), room))
 
     def corrected_biases(self, int8: Mapping[str, Int8Layer]) -> dict[str, Int8Layer]:
         means = {layer.name: (Mean(layer), Mean(layer)) for layer in self.layers}
@@ -82,40 +87,6 @@ class Fitter:
         self._observe(self.layers, see)
         return {x.name: correct_bias(x, int8[x.name], means[x.name]) for x in self.layers}
 
-    def sequentially(self, plan: Plan, with_gptq: bool) -> Plan:
-        """Each bias, and `with_gptq` each filter, to what the int8 layers before it give."""
-        for layer in self.events.count(self.layers):
-            refit = with_gptq and matrix_bytes(layer) <= _MATRIX_BYTES
-            plan = plan.with_int8(layer, self.device.run(partial(self._refit, layer, plan, refit)))
-        return plan
-
-    def _refit(self, layer: Layer, plan: Plan, with_gptq: bool, device: torch.device) -> Int8Layer:
-        chosen, means = plan.int8[layer.name], (Mean(layer), Mean(layer))
-        hessian = Hessian(layer, len(self.samples), device) if with_gptq else None
-        for exact, seen in self._both_inputs(layer, plan):
-            means[0].update(exact)
-            means[1].update(seen)
-            if hessian:
-                hessian.update(seen, exact)
-        return correct_bias(layer, gptq_round(layer, chosen, hessian) if hessian else chosen, means)
-
-    def _both_inputs(self, layer: Layer, plan: Plan) -> Iterator[tuple[Array, Array]]:
-        """For each sample, the layer's clipped float input, and its rounded int8 one."""
-        model, engine = self.conversion.model, self.conversion.net.engine
-        blob, qparams = layer.inputs[0], plan.int8[layer.name].qparams
-
-        def run(sample: Sample) -> tuple[Array, Array]:
-            feed = model.feed(sample)
-            feed = {**feed, **{_TWIN + name: x for name, x in feed.items()}}
-            blobs = net.run(feed, [blob, _TWIN + blob], sample.name)
-            return qparams.clipped(blobs[blob]), qparams.rounded(blobs[_TWIN + blob])
-
-        twin = (x.renamed(_TWIN) for x in up_to(unfused(model.graph, plan), blob))
-        with model.load_variant(
-            engine, Graph([*up_to(model.graph, blob), *twin]), "a trial"
-        ) as net:
-            yield from engine.map(run, self.samples)
-
     def _observe(self, layers: Sequence[Layer], see: Callable[[Layer, Array], None]) -> None:
         """Show `see` each of these layers with its float input."""
         model, names = self.conversion.model, {layer.name for layer in layers}
@@ -125,7 +96,7 @@ class Fitter:
             for layer in readers[blob]:
                 see(layer, values)
 
-        observe(model, self.conversion.net, self.samples, readers, show)
+        observe(model, self.conversion.net, self.events.over(self.samples), readers, show)
 
 
 def _passes(layers: Sequence[Layer], room: int) -> Iterator[list[Layer]]:

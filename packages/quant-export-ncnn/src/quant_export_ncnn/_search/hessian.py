@@ -22,14 +22,8 @@ def patches(layer: Layer, x: Tensor) -> Tensor:
     if layer.type == "InnerProduct":
         return algorithms.patches(x.reshape(-1, w.input_channels(layer)))
     x = x.reshape(*x.shape, *[1] * (4 - x.ndim))
-    axes = list(zip((3, 2), w.kernel(layer), w.strides(layer), w.dilations(layer), strict=True))
-    pads = list(w.pads(layer))
-    if (rule := pads[0]) < 0:
-        totals = [max((k - 1) * d - (x.shape[axis] - 1) % s, 0) for axis, k, s, d in axes]
-        pads = [
-            (total + (side == (rule == w.SAME_UPPER))) // 2 for total in totals for side in (0, 1)
-        ]
-    _, kernel, stride, dilation = zip(*reversed(axes), strict=True)
+    pads = w.pads_for(layer, x.shape[3], x.shape[2])
+    kernel, stride, dilation = (each(layer)[::-1] for each in (w.kernel, w.strides, w.dilations))
     return algorithms.patches(functional.pad(x, pads), w.groups(layer), kernel, stride, dilation)
 
 
@@ -70,7 +64,6 @@ class Hessian:
             filters.view(w.groups(layer), -1, filters.shape[1]), samples
         )
 
-    def update(self, seen: Array, exact: Array | None = None) -> None:
-        """One sample of the input, and what it is in the float model if that differs."""
-        given = (torch.from_numpy(x).to(self._device) for x in (seen, exact) if x is not None)
-        self.moments.update(*(patches(self._layer, x) for x in given))
+    def update(self, x: Array) -> None:
+        """With one sample of the input."""
+        self.moments.update(patches(self._layer, torch.from_numpy(x).to(self._device)))

@@ -14,6 +14,7 @@ from .._measure.sensitivity import LayerSensitivity, layer_sensitivity
 from .._model.conversion import Conversion
 from .._ncnn.int8 import DYNAMIC_INT8
 from .._runtime.engine import Net
+from .._support.events import Events
 
 _KERNEL_SAMPLES = 4
 _LEAST_DYNAMIC_DB = 30.0
@@ -44,6 +45,7 @@ def select_precision(
     samples: Sequence[Sample],
     layer_samples: int,
     roundings: Mapping[str, Rounding],
+    events: Events,
 ) -> Precision:
     conversion = judge.conversion
     on_trial = [x for x in conversion.model.graph if x.type in DYNAMIC_INT8 and plan.is_open(x)]
@@ -53,7 +55,7 @@ def select_precision(
     wrong = (name for name, check in kernels.items() if check.miscomputed)
     plan = tried.with_float("ncnn's int8 kernel gave a wrong result for it on this CPU", *wrong)
     int8.engine.trim()
-    sensitivity = layer_sensitivity(judge, int8, plan.names, samples[:layer_samples])
+    sensitivity = layer_sensitivity(judge, int8, plan.names, samples[:layer_samples], events)
     for layer in on_trial:
         if not (figure := sensitivity[layer.name].effect_db) >= _LEAST_DYNAMIC_DB:
             why = f"ncnn's int8 form of it alone would take the output to {figure:.0f} dB"

@@ -3,37 +3,99 @@
 The range of least error in the input itself clips rare large values, which may be the signal.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from quant_observers.algorithms import candidate_clips
+from quant_observers.algorithms import candidate_clips, grid_errors
 
 from .._data.fitting import Sample
+from .._int8.qparams import ActivationQParams
 from .._measure.evaluator import Evaluator
+from .._model.parallel import each
 from .._ncnn.graph import Array
-from .._options import Effort
 from .._runtime.engine import Feed
 from .._support.events import Events
 from .equalize import Shaping, Site
+from .gradients import Differentiable, NoGradientError
+
+_CANDIDATES = 8
+# Without gradients, each range of each input takes runs of its own: so many for each sample.
+_TRIED_CANDIDATES, _RUNS = 4, 32
+_Candidates = Mapping[Site, Sequence[ActivationQParams]]
 
 
 def search_ranges(
     evaluator: Evaluator,
     fit: Sequence[Sample],
     start: Mapping[Site, float],
-    shaping: Shaping,
-    effort: Effort,
+    shapings: Sequence[Shaping],
     events: Events,
-) -> dict[Site, float]:
-    """For each site, the best clip between its greatest magnitude and its `start`."""
-    model, net = evaluator.conversion.model, evaluator.conversion.net
-    sites = [site for site in start if any(site.amax)]
-    runs = effort.runs * (len(fit) + len(evaluator.samples))
-    count = min(len(fit), max(4, runs // (effort.candidates * max(len(sites), 1))))
+) -> list[dict[Site, float]]:
+    """For each shaping and site, the best clip between its greatest magnitude and its `start`."""
+
+    def best(
+        rate: Callable[..., dict[Site, Array]], count: int, shapings: Sequence[Shaping]
+    ) -> list[dict[Site, float]]:
+        clips = {x: candidate_clips(max(x.amax), start[x], count) for x in start if any(x.amax)}
+        candidates = {
+            site: [site.qparams(clip, shaping) for shaping in shapings for clip in clips[site]]
+            for site in clips
+        }
+        errors = rate(evaluator, fit, candidates, events)
+        rated = {site: x.reshape(-1, count) for site, x in errors.items() if 0 < x.max() < np.inf}
+        return [
+            {**start, **{site: clips[site][x[row].argmin()] for site, x in rated.items()}}
+            for row in range(len(shapings))
+        ]
+
+    try:
+        return best(_by_gradients, _CANDIDATES, shapings)
+    except NoGradientError:
+        return best(_by_trials, _TRIED_CANDIDATES, shapings[:1]) * len(shapings)
+
+
+def _by_gradients(
+    evaluator: Evaluator, fit: Sequence[Sample], candidates: _Candidates, events: Events
+) -> dict[Site, Array]:
+    sites = {site.blob: site for site in candidates}
+    model = Differentiable(evaluator, {x.name: k for k in sites for x in sites[k].layers}, fit[0])
+    grids = {
+        site: [
+            torch.tensor(np.stack(np.broadcast_arrays(*x)), dtype=torch.float32)
+            for x in zip(*(qparams.grid for qparams in some), strict=True)
+        ]
+        for site, some in candidates.items()
+    }
+
+    def measure(sample: Sample) -> dict[Site, Array]:
+        found = {}
+
+        def watch(blob: str, x: Tensor) -> Callable[[Tensor], None]:
+            site = sites[blob]
+            rate = grid_errors(site.by_channel(x[None]), *grids[site])
+            return lambda grad: found.update({site: rate(site.by_channel(grad[None])).numpy()})
+
+        model.backward(sample, watch)
+        return found
+
+    totals = {site: np.zeros(len(some)) for site, some in candidates.items()}
+    engine = evaluator.conversion.net.engine
+    for found in each(engine, measure, events.over(fit), model.extra_bytes):
+        for site, errors in found.items():
+            totals[site] += errors
+    return totals
+
+
+def _by_trials(
+    evaluator: Evaluator, fit: Sequence[Sample], candidates: _Candidates, events: Events
+) -> dict[Site, Array]:
+    model, net, sites = evaluator.conversion.model, evaluator.conversion.net, list(candidates)
+    runs = _RUNS * (len(fit) + len(evaluator.samples))
+    count = min(len(fit), max(4, runs // (_TRIED_CANDIDATES * max(len(sites), 1))))
     weights = {site: _draw(site.amax, count) for site in sites}
-    clips = {x: candidate_clips(max(x.amax), start[x], effort.candidates) for x in sites}
-    candidates = {site: [site.qparams(float(x), shaping) for x in clips[site]] for site in sites}
     reads = {site: [layer.inputs[0] for layer in site.layers] for site in sites}
     cuts = {site: model.cut(site.layers[0]) for site in sites}
 
@@ -60,12 +122,12 @@ def search_ranges(
             for site, blobs in zip(here, states, strict=True)
         }
 
-    totals = {site: np.zeros(effort.candidates) for site in sites}
+    totals = {site: np.zeros(_TRIED_CANDIDATES) for site in sites}
     drawn = sorted({index for site in sites for index in weights[site]})
-    for found in events.count(net.engine.map(measure, drawn)):
+    for found in net.engine.map(measure, events.over(drawn)):
         for site, error in found.items():
             totals[site] += error
-    return {**start, **{site: float(clips[site][totals[site].argmin()]) for site in sites}}
+    return totals
 
 
 def _draw(amax: Sequence[float], count: int) -> dict[int, float]:

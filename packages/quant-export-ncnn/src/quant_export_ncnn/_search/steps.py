@@ -6,10 +6,10 @@ from functools import partial
 
 from .._int8.plan import Int8Layer, Plan
 from .._measure.evaluator import Evaluator
-from .._measure.judge import PartMeter
+from .._measure.judge import PartMeter, added
 from .._ncnn.qspec import INT8
 from .._ncnn.target import TARGETS
-from .._options import EFFORTS, Effort, Options
+from .._options import Options
 from .._report.schema import SearchStep, reported_db
 from .equalize import Shaping, Site, qparams_by_layer
 from .fitting import Fitter
@@ -31,9 +31,9 @@ class _State:
 class _Search:
     """What the steps share. Each of its public methods proposes a state, or None if the same."""
 
-    def __init__(self, fitter: Fitter, evaluator: Evaluator, effort: Effort, start: _State) -> None:
-        self._fitter, self._evaluator, self._effort, self._start = fitter, evaluator, effort, start
-        self._searched: Mapping[Site, float] | None = None
+    def __init__(self, fitter: Fitter, evaluator: Evaluator, start: _State) -> None:
+        self._fitter, self._evaluator, self._start = fitter, evaluator, start
+        self._searched: list[dict[Site, float]] = []
 
     def gptq(self, state: _State) -> _State:
         qparams = {name: x.qparams for name, x in state.plan.int8.items()}
@@ -43,18 +43,13 @@ class _Search:
         clips = {site: max(site.amax) or clip for site, clip in state.clips.items()}
         return self.shaped(state, clips)
 
-    def searched_ranges(self, state: _State, **changes: bool) -> _State | None:
+    def searched_ranges(self, state: _State, smoothquant: bool = False) -> _State | None:
         fitter = self._fitter
+        shapings = [replace(state.shaping, smoothquant=x) for x in (False, True)]
         self._searched = self._searched or search_ranges(
-            self._evaluator,
-            fitter.samples,
-            self._start.clips,
-            state.shaping,
-            self._effort,
-            fitter.events,
+            self._evaluator, fitter.samples, self._start.clips, shapings, fitter.events
         )
-        is_new = self._searched != state.clips
-        return self.shaped(state, self._searched, **changes) if is_new else None
+        return self.shaped(state, self._searched[smoothquant], smoothquant=smoothquant)
 
     def shaped(
         self, state: _State, clips: Mapping[Site, float] | None = None, **changes: bool
@@ -69,9 +64,6 @@ class _Search:
 
     def bias_correction(self, state: _State) -> _State:
         return self._with(state, self._fitter.corrected_biases(state.plan.int8))
-
-    def sequential(self, state: _State, with_gptq: bool) -> _State:
-        return replace(state, plan=self._fitter.sequentially(state.plan, with_gptq))
 
     def _with(self, state: _State, int8: Mapping[str, Int8Layer]) -> _State:
         plan = state.plan
@@ -98,10 +90,6 @@ def _has_free_ranges(options: Options) -> bool:
     return options.method is None
 
 
-def _is_sequential(options: Options) -> bool:
-    return EFFORTS[options.effort].sequential
-
-
 _ASYMMETRIC = _Step("asymmetric activations", partial(_Search.shaped, asymmetric=True))
 _CROSS_LAYER = _Step("cross-layer equalization", partial(_Search.shaped, cross_layer=True))
 STEPS = (
@@ -115,17 +103,13 @@ STEPS = (
     # What did not help may do so with better ranges.
     replace(_ASYMMETRIC, after="range search"),
     replace(_CROSS_LAYER, after="range search"),
-    _Step("SmoothQuant-style equalization", partial(_Search.shaped, smoothquant=True)),
     _Step(  # Wide ranges gain the most from that.
         "range search with equalization",
         partial(_Search.searched_ranges, smoothquant=True),
         _has_free_ranges,
     ),
+    _Step("SmoothQuant-style equalization", partial(_Search.shaped, smoothquant=True)),
     _Step("bias correction", _Search.bias_correction),
-    _Step(
-        "sequential bias correction", partial(_Search.sequential, with_gptq=False), _is_sequential
-    ),
-    _Step("sequential GPTQ", partial(_Search.sequential, with_gptq=True), _is_sequential),
 )
 
 
@@ -143,20 +127,21 @@ def search(
     fitter.events.stage("Observing each channel")
     clips = {x: INT8.qmax / plan.int8[x.layers[0].name].qparams.inv_scale for x in fitter.sites()}
     state = _State(plan, clips, Shaping(pad_values=TARGETS[options.target].pads_with_values))
-    shared, best = (
-        _Search(fitter, evaluator, EFFORTS[options.effort], state),
-        evaluator.measure(plan),
-    )
-    tried = [SearchStep(step="calibrated ranges", sqnr_db=reported_db(best.db), kept=True)]
+    shared, best = _Search(fitter, evaluator, state), evaluator.meters(plan)
+    tried = [SearchStep(step="calibrated ranges", sqnr_db=reported_db(added(best).db), kept=True)]
     for step in STEPS:
         kept_names = {None, *(x["step"] for x in tried if x["kept"])}
         if not step.when(options) or step.after not in kept_names:
             continue
         fitter.events.stage(f"Trying {step.name}")
         if proposal := step.propose(shared, state):
-            figure = evaluator.measure(proposal.plan)
-            loses_none = proposal.plan.int8.keys() == plan.int8.keys()
-            if kept := _gains(figure, best) and loses_none:
-                state, best = proposal, figure
-            tried.append(SearchStep(step=step.name, sqnr_db=reported_db(figure.db), kept=kept))
+            meters = evaluator.meters(proposal.plan, best)
+            is_whole = len(meters) == len(best) and proposal.plan.int8.keys() == plan.int8.keys()
+            if kept := is_whole and _gains(added(meters), added(best)):
+                state, best = proposal, meters
+            # A trial that was stopped gets the figure that its loss so far would come to.
+            figure = added(meters).db + (
+                0 if is_whole else added(best).db - added(best[: len(meters)]).db
+            )
+            tried.append(SearchStep(step=step.name, sqnr_db=reported_db(figure), kept=kept))
     return state.plan, tried

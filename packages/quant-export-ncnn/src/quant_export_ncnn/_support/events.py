@@ -1,6 +1,6 @@
 """How the pipeline tells its caller what is going on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -15,6 +15,9 @@ class Events:
     def stage(self, title: str, total: int | None = None) -> None:
         """A new stage begins, of `total` samples if that is known."""
 
+    def restart(self, total: int) -> None:
+        """The stage goes over so many more samples or layers."""
+
     def advance(self) -> None:
         """One more sample of the stage is done."""
 
@@ -28,3 +31,8 @@ class Events:
         for item in items:
             yield item
             self.advance()
+
+    def over(self, items: Sequence[T]) -> Iterator[T]:
+        """`count`, for one of several passes in a stage."""
+        self.restart(len(items))
+        yield from self.count(items)

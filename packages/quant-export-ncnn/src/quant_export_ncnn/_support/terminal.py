@@ -1,7 +1,15 @@
 """Progress on standard error: a live bar in a terminal, and a line per stage in a log."""
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    SpinnerColumn,
+    Task,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.text import Text
 
 from .events import Events
@@ -17,6 +25,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+class _TimeLeft(TimeRemainingColumn):
+    def render(self, task: Task) -> Text:
+        return super().render(task).append(" left") if task.time_remaining else Text()
+
+
 class ProgressDisplay(Events):
     def __init__(self) -> None:
         super().__init__()
@@ -27,6 +40,7 @@ class ProgressDisplay(Events):
             BarColumn(),
             TextColumn("{task.fields[count]}"),
             TimeElapsedColumn(),
+            _TimeLeft(compact=True),
             console=self._console,
             transient=True,
             redirect_stdout=False,
@@ -40,6 +54,9 @@ class ProgressDisplay(Events):
             self._progress.start()
         else:
             self._console.print(f"{title}...")
+
+    def restart(self, total: int) -> None:
+        self._progress.reset(self._progress.task_ids[0], total=total, count="")
 
     def advance(self) -> None:
         (task,) = self._progress.tasks

@@ -6,6 +6,7 @@ and each position of the kernel.
 
 from ._equalize import ChannelStats, InputQParams, candidate_clips, tap_scales
 from ._gptq import bias_correction, gptq_round
+from ._grid_errors import grid_errors
 from ._hessian import Hessian, patch_sums, patches
 from ._pixels import PixelLevels
 from ._tf32 import without_tf32
@@ -18,6 +19,7 @@ __all__ = [
     "bias_correction",
     "candidate_clips",
     "gptq_round",
+    "grid_errors",
     "patch_sums",
     "patches",
     "tap_scales",

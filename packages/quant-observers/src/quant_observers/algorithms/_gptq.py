@@ -15,8 +15,6 @@ def gptq_round(
 ) -> tuple[Tensor, Tensor] | None:
     """Each weight makes up for the rounding of those before it (Frantar et al. 2022, GPTQ).
 
-    If the Hessian knows of an error that the input already has, the filters first make up for that.
-
     Args:
         scales: The least scale of each filter, as ``[outputs]``.
         tap_scales: What the input is multiplied by before it is rounded, as ``[groups, 1, taps]``.
@@ -28,8 +26,8 @@ def gptq_round(
     filters = hessian.filters
     groups, _, taps = filters.shape
     factors = filters.new_ones(1, 1, 1) if tap_scales is None else tap_scales.to(filters)
-    square, cross = hessian.products()
-    square = square.mul_(factors).mul_(factors.mT)
+    square = hessian.square()
+    square = square if tap_scales is None else square.mul_(factors).mul_(factors.mT)
     diagonal = square.diagonal(dim1=1, dim2=2)
     size = diagonal.mean(1, keepdim=True)
     size = size.where(size > 0, 1)[..., None]
@@ -44,10 +42,6 @@ def gptq_round(
         return None
     columns = order[:, None].expand_as(filters)
     wanted = (filters / factors).gather(2, columns)
-    if cross is not None:
-        pull = (cross * factors / size).gather(2, columns)
-        trust = hessian.rows_per_tap / (hessian.rows_per_tap + 2)
-        wanted += trust * torch.cholesky_solve(pull.mT, factor).mT
     # With few taps there is little to make up with, and another scale may fit them much better.
     tries = torch.linspace(1, _NARROWEST, max(min(_TRIED_TAPS // taps, _MOST_TRIES), 1))
     tried = scales.to(filters).view(groups, -1, 1) / tries.to(filters)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 _ROWS_PER_TAP = 24  # Over all samples. More patches than this add little but time.
-_LEAST_ROWS = 8192
+_LEAST_ROWS, _LEAST_PER_GROUP = 8192, 1024
+_STRIP = 384  # Of the square, whose strips are computed only up to the diagonal.
 _MOST_SHUFFLED = 2**16
 
 
@@ -54,30 +55,32 @@ class Hessian:
     def __init__(self, filters: Tensor, updates: int) -> None:
         self.filters = filters
         groups, _, taps = filters.shape
-        self._per_update = max(_ROWS_PER_TAP * taps, _LEAST_ROWS) // updates + 1
+        rows = max(_ROWS_PER_TAP * taps, _LEAST_ROWS // groups, _LEAST_PER_GROUP)
+        self._per_update = rows // updates + 1
         self._random = torch.Generator().manual_seed(0)
-        self._pending: list[list[Tensor]] = []
+        self._pending: list[Tensor] = []
         self._drawn = 0
         self._square = filters.new_zeros(groups, taps, taps)
-        self._cross: Tensor | None = None
 
-    def update(self, seen: Tensor, exact: Tensor | None = None) -> None:
-        """The `patches` of the input, and those of the float model's if they differ."""
+    def update(self, seen: Tensor) -> None:
+        """With the `patches` of the input."""
         first = _first_position(seen)
         drawn, where = self._draw(seen.shape[first:].numel()), list[Any]()
         for size in reversed(seen.shape[first:]):
             where.insert(0, drawn % size)
             drawn = drawn // size
-        views = (view for view in (seen, exact) if view is not None)
-        self._pending.append([x[(..., *where)].flatten(1, -2).to(self.filters) for x in views])
-        if sum(rows[0].shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
+        self._pending.append(seen[(..., *where)].flatten(1, -2).to(self.filters))
+        if sum(rows.shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
             self._flush()
 
-    def products(self) -> tuple[Tensor, Tensor | None]:
-        """Of the seen input with itself, and of the error that it gives the output with it."""
+    def square(self) -> Tensor:
+        """The mean product of each tap with each other, as a new ``[groups, taps, taps]``."""
         self._flush()
-        drawn = max(self._drawn, 1)
-        return self._square / drawn, None if self._cross is None else self._cross / drawn
+        square = self._square / max(self._drawn, 1)
+        for start in range(_STRIP, square.shape[1], _STRIP):
+            strip = slice(start, start + _STRIP)
+            square[:, :start, strip] = square[:, strip, :start].mT
+        return square
 
     @property
     def rows_per_tap(self) -> float:
@@ -92,10 +95,9 @@ class Hessian:
 
     def _flush(self) -> None:
         if self._pending:
-            seen, *exact = (torch.cat(parts, -1) for parts in zip(*self._pending, strict=True))
-            self._square.baddbmm_(seen, seen.mT)
-            if exact:
-                cross = self.filters @ (exact[0] - seen) @ seen.mT
-                self._cross = cross if self._cross is None else self._cross + cross
+            seen = torch.cat(self._pending, -1)
+            for end in range(_STRIP, seen.shape[1] + _STRIP, _STRIP):
+                strip = slice(end - _STRIP, end)
+                self._square[:, strip, :end] += seen[:, strip] @ seen[:, :end].mT
             self._drawn += seen.shape[-1]
             self._pending = []
