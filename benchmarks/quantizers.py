@@ -16,7 +16,6 @@ OURS = {
     "`--effort fast`": ["--effort", "fast"],
     "`--effort fast --prefer speed`": ["--effort", "fast", "--prefer", "speed"],
     "`--effort default`": [],
-    "`--effort best`": ["--effort", "best"],
     "`--engine ppq`": ["--engine", "ppq"],
 }
 PEERS = {"ONNX Runtime, percentile": "onnxruntime", "ppq alone, up to its table": "ppq"}
@@ -81,11 +80,11 @@ class Comparison:
                         (scoring.seconds(one, samples), scoring.seconds(every, samples))
                     )
 
-    def print_results(self, evaluation: Sequence[Path], skipped: Sequence[str]) -> None:
+    def print_results(self, evaluation: Sequence[Path]) -> None:
         samples = [peers.load_photo(path) for path in evaluation]
         expected = scoring.logits(scoring.in_onnxruntime(self._model), samples)
         header(self._title, "SQNR", "Agreement", "Int8 layers", "Size", "Speed", "Time", "Memory")
-        for name in (x for x in (*OURS, *PEERS) if not set(skipped) & {*OURS.get(x, ())}):
+        for name in (*OURS, *PEERS):
             costs, out = self._costs.get(name) or [self._run(name)], self._out(name)
             cells = [""] * 5
             if name in OURS:

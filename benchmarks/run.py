@@ -48,7 +48,6 @@ def parse_arguments() -> argparse.Namespace:
         help="two trained detectors and their photos, as benchmarks/detectors.py describes",
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--skip", nargs="+", choices=["best"], default=[], help="an effort to skip")
     parser.add_argument("--turns", type=int, choices=range(1, 10), default=3, metavar="N")
     arguments = parser.parse_args()
     for given in arguments.model:
@@ -105,7 +104,7 @@ def compare_quantizers(arguments: argparse.Namespace) -> None:
         for title, model in (("ResNet-18", resnet), *others):
             comparison = Comparison(str(title), Path(model), calibration, Path(name))
             comparison.race(arguments.turns)
-            comparison.print_results(evaluation, arguments.skip)
+            comparison.print_results(evaluation)
             comparison.print_ratios()
 
 

@@ -22,7 +22,7 @@ def test_a_folder_without_photos_is_refused(tmp_path):
 def test_every_quantizer_gets_its_row(tmp_path):
     for photo in sorted((SHARED / "photos/calibration").iterdir())[:16]:
         (tmp_path / photo.name).symlink_to(photo)
-    options = ["--only", "ncnn", "--skip", "best", "--turns", "1"]
+    options = ["--only", "ncnn", "--turns", "1"]
     printed = subprocess.run(
         [*RUN, tmp_path, *options], capture_output=True, text=True, check=True
     ).stdout

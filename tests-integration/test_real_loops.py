@@ -107,7 +107,7 @@ def test_ultralytics_trains_and_its_average_ships(config, device, tmp_path):
     command = [sys.executable, Path(__file__).with_name("ultralytics_training.py"), tmp_path]
     done = subprocess.run([*command, config, device], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    print("OUT", found := json.loads((tmp_path / "found.json").read_text()))
+    found = json.loads((tmp_path / "found.json").read_text())
     # Its decay starts near zero, so that after a few steps the average is nearly the model.
     assert found["lag"] < found["trained"] / 20
     assert found["saved"] < found["trained"] / 1000

@@ -38,6 +38,7 @@ def test_the_public_names():
         "get_table",
         "quantize",
         "run",
+        "verify",
     ]
 
 

@@ -27,10 +27,13 @@ class Around(nn.Module):
 class Attending(nn.Module):
     def __init__(self):
         super().__init__()
-        self.block = nn.TransformerEncoderLayer(8, 2, 16, activation="gelu", batch_first=True)
+        self.norm, self.qkv, self.last = nn.LayerNorm(8), nn.Linear(8, 24), nn.Linear(8, 8)
 
     def forward(self, x):
-        return self.block(x.flatten(2).mT)
+        x = x.flatten(2).mT
+        q, k, v = self.qkv(self.norm(x)).view(1, -1, 3, 2, 4).permute(2, 0, 3, 1, 4)
+        y = functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return x + functional.gelu(self.last(y))
 
 
 def moving(y):

@@ -110,7 +110,7 @@ def test_memory_does_not_grow_with_the_depth_of_the_model(path, out):
 
 
 def test_samples_too_large_for_memory_still_get_the_search(classifier, out, monkeypatch):
-    effort = _options.Effort(128, 2 * DATA[0].nbytes, candidates=4, runs=32)
+    effort = _options.Effort(128, 2 * DATA[0].nbytes)
     monkeypatch.setitem(_options.EFFORTS, "default", effort)
     report = quantize(classifier, DATA[:8], out)
     assert (report["calibration"]["effort"], report["warnings"]) == ("default", [])

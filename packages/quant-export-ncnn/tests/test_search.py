@@ -55,14 +55,16 @@ def uneven(path):
 def test_more_effort_is_more_accurate_on_other_samples(path, tmp_path):
     model, figures, reports = uneven(path), {}, {}
     for effort in ("fast", "default", "best"):
-        reports[effort] = quantize(model, smooth(40, 0), tmp_path / effort, effort=effort)
+        reports[effort] = quantize(
+            model, smooth(40, 0), tmp_path / effort, effort=effort, eval_data=smooth(8, 1)
+        )
         figures[effort] = unseen_sqnr(model, tmp_path / effort, smooth(8, 1))
     assert figures["default"] > figures["fast"] + 8
     assert toys.contents(tmp_path / "best") == toys.contents(tmp_path / "default")
     assert {"asymmetric activations", "cross-layer equalization"} <= set(kept(reports["default"]))
     way = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
     assert way == sorted(way)
-    assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(figures["best"], abs=4)
+    assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(figures["best"], abs=0.1)
     tables = [(tmp_path / effort / "model.table").read_text() for effort in ("fast", "best")]
     assert tables[0] == tables[1]
     assert all("--effort fast" in x["table_difference"] for x in reports["best"]["layers"])
@@ -211,16 +213,21 @@ def test_bad_wishes_are_refused(options, message, path, samples, out):
 @pytest.mark.parametrize(
     ("whole", "expected"),
     [
-        ([2, 1, 3], ["body"]),
-        ([1, 2, 3], []),
-        ([1.01, 1, 3], []),
-        ([1, 1, 1.01], ["stem", "body", "head"]),
+        ([2, 1], ["body"]),
+        ([1, 2], []),
+        ([1.01, 1], []),
+        ([2.97, 2.97], ["stem", "body", "head"]),
     ],
 )
 def test_prefer_speed_goes_by_the_times(whole, expected, classifier, samples, out, monkeypatch):
+    """`whole` has the times with all layers and with the faster ones in int8. Float takes 3."""
+    left = [*whole]
+
     def time(self, nets, feed, outputs, rounds=0):
+        if nets[-1].load_fields["param"].endswith("timed.param"):
+            return [3, left.pop(0)]
         is_body = next(iter(feed.values())).shape[1] == 8
-        return whole if len(nets) == 3 else [2, 3 if is_body else 1]
+        return [2, 3 if is_body else 1][: len(nets)]
 
     monkeypatch.setattr("quant_export_ncnn._runtime.engine.Engine.time", time)
     with warnings.catch_warnings(action="ignore"):  # That no layer became int8.

@@ -24,7 +24,8 @@ def randn(*shape, seed=0):
 def test_the_public_names():
     assert algorithms.__all__ == [
         *("ChannelStats", "Hessian", "InputQParams", "PixelLevels", "bias_correction"),
-        *("candidate_clips", "gptq_round", "patch_sums", "patches", "tap_scales", "without_tf32"),
+        *("candidate_clips", "gptq_round", "grid_errors", "patch_sums", "patches", "tap_scales"),
+        "without_tf32",
     ]
 
 

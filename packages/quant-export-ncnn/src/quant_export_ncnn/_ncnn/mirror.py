@@ -193,7 +193,7 @@ def _gemm(m: Mirror, _: Sizes, *inputs: Tensor) -> Tensor:
 
 
 def _attention(m: Mirror, _: Sizes, *inputs: Tensor) -> Tensor:
-    *given, mask = inputs if m.integer(5) else (*inputs, None)
+    given, mask = (inputs[:-1], inputs[-1]) if m.integer(5) else (inputs, None)
 
     def projected(x: Tensor, part: str) -> Tensor:
         weight = m.arrays[f"weight_{part}"].view(-1, x.shape[-1])

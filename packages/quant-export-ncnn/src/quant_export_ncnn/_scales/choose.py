@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from .._errors import QuantizeError
 from .._frontends.frontend import Frontend
+from .._ncnn.target import TARGETS
 from .._options import Options
 from .._support.events import Events
 
@@ -44,7 +45,7 @@ def choose_source(
     if table:
         return TableScales(table, events.warn)
     if frontend.onnx and frontend.onnx.qdq:
-        return QdqScales(frontend.onnx.qdq)
+        return QdqScales(frontend.onnx.qdq, TARGETS[options.target].pads_with_values)
     if frontend.onnx and options.engine == "ppq":
         return PpqScales(frontend.onnx, options, events)
     return Calibration(options.method or "mse")
