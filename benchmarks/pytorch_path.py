@@ -8,7 +8,6 @@ a safetensors file after the "=" unless timm is to download its weights.
 
 import argparse
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ from quant_calib_runner import calibrate
 from quant_dbr import prepare
 from quant_export_ncnn import export
 from quant_observers import get_qconfig
+from run import split_photos
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import distill
@@ -61,16 +61,15 @@ def outputs(model: nn.Module, images: Tensor, device: str) -> Any:
 
 def measure(name: str, model: nn.Module, arguments: argparse.Namespace) -> None:
     device, is_classifier = arguments.device, not isinstance(model, Features)
-    photos = sorted((arguments.photos / "calibration").iterdir())
-    unseen = sorted((arguments.photos / "evaluation").iterdir())[:: 1 if is_classifier else 4]
+    photos, unseen = split_photos(arguments.photos)
+    unseen = unseen[:: 1 if is_classifier else 4]
     images, unseen_images = distill.stacked(photos, PLAIN), distill.stacked(unseen, PLAIN)
     expected = outputs(model.eval().to(device), unseen_images, device)
     student = prepare(model, {"": get_qconfig("ncnn", learnable=True)}, (images[:1].to(device),))
 
-    def row(stage: str, start: float, ships: bool = True) -> None:
-        seconds = time.perf_counter() - start
+    def row(stage: str, ships: bool = True) -> None:
         simulated = scoring.accuracy(expected, outputs(student, unseen_images, device))[0]
-        cells = [name, stage, f"{simulated:.1f} dB", "", "", f"{seconds:.0f} s"]
+        cells = [name, stage, f"{simulated:.1f} dB", "", ""]
         if ships:
             export(student, images[:1], folder := arguments.out / f"{name}-{stage}", jobs=1)
             shipped = scoring.in_ncnn(folder / "model.param")
@@ -81,16 +80,15 @@ def measure(name: str, model: nn.Module, arguments: argparse.Namespace) -> None:
 
     efforts: list[Any] = ["fast", "default"]
     for effort in efforts:
-        start = time.perf_counter()
         report = calibrate(student, torch.split(images, 10), effort=effort)
         print(*report.steps, sep="\n", file=sys.stderr)
-        row(effort, start, ships=effort != "fast")
+        row(effort, ships=effort != "fast")
     if is_classifier and arguments.steps:
         torch.manual_seed(0)
-        start, count = time.perf_counter(), len(photos) // 5
+        count = len(photos) // 5
         draw = distill.drawing(photos[count:], distill.varied(224, NORMALIZE), device)
         distill.distill(student, model, draw, images[:count].to(device), arguments.steps)
-        row("distilled", start)
+        row("distilled")
 
 
 def main() -> None:
@@ -102,7 +100,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("build/pytorch_path"))
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    print("| Model | Stage | Simulated | In ncnn | Agreement | Time |", "|---" * 6 + "|", sep="\n")
+    print("| Model | Stage | Simulated | In ncnn | Agreement |", "|---" * 5 + "|", sep="\n")
     for name, model in models(arguments):
         measure(name, model, arguments)
 

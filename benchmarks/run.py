@@ -17,6 +17,8 @@ SCRIPTS = {
     "observers": "Observers",
     "qat_speed": "Training under quantization",
     "converted_speed": "Converted PyTorch models",
+    "weight_only": "Weight-only int8",
+    "pytorch_path": "Calibrating and training in PyTorch",
 }
 PARTS = ["ncnn", "memory", "detectors", "targets", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
@@ -135,7 +137,8 @@ def main() -> None:
     for script, title in SCRIPTS.items():
         for device in ("cpu", "cuda")[: 1 + bool(gpu)] if script in arguments.only else ():
             print(f"{title} on {device}...", file=sys.stderr)
-            tables = python(HERE / f"{script}.py", "--device", device)
+            photos = [arguments.photos] * (script == "pytorch_path")
+            tables = python(HERE / f"{script}.py", *photos, "--device", device)
             print(f"\n## {title}, on {device}\n\n{tables}", flush=True)
 
 
