@@ -53,6 +53,7 @@ def row(name: str, folder: Path) -> tuple[bool | None, str]:
 
 
 def main(folder: Path, *parts: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
     print("| Library | Model | Float check | Weights in int8 | Needs ncnn |")
     print("|---|---|---|---|---|")
     results = []
