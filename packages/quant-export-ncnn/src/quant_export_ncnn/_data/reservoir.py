@@ -5,7 +5,7 @@ Each takes those with the lowest checksums: a fair draw, and the same in any ord
 
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from .fitting import Sample
@@ -20,6 +20,13 @@ ENOUGH_TO_HOLD_OUT = 4 * _LEAST_HELD
 def _shelved(sample: Sample, shelf: Shelf) -> Callable[[], Sample]:
     fetch, rest = shelf.put(dict(enumerate(sample.arrays))), replace(sample, arrays=())
     return lambda: replace(rest, arrays=tuple(fetch().values()))
+
+
+def within(samples: Sequence[Sample], most_bytes: int, least: int) -> Sequence[Sample]:
+    """The first of a fair draw. A large sample shows as much of a mean as several small ones."""
+    sizes = itertools.accumulate(sample.nbytes for sample in samples)
+    count = sum(1 for _ in itertools.takewhile(lambda size: size <= most_bytes, sizes))
+    return samples[: max(count, least)]
 
 
 class SampleReservoir:

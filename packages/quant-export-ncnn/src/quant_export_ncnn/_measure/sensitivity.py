@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from .._data.fitting import Sample
+from .._data.reservoir import within
 from .._model.conversion import Conversion
 from .._model.parallel import each
 from .._model.sqnr import Meter
@@ -19,6 +20,7 @@ from .._support.events import Events
 from .judge import Judge, PartMeter
 
 _FOR_ALL_LAYERS, _LEAST_SHARE = 4, 0.02
+_FOR_ALL_BYTES = 2**23
 _BINS = 48
 _MASKED = 1e30  # An attention mask, which would stretch a histogram to no purpose.
 
@@ -64,7 +66,8 @@ def layer_sensitivity(
 
     After the first few samples, only the layers that cause a real share of the error go on.
     """
-    layers, first = judge.conversion.model.weighted, samples[:_FOR_ALL_LAYERS]
+    layers = judge.conversion.model.weighted
+    first = within(samples[:_FOR_ALL_LAYERS], _FOR_ALL_BYTES, 2)
     [totals, *others] = _measured(judge, int8, layers, names, events.over(first))
     _absorb(totals, others)
     shares = {name: x.effect.shares() for name, x in totals.items() if x.effect}

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from .._data.fitting import Sample
+from .._data.reservoir import within
 from .._data.shelf import Shelf
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
@@ -30,6 +31,7 @@ from .._tasks.detect import Detect
 from .splits import Splits
 
 _RANKING_SAMPLES = 12  # Where the layers' order decides anything, it needs steadier figures.
+_RANKING_BYTES = 2**24
 _FORM_SAMPLES = 16
 
 
@@ -76,9 +78,8 @@ def choose(
     events.stage("Checking each layer")
     spares = source.allows_search and isinstance(judge.task, Detect)
     ranks = budget.goals or (spares and options.effort != "fast")
-    ranking = splits.validation[
-        : _RANKING_SAMPLES if ranks else EFFORTS[options.effort].layer_samples
-    ]
+    count = _RANKING_SAMPLES if ranks else EFFORTS[options.effort].layer_samples
+    ranking = within(splits.validation[:count], _RANKING_BYTES, count // 2)
     roundings = scales.asked.roundings if scales.asked else {}
     precision = select_precision(judge, plan, splits.validation, len(ranking), roundings, events)
     plan, times = precision.plan, None

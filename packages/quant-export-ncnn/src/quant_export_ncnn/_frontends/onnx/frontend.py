@@ -19,6 +19,7 @@ from ..._support.events import Events
 from ..frontend import Run
 from ..ultralytics import Card
 from . import pnnx
+from .cache import CacheEntry
 from .session import Session
 from .sizes import other_sizes
 from .source import Source
@@ -115,33 +116,35 @@ class _Converter:
 
     def convert(self, samples: Sequence[Sample], resized: Sequence[Sample]) -> Conversion:
         """For the size of the first sample, or given `resized` copies of it, for any size."""
-        examples, source = [samples[0], *resized[:1]], self.source
+        examples, source, every = [samples[0], *resized[:1]], self.source, [*samples, *resized]
         shapes = list(map(common_shape, examples[0].shapes, examples[-1].shapes))
         feeds = list(map(source.feed, examples)) if source.signature.free_axes else []
+        entry = CacheEntry(source, every)
+        if (made := entry.read()) and (conversion := self._tried(made, shapes, every)):
+            return conversion
         made = None if source.kinds & _BEYOND_PNNX else pnnx.convert(source, feeds)
-        if made and not self.engine.missing_types(layer.type for layer in made.graph):
-            try:
-                return self._checked(made, self.reference, shapes, [*samples, *resized])
-            except SampleError:
-                raise
-            except QuantizeError:
-                self.engine.clear()
-        from .direct import Direct  # It takes long to import, and most models do without.
+        if not made or not (conversion := self._tried(made, shapes, every)):
+            from .direct import Direct  # It takes long to import, and most models do without.
 
-        direct = Direct(source)
-        made = direct.convert(samples, resized[-1] if resized else None)
-        fixed = {i: (source.signature.inputs[i].name, x) for i, x in made.fixed.items()}
-        reference = replace(self.reference, fixed=fixed)
-        reference = (
-            reference if resized else replace(reference, advice=partial(self._locate, direct))
-        )
-        conversion = self._checked(made, reference, shapes, [*samples, *resized])
-        for name, value in fixed.values():
-            self.events.warn(
-                f"The input {name!r} chooses a branch or a shape, so the ncnn model is right only "
-                f"for {name}={value.tolist()}, as in the data. It does not read that input."
-            )
+            direct = Direct(source)
+            made = direct.convert(samples, resized[-1] if resized else None)
+            advised = replace(self.reference, advice=partial(self._locate, direct))
+            conversion = self._checked(made, self.reference if resized else advised, shapes, every)
+        entry.write(made)
         return conversion
+
+    def _tried(
+        self, made: Translation, shapes: Sequence[Shape], samples: Sequence[Sample]
+    ) -> Conversion | None:
+        if self.engine.missing_types(layer.type for layer in made.graph):
+            return None
+        try:
+            return self._checked(made, self.reference, shapes, samples)
+        except SampleError:
+            raise
+        except QuantizeError:
+            self.engine.clear()
+            return None
 
     def _locate(self, direct: "Direct", sample: Sample) -> str:
         from .diagnosis import first_difference
@@ -169,7 +172,15 @@ class _Converter:
         asked = self.source.qdq.nodes if self.source.qdq else {}
         needed = [k for k, found in made.origins.items() if any(x.output in asked for x in found)]
         model = FloatModel(graph, self.param, made.inputs, made.outputs, made.origins)
-        return checked(self.engine, streamlined(model, needed), reference, shapes, samples)
+        fixed = {i: (self.source.signature.inputs[i].name, x) for i, x in made.fixed.items()}
+        reference = replace(reference, fixed=fixed)
+        conversion = checked(self.engine, streamlined(model, needed), reference, shapes, samples)
+        for name, value in fixed.values():
+            self.events.warn(
+                f"The input {name!r} chooses a branch or a shape, so the ncnn model is right only "
+                f"for {name}={value.tolist()}, as in the data. It does not read that input."
+            )
+        return conversion
 
 
 def _stated(port: Port, shape: Shape) -> list[int]:
