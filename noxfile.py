@@ -87,7 +87,8 @@ def demo(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Print the tables of docs/benchmarks.md. Give the photo folder after --."""
     with session.chdir(session.invoked_from):
-        uv_run(session, "--project", str(ROOT), "python", str(BENCHMARKS), *session.posargs)
+        project = "--project", str(ROOT), "--group", "nncf"
+        uv_run(session, *project, "python", str(BENCHMARKS), *session.posargs)
 
 
 @nox.session(default=False)

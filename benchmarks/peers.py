@@ -1,8 +1,9 @@
 """The other quantizers, each as its users call it. They load nothing that they would not.
 
-usage: python benchmarks/peers.py onnxruntime|ppq MODEL.onnx PHOTO_LIST OUT.onnx
+usage: python benchmarks/peers.py onnxruntime|ppq|nncf MODEL.onnx PHOTO_LIST OUT.onnx
 """
 
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,27 @@ def with_onnxruntime(model: str, photos: list[Path], out: str) -> None:
     quantization.quantize_static(model, out, Reader(), per_channel=True, calibrate_method=method)
 
 
+def openvino() -> Any:
+    os.environ |= {"CI": "true", "NNCF_CI": "1"}  # These switch off their telemetry.
+    import openvino
+
+    return openvino
+
+
+def with_nncf(model: str, photos: list[Path], out: str) -> None:
+    """For OpenVINO, with the mixed preset, under which activations may be asymmetric."""
+    runtime = openvino()
+    import nncf
+
+    quantized = nncf.quantize(
+        runtime.Core().read_model(model),
+        nncf.Dataset(photos, load_photo),
+        preset=nncf.QuantizationPreset.MIXED,
+        subset_size=len(photos),
+    )
+    runtime.save_model(quantized, Path(out).with_suffix(".xml"), compress_to_fp16=False)
+
+
 def with_ppq(model: str, photos: list[Path], out: str) -> None:
     """As mmdeploy sets it up. It ends with a table, which still has to become a model."""
     from quant_export_ncnn._scales.ppq import shims
@@ -70,7 +92,7 @@ def with_ppq(model: str, photos: list[Path], out: str) -> None:
 
 
 if __name__ == "__main__":
-    peers = {"onnxruntime": with_onnxruntime, "ppq": with_ppq}
+    peers = {"onnxruntime": with_onnxruntime, "ppq": with_ppq, "nncf": with_nncf}
     if len(sys.argv) != 5 or sys.argv[1] not in peers:
         sys.exit(__doc__)
     _, peer, model, listing, out = sys.argv

@@ -1,11 +1,14 @@
-"""quant-ncnn beside ONNX Runtime's quantizer and ppq: accuracy, time and memory."""
+"""quant-ncnn beside ONNX Runtime's quantizer, ppq and NNCF: accuracy, time and memory."""
 
 import json
+import random
 import statistics
 import sys
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 import peers
@@ -19,7 +22,11 @@ OURS = {
     "`--engine ppq`": ["--engine", "ppq"],
 }
 PEERS = {"ONNX Runtime, percentile": "onnxruntime", "ppq alone, up to its table": "ppq"}
-FAST = next(iter(OURS))
+RACED = [*PEERS]
+if find_spec("nncf"):  # `nox -s bench` installs it.
+    PEERS["NNCF, in OpenVINO"] = "nncf"
+FAST, DEFAULT = "`--effort fast`", "`--effort default`"
+SUBSETS = 5
 PREPROCESSING = [
     *("--resize", str(peers.RESIZE), "--crop", str(peers.CROP)),
     *("--mean", ",".join(map(str, peers.MEAN)), "--std", ",".join(map(str, peers.STD))),
@@ -49,17 +56,21 @@ class Comparison:
         self._costs: dict[str, list[Cost]] = {}
         self._passes: list[tuple[float, float]] = []
 
-    def _listing(self, repeats: int) -> str:
-        path = self._folder / f"{repeats}.txt"
-        path.write_text("\n".join(str(x.resolve()) for x in [*self._photos] * repeats))
+    def _listing(self, photos: Sequence[Path]) -> str:
+        path = self._folder / "photos.txt"
+        path.write_text("\n".join(str(x.resolve()) for x in photos))
         return str(path)
 
     def _out(self, name: str) -> Path:
         return self._folder / str([*OURS, *PEERS].index(name))
 
-    def _run(self, name: str, repeats: int = 1) -> Cost:
+    def _run(self, name: str, photos: Sequence[Path] = ()) -> Cost:
         print(f"{self._title}: {name}...", file=sys.stderr)
-        model, data, out = str(self._model), self._listing(repeats), str(self._out(name))
+        model, data, out = (
+            str(self._model),
+            self._listing(photos or self._photos),
+            str(self._out(name)),
+        )
         if name in PEERS:
             return measure(
                 [sys.executable, peers.__file__, PEERS[name], model, data, f"{out}.onnx"]
@@ -68,10 +79,10 @@ class Comparison:
         return measure([*command, "--data", data, "--out", out, *PREPROCESSING, *OURS[name]])
 
     def race(self, turns: int) -> None:
-        """`fast`, the peers and the bare forward passes take turns, since machines drift."""
+        """Our efforts, the peers and the bare forward passes take turns, since machines drift."""
         samples = [peers.load_photo(path) for path in self._photos]
         for _ in range(turns):
-            for name in (FAST, *PEERS):
+            for name in (FAST, *RACED, DEFAULT):
                 self._costs.setdefault(name, []).append(self._run(name))
                 if name == FAST:
                     param, cores = self._out(FAST) / "float.param", psutil.cpu_count() or 1
@@ -94,25 +105,63 @@ class Comparison:
                 cells[2:] = _int8_layers(out), f"{sizes[0] / sizes[1]:.3f}", f"{faster:.2f}"
             elif PEERS[name] == "onnxruntime":
                 model = scoring.in_onnxruntime(out.with_suffix(".onnx"))
+            elif PEERS[name] == "nncf":
+                model = scoring.in_openvino(out.with_suffix(".xml"))
             if PEERS.get(name) != "ppq":
                 sqnr, agreement = scoring.accuracy(expected, scoring.logits(model, samples))
                 cells[:2] = f"{sqnr:.1f} dB", f"{agreement:.1f}%"
             seconds = statistics.median(cost.seconds for cost in costs)
             row(name, *cells, f"{seconds:.0f} s", f"{max(x.peak_mib for x in costs):,} MiB")
 
+    def print_steadiness(self, evaluation: Sequence[Path]) -> None:
+        """Each subset leaves out another fifth of the photos."""
+        samples, figures = [peers.load_photo(path) for path in evaluation], []
+        expected = scoring.logits(scoring.in_onnxruntime(self._model), samples)
+        photos = random.Random(0).sample(self._photos, len(self._photos))
+        for start in range(SUBSETS):
+            self._run(DEFAULT, [x for i, x in enumerate(photos) if i % SUBSETS != start])
+            model = scoring.in_ncnn(self._out(DEFAULT) / "model.param")
+            figures.append(scoring.accuracy(expected, scoring.logits(model, samples))[0])
+        header(f"{self._title}, {DEFAULT}", "SQNR in dB", "Spread")
+        each = ", ".join(f"{x:.1f}" for x in figures)
+        row(f"{SUBSETS} subsets of the photos", each, f"{max(figures) - min(figures):.1f} dB")
+
     def print_ratios(self) -> None:
         fast = self._costs[FAST]
         header(f"{self._title}, `--effort fast`", "Ratio")
-        for name in PEERS:
+        pairs = zip(self._costs[DEFAULT], self._costs[RACED[0]], strict=True)
+        row(f"`default`: time over {RACED[0]}", spread(a.seconds / b.seconds for a, b in pairs))
+        for name in RACED:
             ratios = (a.seconds / b.seconds for a, b in zip(self._costs[name], fast, strict=True))
             row(f"Times as fast as {name}", spread(ratios))
         stages = [x.lines["Checking each layer..."] - x.lines["Calibrating..."] for x in fast]
         for index, threads in enumerate(("one thread", "all cores")):
             ratios = (a / b[index] for a, b in zip(stages, self._passes, strict=True))
             row(f"Calibration, over the float passes on {threads}", spread(ratios))
-        more = self._run(FAST, repeats=10)
+        more = self._run(FAST, [*self._photos] * 10)
         row("Ten times the photos: time", spread(more.seconds / x.seconds for x in fast))
         row("Ten times the photos: memory", spread(more.peak_mib / x.peak_mib for x in fast))
+
+
+def print_detector(model: Path, photos: Sequence[Path], size: int, turns: int) -> None:
+    """What the default effort costs at the size of a detector's input."""
+    listing, out = model.with_suffix(".txt"), model.with_suffix("")
+    listing.write_text("\n".join(str(x.resolve()) for x in photos))
+    command = [Path(sys.executable).with_name("quant-ncnn"), "quantize", model, "--data", listing]
+    samples = [np.random.default_rng(0).random((1, 3, size, size), np.float32)] * len(photos)
+    costs, ratios = [], []
+    for _ in range(turns):
+        costs.append(measure([*map(str, (*command, "--out", out))]))
+        passes = scoring.seconds(scoring.in_ncnn(out / "float.param"), samples)
+        ratios.append(costs[-1].seconds / passes)
+    header("Detector", "Int8 layers", "Time", "Over the float passes on one thread", "Memory")
+    row(
+        f"YOLO11n at {size}",
+        _int8_layers(out),
+        f"{statistics.median(x.seconds for x in costs):.0f} s",
+        spread(ratios),
+        f"{max(x.peak_mib for x in costs):,} MiB",
+    )
 
 
 def _int8_layers(out: Path) -> str:

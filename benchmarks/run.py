@@ -20,12 +20,20 @@ SCRIPTS = {
     "weight_only": "Weight-only int8",
     "pytorch_path": "Calibrating and training in PyTorch",
 }
-PARTS = ["ncnn", "memory", "detectors", "targets", *SCRIPTS]
+PARTS = ["ncnn", "steadiness", "memory", "detectors", "targets", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
 EXPORT = """
 import sys, timm, torch
 model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
 torch.onnx.export(model, (torch.zeros(1, 3, 224, 224),), sys.argv[1], external_data=False)
+"""
+YOLO_SIZE = 640
+EXPORT_YOLO = f"""
+import pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from targets import random_yolo
+model, *photos = map(pathlib.Path, sys.argv[2:])
+random_yolo(model, photos, {YOLO_SIZE})
 """
 
 
@@ -94,7 +102,7 @@ def describe_machine(gpu: str) -> str:
 
 
 def compare_quantizers(arguments: argparse.Namespace) -> None:
-    from quantizers import Comparison
+    from quantizers import Comparison, print_detector
 
     calibration, evaluation = split_photos(arguments.photos)
     print(
@@ -105,9 +113,15 @@ def compare_quantizers(arguments: argparse.Namespace) -> None:
         others = (given.split("=", 1) for given in arguments.model)
         for title, model in (("ResNet-18", resnet), *others):
             comparison = Comparison(str(title), Path(model), calibration, Path(name))
-            comparison.race(arguments.turns)
-            comparison.print_results(evaluation)
-            comparison.print_ratios()
+            if "ncnn" in arguments.only:
+                comparison.race(arguments.turns)
+                comparison.print_results(evaluation)
+                comparison.print_ratios()
+            if "steadiness" in arguments.only:
+                comparison.print_steadiness(evaluation)
+        if "ncnn" in arguments.only:
+            python("-c", EXPORT_YOLO, HERE, yolo := Path(name, "yolo.onnx"), *calibration)
+            print_detector(yolo, calibration, YOLO_SIZE, arguments.turns)
 
 
 def main() -> None:
@@ -118,7 +132,7 @@ def main() -> None:
         "-c", "import torch; torch.cuda.is_available() and print(torch.cuda.get_device_name())"
     )
     print(f"## Machine\n\n{describe_machine(gpu)}", flush=True)
-    if "ncnn" in arguments.only:
+    if {"ncnn", "steadiness"} & {*arguments.only}:
         compare_quantizers(arguments)
     if "memory" in arguments.only:
         print("Large inputs...", file=sys.stderr)

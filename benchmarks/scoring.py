@@ -11,6 +11,8 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+import peers
+
 Array = NDArray[Any]
 Model = Callable[[Array], Array]
 
@@ -32,6 +34,11 @@ def in_ncnn(param: Path, threads: int = 1) -> Model:
 def in_onnxruntime(path: Path) -> Model:
     session = onnxruntime.InferenceSession(path)
     return lambda sample: session.run(None, {session.get_inputs()[0].name: sample})[0]
+
+
+def in_openvino(path: Path) -> Model:
+    model = peers.openvino().compile_model(path, "CPU")
+    return lambda sample: np.array(model(sample)[0])
 
 
 def logits(model: Model, samples: Sequence[Array]) -> Array:

@@ -57,7 +57,7 @@ def _timm(name: str, path: Path, dynamo: bool = True) -> Path:
     return path
 
 
-def _yolo(path: Path, photos: list[Path]) -> Path:
+def random_yolo(path: Path, photos: list[Path], size: int) -> Path:
     """The work does not depend on the weights, so they are random, with BatchNorm fitted."""
     if not path.exists():
         torch.manual_seed(0)
@@ -66,10 +66,10 @@ def _yolo(path: Path, photos: list[Path]) -> Path:
             x for x in model.model.train().modules() if isinstance(x, torch.nn.BatchNorm2d)
         ):
             layer.momentum = 1.0
-        pixels = np.array([Image.open(x).convert("RGB").resize((320, 320)) for x in photos[:8]])
+        pixels = np.array([Image.open(x).convert("RGB").resize((size, size)) for x in photos[:8]])
         with torch.no_grad(), contextlib.chdir(path.parent):
             model.model(torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
-            Path(model.export(format="onnx", imgsz=320, simplify=False)).rename(path)
+            Path(model.export(format="onnx", imgsz=size, simplify=False)).rename(path)
     return path
 
 
@@ -81,7 +81,8 @@ def networks(arguments: argparse.Namespace, photos: list[Path], work: Path) -> I
         yield Model(
             "FastestDet", partial(detectors.quantize_detector, "FastestDet", arguments.detection)
         )
-    yield Model("YOLO11n at 320", partial(quantize, _yolo(work / "yolo.onnx", photos), photos))
+    yolo = random_yolo(work / "yolo.onnx", photos, 320)
+    yield Model("YOLO11n at 320", partial(quantize, yolo, photos))
 
 
 def _written(model: Model, out: Path, **options: Any) -> Report:

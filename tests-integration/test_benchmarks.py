@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,8 @@ def test_every_quantizer_gets_its_row(tmp_path):
     printed = subprocess.run(
         [*RUN, tmp_path, *options], capture_output=True, text=True, check=True
     ).stdout
+    has_nncf = bool(find_spec("nncf"))
     assert "8 photos to calibrate, 8 to score" in printed
-    assert len(re.findall(r"\| \d+ s \| [\d,]+ MiB \|", printed)) == 6
-    assert len(re.findall(r"\| \d\d\.\d dB \|", printed)) == 5
+    assert len(re.findall(r"\| \d+ s \| [\d,]+ MiB \|", printed)) == 6 + has_nncf
+    assert len(re.findall(r"\| \d\d\.\d dB \|", printed)) == 5 + has_nncf
+    assert "| YOLO11n at 640 |" in printed
