@@ -7,7 +7,7 @@ from .._errors import DbrError
 from .grid import Grid
 
 # Of this and of a converted model's state dict. Version 1 has no float inputs, and none of
-# `Manifest`'s last four fields.
+# `Manifest`'s fields from `computed` on.
 VERSION = 2
 
 
