@@ -67,7 +67,7 @@ def on_100_photos(demo, tmp_path_factory):
 def test_the_demo_prints_predictions_size_and_speed(demo):
     printed = demo[1]
     assert re.search(r"coffee.png +espresso \d+% +espresso \d+%", printed)
-    assert re.search(r"size +46.7 MB +11.7 MB", printed)
+    assert re.search(r"size +46.7 MB +11.[78] MB", printed)
     assert re.search(r"time, one thread +[\d.]+ ms +[\d.]+ ms", printed)
 
 

@@ -160,7 +160,7 @@ def _is_rescaled(weight: ir.Value) -> bool:
 
 def _amax(node: ir.Node, constants: Constants) -> Array | None:
     source = before(node.inputs[1], REARRANGING)
-    stored = before(source, _RESCALING)
+    stored = before(source, _RESCALING | {"Cast", "Identity"})
     dequantize = stored.producer()
     if dequantize is None or dequantize.op_type != DEQUANTIZE:
         return None
