@@ -120,6 +120,26 @@ def test_the_option_in_the_error_cuts_post_processing_off(
     assert command("quantize", "--config", out / "quant-ncnn.toml")[0] == 0
 
 
+def test_what_only_a_branch_after_the_cut_reads_is_cut_off_too(path, out, samples):
+    """As with torchvision's NMS, which is skipped if there are no boxes."""
+    toy = Toy()
+    y = toy.conv(toy.x, 3, 8, name="head")
+    found = toy.op("Cast", toy.op("NonZero", y), to=TensorProto.FLOAT)
+    branches = {
+        name: helper.make_graph(
+            [helper.make_node("Identity", [found], [name])],
+            name,
+            [],
+            [helper.make_tensor_value_info(name, TensorProto.FLOAT, None)],
+        )
+        for name in ("then_branch", "else_branch")
+    }
+    is_any = toy.op("Cast", toy.op("ReduceMax", y, keepdims=0), to=TensorProto.BOOL)
+    model = toy.save(path, toy.op("If", is_any, **branches))
+    report = quantize(model, samples, out, outputs="head")
+    assert [x["onnx_name"] for x in report["outputs"]] == ["head:0"]
+
+
 def test_inspect_says_the_same_without_data(with_top_k, classifier, command):
     code, printed, _ = command("inspect", with_top_k)
     assert code == 0

@@ -43,6 +43,7 @@ def cut_model(model: ir.Model, cut: Cut) -> None:
     others = [value for value in graph.inputs if value not in starts]
     graph.inputs.clear()
     graph.inputs.extend([*starts, *others])
+    _detach_dead_branches(graph)
     RemoveUnusedNodesPass()(model)
     for value in [x for x in graph.inputs if not x.uses()]:
         if value in starts:
@@ -50,6 +51,19 @@ def cut_model(model: ir.Model, cut: Cut) -> None:
         graph.inputs.remove(value)
     if not graph.inputs:
         raise QuantizeError(f"{as_option(cut.outputs)} depends on no input. Name a later tensor.")
+
+
+def _detach_dead_branches(graph: ir.Graph) -> None:
+    """The body of an unused `If` or `Loop` would go on using the tensors around it."""
+    needed: set[ir.Value | None] = {*graph.outputs}
+    for node in reversed(graph):
+        nodes = list(ir.traversal.RecursiveGraphIterator([node]))  # type: ignore[arg-type]
+        if not needed.isdisjoint(node.outputs):
+            needed.update(x for each in nodes for x in each.inputs)
+            continue
+        for inner in nodes[1:]:
+            for index in range(len(inner.inputs)):
+                inner.replace_input_with(index, None)
 
 
 def _find(graph: ir.Graph, option: str, given: Sequence[str]) -> list[ir.Value]:
