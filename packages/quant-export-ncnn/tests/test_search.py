@@ -21,7 +21,7 @@ from quant_export_ncnn._int8.qparams import ActivationQParams
 from quant_export_ncnn._ncnn import mirror
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._search import ranges, steps
+from quant_export_ncnn._search import ranges
 from quant_export_ncnn._search.equalize import Shaping, Site
 from quant_export_ncnn._search.hessian import patches
 from toys import Toy, noise
@@ -97,7 +97,6 @@ def test_an_input_that_is_never_negative_gets_every_step_whatever_its_range():
 def test_a_rare_large_value_that_carries_the_signal_is_not_clipped(
     has_gradients, path, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(steps, "STEPS", [x for x in steps.STEPS if x.name != "min-max ranges"])
     if has_gradients:
         monkeypatch.delattr(ranges, "_by_trials")
     else:

@@ -21,6 +21,7 @@ from .judge import Judge, PartMeter
 
 _FOR_ALL_LAYERS, _LEAST_SHARE = 4, 0.02
 _FOR_ALL_BYTES = 2**23
+_DEEP = 256  # Each layer takes a run of all those after it, so time grows with the square of this.
 _BINS = 48
 _MASKED = 1e30  # An attention mask, which would stretch a histogram to no purpose.
 
@@ -67,7 +68,7 @@ def layer_sensitivity(
     After the first few samples, only the layers that cause a real share of the error go on.
     """
     layers = judge.conversion.model.weighted
-    first = within(samples[:_FOR_ALL_LAYERS], _FOR_ALL_BYTES, 2)
+    first = within(samples[: _FOR_ALL_LAYERS if len(names) <= _DEEP else 1], _FOR_ALL_BYTES, 2)
     [totals, *others] = _measured(judge, int8, layers, names, events.over(first))
     _absorb(totals, others)
     shares = {name: x.effect.shares() for name, x in totals.items() if x.effect}

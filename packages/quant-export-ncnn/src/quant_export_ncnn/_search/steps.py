@@ -39,10 +39,6 @@ class _Search:
         qparams = {name: x.qparams for name, x in state.plan.int8.items()}
         return self._with(state, self._fitter.gptq(qparams))
 
-    def min_max(self, state: _State) -> _State | None:
-        clips = {site: max(site.amax) or clip for site, clip in state.clips.items()}
-        return self.shaped(state, clips)
-
     def searched_ranges(self, state: _State, smoothquant: bool = False) -> _State | None:
         fitter = self._fitter
         shapings = [replace(state.shaping, smoothquant=x) for x in (False, True)]
@@ -95,7 +91,6 @@ _CROSS_LAYER = _Step("cross-layer equalization", partial(_Search.shaped, cross_l
 STEPS = (
     # The weights go first, since their error would hide what the activations gain.
     _Step("GPTQ rounding", _Search.gptq),
-    _Step("min-max ranges", _Search.min_max, _has_free_ranges),
     _Step("pixel-exact input", partial(_Search.shaped, pixels=True)),
     _ASYMMETRIC,
     _CROSS_LAYER,
