@@ -1,17 +1,20 @@
 """Where plans are tried: in real ncnn, on samples that they were not fitted to."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from .._data.fitting import Sample
+from .._data.preprocess import input_size
 from .._data.shelf import Shelf
 from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._model.parallel import each
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
+from .._tasks.detect import Detect
+from .._tasks.slopes import decoded_gradients
 from .judge import Judge, PartMeter, added
 
 R = TypeVar("R")
@@ -68,12 +71,23 @@ class Evaluator:
         """In any one sample, as shares of each part's signal in these, added up."""
         return float(self.judge.meter(sample, expected, actual).shares(self._signals).sum())
 
-    def weights(self, sample: Sample, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-        """What to multiply each output's errors by, so that their squares add up to `noise`."""
-        found, start, parts = {}, 0, self.judge.parts
+    def projection(self, sample: Sample, outputs: Feed) -> dict[str, Array]:
+        """Random weights, by which the outputs' errors add up to the root of `noise` on average."""
+        random, parts, task = (
+            np.random.default_rng(sample.checksum),
+            self.judge.parts,
+            self.judge.task,
+        )
+        signals = self._signals / len(self.samples)
+        factors = np.divide(1, np.sqrt(signals), np.zeros(len(signals)), where=signals > 0)
+        found, start = {}, 0
         for blob, own in parts.of.items():
-            signals = self._signals[start : (start := start + len(own))] / len(self.samples)
-            if blob in shapes:
-                factors = np.divide(1, np.sqrt(signals), np.zeros(len(own)), where=signals > 0)
-                found[blob] = factors.astype(np.float32)[parts.labels(sample, blob, shapes[blob])]
+            shape, each = outputs[blob].shape, factors[start : (start := start + len(own))]
+            signs = 2 * random.integers(0, 2, shape, np.int8) - 1
+            found[blob] = signs * each.astype(np.float32)[parts.labels(sample, blob, shape)]
+        if isinstance(task, Detect):
+            named, size = self.conversion.named(outputs), input_size(sample.arrays[0])
+            decoded = decoded_gradients(task.decoder, named, size, factors[start:], random)
+            for port, slopes in zip(self.conversion.model.outputs, decoded.values(), strict=True):
+                found[port.blob] += slopes.reshape(found[port.blob].shape)
         return found

@@ -79,12 +79,11 @@ class Differentiable:
         with torch.enable_grad():
             outputs = self._run(sample, tap)
         tapped.clear()
-        weights = self._evaluator.weights(sample, {k: (1, *x.shape) for k, x in outputs.items()})
-        random = np.random.default_rng(sample.checksum)
-        signs = [
-            torch.from_numpy((2 * random.integers(0, 2, x.shape, np.int8) - 1) * weights[blob][0])
-            for blob, x in outputs.items()
-        ]
+        feed = {blob: x.detach().numpy()[None] for blob, x in outputs.items()}
+        if len(feed) < len(self._model.output_blobs):  # No int8 layer reaches the others.
+            feed = self._model.run(self._evaluator.conversion.net, sample) | feed
+        weights = self._evaluator.projection(sample, feed)
+        signs = [torch.from_numpy(weights[blob][0]) for blob in outputs]
         torch.autograd.grad([*outputs.values()], anchor, signs, allow_unused=True)
 
     def _run(self, sample: Sample, tap: Callable[[str, Tensor], Tensor]) -> dict[str, Tensor]:
