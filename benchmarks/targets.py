@@ -197,7 +197,11 @@ def print_transformers(calibration: list[Path], evaluation: list[Path], work: Pa
             peer = _by_pnnx(_timm(vit, work / "old.onnx", False), seen[0], work / "pnnx")
         for form, release in (("Gemm, the default", None), ("1x1 convolutions", 20240820)):
             out = work / f"{name}-{release}"
-            report = _written(Model(name, partial(quantize, path, seen)), out, min_ncnn=release)
+            model, shape = (
+                Model(name, partial(quantize, path, seen)),
+                {k: x.shape for k, x in seen[0].items()},
+            )
+            report = _written(model, out, min_ncnn=release, shape=shape)
             actual = np.stack([next(iter(x.values())).ravel() for x in run(out, unseen)])
             params = out / "model.param", out / "float.param", peer or out / "float.param"
             int8, *floats = (_in_ncnn(x, report, seen[0]) for x in params)

@@ -206,6 +206,17 @@ def test_a_layer_that_the_release_lacks_is_named(path, out):
         quantize(path, samples, out, min_ncnn=20240410)
 
 
+def test_the_advice_to_give_a_shape_for_an_old_release_works(path, out, samples):
+    toy = Toy((1, 3, "h", "w"))
+    y = toy.conv(toy.x, 3, 8)
+    toy.save(path, toy.op("Reshape", toy.op("Transpose", y, perm=[0, 2, 3, 1]), [1, 0, -1, 4]))
+    with pytest.raises(QuantizeError, match=r"computed sizes.*Give --shape"):
+        quantize(path, samples, out, min_ncnn=20240410)
+    with pytest.warns(QuantizeWarning, match=r"--min-ncnn.*right only for \[1, 3, 16, 16\]"):
+        report = quantize(path, samples, out, min_ncnn=20240410, shape=(1, 3, 16, 16))
+    assert report["needs_ncnn"]["release"] == 20240102
+
+
 @pytest.mark.parametrize("release", ["2024", "latest", 20230816, 1.5])
 def test_a_release_that_we_do_not_know_is_refused(classifier, samples, out, release):
     with pytest.raises(QuantizeError, match="--min-ncnn"):

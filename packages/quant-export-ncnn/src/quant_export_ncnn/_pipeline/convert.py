@@ -18,6 +18,7 @@ from .._support.events import Events
 from .._support.output import Outputs
 from .job import Job
 from .splits import Intake
+from .targeting import frozen_for_release
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ def converted(
         events.stage("Converting to float ncnn")
         with ThreadPoolExecutor(1) as thread:
             thread.submit(importlib.import_module, "torch")  # It takes as long as the conversion.
+            conversion = frontend.convert(intake.first, folder / "float.param", events)
+        if frozen := frozen_for_release(frontend, conversion.model, job.options):
+            engine.clear()
+            frontend = frozen
             conversion = frontend.convert(intake.first, folder / "float.param", events)
         if shortage := engine.budget.shortage():
             events.warn(shortage)

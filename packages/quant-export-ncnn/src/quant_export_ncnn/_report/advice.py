@@ -90,6 +90,12 @@ def next_steps(report: Report) -> Iterator[str]:
         yield "Before you ship, measure on real samples that were not used here (--eval-data)."
 
 
+def _is_exported(report: Report) -> bool:
+    """Whether it is from `export`, which has none of the command's options."""
+    check = report["float_check"]
+    return report["scales_from"] == "qdq" and check is not None and check["against"] == "PyTorch"
+
+
 def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
     """Warnings of a poor result. `unproven` are the outputs that the float check found empty."""
     if all(layer["precision"] == "float" for layer in report["layers"]):
@@ -114,7 +120,11 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
         if (figure := output["qdq_sqnr_db"]) is not None and figure < POOR_DB:
             yield (
                 f"On {data}, the output {name} has an SQNR of only {figure:.1f} dB against the "
-                "Q/DQ model. Check it on real samples, with --eval-data."
+                + (
+                    "model's own simulation, so it depends much on single roundings."
+                    if _is_exported(report)
+                    else "Q/DQ model. Check it on real samples, with --eval-data."
+                )
             )
         if report["verification"]["random_inputs"]:
             continue
@@ -127,8 +137,13 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
                 "responds to."
             )
         elif worst[0] < POOR_DB and verdict(report)[0] == "poor":
+            fix = (
+                "If it was trained, its activations may have outgrown their ranges: calibrate it "
+                "again. Otherwise sensitivity(model, data) finds the layers at fault."
+                if _is_exported(report)
+                else "Check the preprocessing, then try --keep-float on the worst layers."
+            )
             yield (
                 f"The output {f'{name} {worst[1]}'.strip()} has an SQNR of only {worst[0]:.1f} dB, "
-                "so the int8 model is probably not usable. Check the preprocessing, then try "
-                "--keep-float on the worst layers."
+                f"so the int8 model is probably not usable. {fix}"
             )

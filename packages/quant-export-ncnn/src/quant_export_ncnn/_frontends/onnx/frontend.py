@@ -75,7 +75,7 @@ def convert_onnx(
     """Write `param` and its .bin, checked on `samples`, and at other sizes if the model has any."""
     signature, converter = source.signature, _Converter(engine, source, reference, param, events)
     failure = None
-    if signature.free_axes:
+    if signature.free_axes and not signature.frozen:
         session.run(samples[0])
         if resized := other_sizes(samples[0], signature.free_axes, session.accepts):
             try:
@@ -97,6 +97,7 @@ def convert_onnx(
         raise QuantizeError(f"{failure} It does convert for one size: to accept that, add {pins}.")
     if signature.free_axes:
         why = "ncnn cannot keep them so" if failure else "the model ran at no other size tried"
+        why = "the ncnn of --min-ncnn cannot keep them so" if signature.frozen else why
         events.warn(
             f"The ONNX inputs are dynamic, but {why}. The ncnn model is right only for "
             f"{format_shapes(sizes.values())}."
