@@ -18,7 +18,6 @@ from .._support.events import Events
 from .._support.output import Outputs
 from .job import Job
 from .splits import Intake
-from .targeting import frozen_for_release
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,8 @@ def converted(
         with ThreadPoolExecutor(1) as thread:
             thread.submit(importlib.import_module, "torch")  # It takes as long as the conversion.
             conversion = frontend.convert(intake.first, folder / "float.param", events)
+        from .targeting import frozen_for_release  # Only now, since it needs torch.
+
         if frozen := frozen_for_release(frontend, conversion.model, job.options):
             engine.clear()
             frontend = frozen
