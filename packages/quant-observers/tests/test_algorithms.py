@@ -23,9 +23,9 @@ def randn(*shape, seed=0):
 
 def test_the_public_names():
     assert algorithms.__all__ == [
-        *("ChannelStats", "Hessian", "InputQParams", "PixelLevels", "bias_correction"),
-        *("candidate_clips", "gptq_round", "grid_errors", "patch_sums", "patches", "tap_scales"),
-        "without_tf32",
+        *("ChannelStats", "Hessian", "InputQParams", "PixelLevels", "best_clip"),
+        *("bias_correction", "candidate_clips", "gptq_round", "grid_errors", "patch_sums"),
+        *("patches", "tap_scales", "without_tf32"),
     ]
 
 
@@ -156,3 +156,35 @@ def test_grid_errors_are_the_rounding_noise_and_each_samples_clipped_sum(samples
         rounding = ((ends / 100 * grad * (x != 0)) ** 2 / 12).sum()
         clipping = ((x.clamp(-ends / 2, ends) - x) * grad).sum((1, 2)).square().sum()
         assert float(actual) == pytest.approx(float(rounding + clipping))
+
+
+def peak_errors(peaks, clips):
+    """Of an output that is each sample's peak."""
+    return [float(((peaks - x).clamp(min=0) ** 2 + (x / 127) ** 2 / 12).mean()) for x in clips]
+
+
+def test_the_best_clip_for_a_few_samples_holds_for_others():
+    unseen, chosen, least = (0.3 * randn(20_000, seed=99)).exp(), [], []
+    for seed in range(40):
+        peaks = (0.3 * randn(50, seed=seed)).exp()
+        clips = algorithms.candidate_clips(float(peaks.max()), 1, 8)
+        errors = peak_errors(peaks, clips)
+        chosen.append(algorithms.best_clip(clips, errors, peaks.tolist()))
+        least.append(clips[errors.index(min(errors))])
+    assert sum(peak_errors(unseen, chosen)) < sum(peak_errors(unseen, least)) / 4
+
+
+def test_a_bound_that_samples_reach_gets_no_headroom():
+    peaks = (3 * randn(50).exp()).clamp(max=6)
+    clips = algorithms.candidate_clips(6.0, 3, 8)
+    assert algorithms.best_clip(clips, peak_errors(peaks, clips), peaks.tolist()) == 6
+
+
+@given(
+    st.lists(st.floats(0, 1e30), min_size=2, max_size=8).filter(any),
+    st.lists(st.floats(0, 2.0**100, width=32), min_size=1, max_size=9).filter(any),
+    st.floats(1e-6, 2),
+)
+def test_the_best_clip_stays_near_those_that_were_rated(errors, amax, start):
+    clips = algorithms.candidate_clips(max(amax), start * max(amax), len(errors))
+    assert 0.999 * clips[-1] < algorithms.best_clip(clips, errors, amax) < 2.4 * clips[0]

@@ -50,13 +50,13 @@ class _Errors:
         self.total += rate(by_channel(grad.float(), self._after, samples))
 
 
-def best_grids(
+def rate_grids(
     trial: Trial,
     batches: Sequence[Any],
     candidates: Mapping[Input, Sequence[Grid]],
     signals: Sequence[float],
-) -> dict[Input, int]:
-    """The index of the best grid, for each input that the outputs have a gradient for.
+) -> dict[Input, list[float]]:
+    """The error of each grid, for each input that the outputs have a gradient for.
 
     `signals` has the energy of each output, against which its error counts.
     """
@@ -87,4 +87,4 @@ def best_grids(
             more = probe < _PROBES - 1
             torch.autograd.grad([*outputs], anchor, signs, retain_graph=more, allow_unused=True)
     rated = {site: x.total for site, x in errors.items() if x.total.isfinite().all()}
-    return {site: int(total.argmin()) for site, total in rated.items() if total.any()}
+    return {site: total.tolist() for site, total in rated.items() if total.any()}

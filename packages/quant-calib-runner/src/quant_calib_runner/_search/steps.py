@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from quant_observers.algorithms import candidate_clips
+from quant_observers.algorithms import best_clip, candidate_clips
 
 from .._errors import warn
 from .._report import SearchStep
@@ -13,7 +13,7 @@ from .._trial import Comparison, Trial, compared
 from .fitting import Fit, Fitter, nearest
 from .grids import Grid, Shaping
 from .layers import Input, Product, find_inputs
-from .ranges import best_grids
+from .ranges import rate_grids
 from .splits import split
 
 EffortName = Literal["fast", "default", "best"]
@@ -97,14 +97,14 @@ class _Search:
             return None
         signals, why = [meter.signal for meter in self.first.meters], "its outputs have no gradient"
         try:
-            best = best_grids(self._trial, self._fitter.batches, grids, signals)
+            errors = rate_grids(self._trial, self._fitter.batches, grids, signals)
         except RuntimeError as error:
-            best, why = {}, str(error).partition("\n")[0]
-        if not best:
+            errors, why = {}, str(error).partition("\n")[0]
+        if not errors:
             self._has_gradients = False
             warn(f"Ranges were not searched, since that needs the model's backward pass: {why}")
             return None
-        chosen = {site: clips[site][index] for site, index in best.items()}
+        chosen = {site: best_clip(clips[site], x, site.stats.amax) for site, x in errors.items()}
         return self.shaped(state, {**state.clips, **chosen}, **changes)
 
     def shaped(

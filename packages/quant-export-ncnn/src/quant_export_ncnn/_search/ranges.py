@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quant_observers.algorithms import candidate_clips, grid_errors
+from quant_observers.algorithms import best_clip, candidate_clips, grid_errors
 
 from .._data.fitting import Sample
 from .._int8.qparams import ActivationQParams
@@ -34,7 +34,7 @@ def search_ranges(
     shapings: Sequence[Shaping],
     events: Events,
 ) -> list[dict[Site, float]]:
-    """For each shaping and site, the best clip between its greatest magnitude and its `start`."""
+    """For each shaping and site, the best clip, which is seldom narrower than its `start`."""
 
     def best(
         rate: Callable[..., dict[Site, Array]], count: int, shapings: Sequence[Shaping]
@@ -47,7 +47,12 @@ def search_ranges(
         errors = rate(evaluator, fit, candidates, events)
         rated = {site: x.reshape(-1, count) for site, x in errors.items() if 0 < x.max() < np.inf}
         return [
-            {**start, **{site: clips[site][x[row].argmin()] for site, x in rated.items()}}
+            dict(start)
+            | {
+                site: best_clip(clips[site], x[row].tolist(), site.amax)
+                for site, x in rated.items()
+                if x[row].any()
+            }
             for row in range(len(shapings))
         ]
 

@@ -74,12 +74,14 @@ class _Step:
     name: As in the report and the manual.
     when: Whether the options allow it.
     after: A step that must have been kept, or this one would only repeat an earlier trial.
+        may_lose_db: What it may cost, since its gain is on samples too rare to be among the few.
     """
 
     name: str
     propose: Callable[[_Search, _State], _State | None]
     when: Callable[[Options], bool] = lambda _: True
     after: str | None = None
+    may_lose_db: float = 0
 
 
 def _has_free_ranges(options: Options) -> bool:
@@ -94,7 +96,7 @@ STEPS = (
     _Step("pixel-exact input", partial(_Search.shaped, pixels=True)),
     _ASYMMETRIC,
     _CROSS_LAYER,
-    _Step("range search", _Search.searched_ranges, _has_free_ranges),
+    _Step("range search", _Search.searched_ranges, _has_free_ranges, may_lose_db=0.5),
     # What did not help may do so with better ranges.
     replace(_ASYMMETRIC, after="range search"),
     replace(_CROSS_LAYER, after="range search"),
@@ -108,8 +110,10 @@ STEPS = (
 )
 
 
-def _gains(new: PartMeter, old: PartMeter) -> bool:
+def _gains(new: PartMeter, old: PartMeter, may_lose_db: float) -> bool:
     """In the worst part; or in the others, where it leaves that one as it is."""
+    if may_lose_db:
+        return new.db > old.db - may_lose_db
     if abs(new.db - old.db) > _LEAST_GAIN_DB:
         return new.db > old.db
     return new.overall_db > old.overall_db + _LEAST_GAIN_DB
@@ -132,7 +136,7 @@ def search(
         if proposal := step.propose(shared, state):
             meters = evaluator.meters(proposal.plan, best)
             is_whole = len(meters) == len(best) and proposal.plan.int8.keys() == plan.int8.keys()
-            if kept := is_whole and _gains(added(meters), added(best)):
+            if kept := is_whole and _gains(added(meters), added(best), step.may_lose_db):
                 state, best = proposal, meters
             # A trial that was stopped gets the figure that its loss so far would come to.
             figure = added(meters).db + (

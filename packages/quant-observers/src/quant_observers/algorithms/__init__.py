@@ -4,7 +4,8 @@ Filters are ``[groups, outputs per group, taps]``, with a tap for each input cha
 and each position of the kernel.
 """
 
-from ._equalize import ChannelStats, InputQParams, candidate_clips, tap_scales
+from ._clips import best_clip, candidate_clips
+from ._equalize import ChannelStats, InputQParams, tap_scales
 from ._gptq import bias_correction, gptq_round
 from ._grid_errors import grid_errors
 from ._hessian import Hessian, patch_sums, patches
@@ -16,6 +17,7 @@ __all__ = [
     "Hessian",
     "InputQParams",
     "PixelLevels",
+    "best_clip",
     "bias_correction",
     "candidate_clips",
     "gptq_round",

@@ -13,7 +13,6 @@ _POWERS = (0.25, 0.5, 0.75, 1)  # From leaving channels as they are to filling t
 _SHIFT_SHARES = (0.9, 0.75, 0.5)
 _LEFT_OVER = 0.5  # Of the weights' rounding error, once they make up for each other.
 _LEAST_BENEFIT = 1.15  # For less, a layer that applies it is not worth its time.
-_LEAST_SPAN = 1.8  # Between the widest range that is tried and the narrowest.
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,9 +130,3 @@ def tap_scales(channel_scale: Tensor, groups: int, taps: int) -> Tensor:
     """The channel scale that each weight meets, as ``[groups, 1, taps]``."""
     by_group = channel_scale.reshape(groups, 1, -1)
     return by_group.repeat_interleave(taps // by_group.shape[2], 2)
-
-
-def candidate_clips(amax: float, start: float, count: int) -> list[float]:
-    """Ranges to try against the model's output, from one that clips nothing down to `start`."""
-    ratio = min(start / amax, 1 / _LEAST_SPAN)
-    return [amax * ratio ** (index / (count - 1)) for index in range(count)]
