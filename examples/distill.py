@@ -22,6 +22,7 @@ from quant_export_ncnn import QuantizeError, export
 from quant_observers import SqnrMeter, get_qconfig
 
 BATCH, STEPS, CHECKS = 8, 150, 6
+LEAST_GAIN_DB = 0.5  # On a few images, the best of several states gains less than this by chance.
 Transform = Callable[[Image.Image], Tensor]
 
 
@@ -72,6 +73,7 @@ def distill(
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     best, state = sqnr(student, aside, expected), copy.deepcopy(student.state_dict())
     print(f"Calibrated: {best:.2f} dB on {len(aside)} photos set aside", file=sys.stderr)
+    best += LEAST_GAIN_DB
     for step in range(1, steps + 1):
         with torch.no_grad():
             wanted = teacher(images := draw())
