@@ -1,7 +1,9 @@
 """A dataset of drawn shapes in Ultralytics' layout, and YOLO11n models trained on it, offline."""
 
 import os
+import sys
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +89,7 @@ def train(task: str, data: Path, size: int, epochs: int, folder: Path, start: Pa
     settings |= {"batch": 16, "nbs": 16, "workers": 0, "amp": False, "cache": "ram", "val": False}
     settings |= {"mosaic": 0, "fliplr": 0, "scale": 0.2, "plots": False, "exist_ok": True}
     settings |= {"erasing": 0, "auto_augment": None}
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):  # For its bars.
         model.train(
             data=str(data), imgsz=size, epochs=epochs, project=folder, name=task, **settings
         )
