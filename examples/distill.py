@@ -56,6 +56,7 @@ def distill(
 ) -> None:
     """Train on batches from `draw`, and end in the state that did best on the images set `aside`.
 
+    That is the calibrated state, unless another gains `LEAST_GAIN_DB` over it.
     Both stay in eval mode: dropout and batch statistics would add far more error than int8 has.
     """
     with torch.no_grad():
@@ -71,9 +72,9 @@ def distill(
             groups.append({"params": [parameter.requires_grad_()], "lr": 5e-5})
     optimizer = torch.optim.Adam(groups)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    best, state = sqnr(student, aside, expected), copy.deepcopy(student.state_dict())
-    print(f"Calibrated: {best:.2f} dB on {len(aside)} photos set aside", file=sys.stderr)
-    best += LEAST_GAIN_DB
+    calibrated, state = sqnr(student, aside, expected), copy.deepcopy(student.state_dict())
+    print(f"Calibrated: {calibrated:.2f} dB on {len(aside)} photos set aside", file=sys.stderr)
+    to_beat = calibrated + LEAST_GAIN_DB
     for step in range(1, steps + 1):
         with torch.no_grad():
             wanted = teacher(images := draw())
@@ -84,8 +85,8 @@ def distill(
         if step % max(steps // CHECKS, 1) == 0 or step == steps:
             figure = sqnr(student, aside, expected)
             print(f"Step {step}: {figure:.2f} dB", file=sys.stderr)
-            if figure > best:
-                best, state = figure, copy.deepcopy(student.state_dict())
+            if figure > to_beat:
+                to_beat, state = figure, copy.deepcopy(student.state_dict())
     student.load_state_dict(state)
 
 

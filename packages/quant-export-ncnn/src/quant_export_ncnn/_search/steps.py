@@ -16,7 +16,7 @@ from .fitting import Fitter
 from .gptq import with_qparams
 from .ranges import search_ranges
 
-_LEAST_GAIN_DB = 0.05
+_LEAST_GAIN_DB, _LITTLE_LOSS_DB = 0.05, 0.5
 
 
 @dataclass(frozen=True)
@@ -68,20 +68,32 @@ class _Search:
         return replace(state, plan=plan)
 
 
+def _gains(new: PartMeter, old: PartMeter) -> bool:
+    """In the worst part; or in the others, where it leaves that one as it is."""
+    if abs(new.db - old.db) > _LEAST_GAIN_DB:
+        return new.db > old.db
+    return new.overall_db > old.overall_db + _LEAST_GAIN_DB
+
+
+def _loses_little(new: PartMeter, old: PartMeter) -> bool:
+    """For a step whose gain is on samples too rare to be among the few that judge it."""
+    return new.db > old.db - _LITTLE_LOSS_DB
+
+
 @dataclass(frozen=True)
 class _Step:
     """Attributes:
     name: As in the report and the manual.
     when: Whether the options allow it.
     after: A step that must have been kept, or this one would only repeat an earlier trial.
-        may_lose_db: What it may cost, since its gain is on samples too rare to be among the few.
+    stays: Whether it is kept, from the errors with it and without it.
     """
 
     name: str
     propose: Callable[[_Search, _State], _State | None]
     when: Callable[[Options], bool] = lambda _: True
     after: str | None = None
-    may_lose_db: float = 0
+    stays: Callable[[PartMeter, PartMeter], bool] = _gains
 
 
 def _has_free_ranges(options: Options) -> bool:
@@ -96,7 +108,7 @@ STEPS = (
     _Step("pixel-exact input", partial(_Search.shaped, pixels=True)),
     _ASYMMETRIC,
     _CROSS_LAYER,
-    _Step("range search", _Search.searched_ranges, _has_free_ranges, may_lose_db=0.5),
+    _Step("range search", _Search.searched_ranges, _has_free_ranges, stays=_loses_little),
     # What did not help may do so with better ranges.
     replace(_ASYMMETRIC, after="range search"),
     replace(_CROSS_LAYER, after="range search"),
@@ -108,15 +120,6 @@ STEPS = (
     _Step("SmoothQuant-style equalization", partial(_Search.shaped, smoothquant=True)),
     _Step("bias correction", _Search.bias_correction),
 )
-
-
-def _gains(new: PartMeter, old: PartMeter, may_lose_db: float) -> bool:
-    """In the worst part; or in the others, where it leaves that one as it is."""
-    if may_lose_db:
-        return new.db > old.db - may_lose_db
-    if abs(new.db - old.db) > _LEAST_GAIN_DB:
-        return new.db > old.db
-    return new.overall_db > old.overall_db + _LEAST_GAIN_DB
 
 
 def search(
@@ -136,7 +139,7 @@ def search(
         if proposal := step.propose(shared, state):
             meters = evaluator.meters(proposal.plan, best)
             is_whole = len(meters) == len(best) and proposal.plan.int8.keys() == plan.int8.keys()
-            if kept := is_whole and _gains(added(meters), added(best), step.may_lose_db):
+            if kept := is_whole and step.stays(added(meters), added(best)):
                 state, best = proposal, meters
             # A trial that was stopped gets the figure that its loss so far would come to.
             figure = added(meters).db + (
