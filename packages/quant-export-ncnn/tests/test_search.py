@@ -4,7 +4,6 @@ import subprocess
 import sys
 import warnings
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -63,8 +62,8 @@ def test_more_effort_is_more_accurate_on_other_samples(path, tmp_path):
     assert figures["default"] > figures["fast"] + 8
     assert toys.contents(tmp_path / "best") == toys.contents(tmp_path / "default")
     assert {"asymmetric activations", "cross-layer equalization"} <= set(kept(reports["default"]))
-    for old, new in pairwise(x for x in reports["best"]["calibration"]["steps"] if x["kept"]):
-        assert new["sqnr_db"] >= old["sqnr_db"] - 0.5 * (new["step"] == "range search")
+    way = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
+    assert way == sorted(way)
     assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(figures["best"], abs=0.1)
     tables = [(tmp_path / effort / "model.table").read_text() for effort in ("fast", "best")]
     assert tables[0] == tables[1]
