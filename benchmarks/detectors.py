@@ -120,7 +120,7 @@ def quantize_detector(name: str, folder: Path, out: Path, **changes: Any) -> Rep
 def trained_detectors(folder: Path, work: Path) -> None:
     header("Model", "Effort", "Weights in int8", "Boxes kept", "Reported", "Verdict", "mAP50-95")
     for name in DETECTORS:
-        for effort in ("fast", "default"):
+        for effort in ("fast", "default", "best"):
             report = quantize_detector(name, folder, work, effort=effort)
             kept, total = boxes_kept(
                 name, folder / f"{name.lower()}.onnx", work, folder / "evaluation"

@@ -19,13 +19,14 @@ OURS = {
     "`--effort fast`": ["--effort", "fast"],
     "`--effort fast --prefer speed`": ["--effort", "fast", "--prefer", "speed"],
     "`--effort default`": [],
+    "`--effort best`": ["--effort", "best"],
     "`--engine ppq`": ["--engine", "ppq"],
 }
 PEERS = {"ONNX Runtime, percentile": "onnxruntime", "ppq alone, up to its table": "ppq"}
 RACED = [*PEERS]
 if find_spec("nncf"):  # `nox -s bench` installs it.
     PEERS["NNCF, in OpenVINO"] = "nncf"
-FAST, DEFAULT = "`--effort fast`", "`--effort default`"
+FAST, DEFAULT, BEST = "`--effort fast`", "`--effort default`", "`--effort best`"
 SUBSETS = 5
 PREPROCESSING = [
     *("--resize", str(peers.RESIZE), "--crop", str(peers.CROP)),
@@ -95,7 +96,7 @@ class Comparison:
         samples = [peers.load_photo(path) for path in evaluation]
         expected = scoring.logits(scoring.in_onnxruntime(self._model), samples)
         header(self._title, "SQNR", "Agreement", "Int8 layers", "Size", "Speed", "Time", "Memory")
-        for name in (*OURS, *PEERS):
+        for name in (x for x in (*OURS, *PEERS) if x != BEST):
             costs, out = self._costs.get(name) or [self._run(name)], self._out(name)
             cells = [""] * 5
             if name in OURS:
@@ -112,6 +113,20 @@ class Comparison:
                 cells[:2] = f"{sqnr:.1f} dB", f"{agreement:.1f}%"
             seconds = statistics.median(cost.seconds for cost in costs)
             row(name, *cells, f"{seconds:.0f} s", f"{max(x.peak_mib for x in costs):,} MiB")
+
+    def print_best(self, evaluation: Sequence[Path]) -> None:
+        samples, figures, costs = [peers.load_photo(path) for path in evaluation], [], []
+        expected = scoring.logits(scoring.in_onnxruntime(self._model), samples)
+        for name in (DEFAULT, BEST):
+            costs.append(self._run(name))
+            model = scoring.in_ncnn(self._out(name) / "model.param")
+            figures.append(scoring.accuracy(expected, scoring.logits(model, samples))[0])
+        header(BEST, "SQNR", "Over `default`", "Int8 layers", "Time over `default`", "Memory")
+        row(
+            *(self._title, f"{figures[1]:.1f} dB", f"{figures[1] - figures[0]:+.1f} dB"),
+            _int8_layers(self._out(BEST)),
+            *(f"{costs[1].seconds / costs[0].seconds:.1f}", f"{costs[1].peak_mib:,} MiB"),
+        )
 
     def print_steadiness(self, evaluation: Sequence[Path]) -> None:
         """Each subset leaves out another fifth of the photos."""

@@ -20,7 +20,7 @@ SCRIPTS = {
     "weight_only": "Weight-only int8",
     "pytorch_path": "Calibrating and training in PyTorch",
 }
-PARTS = ["ncnn", "steadiness", "memory", "detectors", "targets", *SCRIPTS]
+PARTS = ["ncnn", "best", "steadiness", "memory", "detectors", "targets", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
 EXPORT = """
 import sys, timm, torch
@@ -117,6 +117,8 @@ def compare_quantizers(arguments: argparse.Namespace) -> None:
                 comparison.race(arguments.turns)
                 comparison.print_results(evaluation)
                 comparison.print_ratios()
+            if "best" in arguments.only:
+                comparison.print_best(evaluation)
             if "steadiness" in arguments.only:
                 comparison.print_steadiness(evaluation)
         if "ncnn" in arguments.only:
@@ -132,7 +134,7 @@ def main() -> None:
         "-c", "import torch; torch.cuda.is_available() and print(torch.cuda.get_device_name())"
     )
     print(f"## Machine\n\n{describe_machine(gpu)}", flush=True)
-    if {"ncnn", "steadiness"} & {*arguments.only}:
+    if {"ncnn", "best", "steadiness"} & {*arguments.only}:
         compare_quantizers(arguments)
     if "memory" in arguments.only:
         print("Large inputs...", file=sys.stderr)

@@ -60,7 +60,7 @@ def test_more_effort_is_more_accurate_on_other_samples(path, tmp_path):
         )
         figures[effort] = unseen_sqnr(model, tmp_path / effort, smooth(8, 1))
     assert figures["default"] > figures["fast"] + 8
-    assert toys.contents(tmp_path / "best") == toys.contents(tmp_path / "default")
+    assert figures["best"] == pytest.approx(figures["default"], abs=1)  # It has no bottleneck.
     assert {"asymmetric activations", "cross-layer equalization"} <= set(kept(reports["default"]))
     way = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
     assert way == sorted(way)
@@ -321,3 +321,12 @@ def test_a_scaled_input_may_be_the_callers_own_memory(classifier, out):
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=out, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "0 400.0 400.0\n")
+
+
+def test_a_step_that_larger_errors_hid_is_tried_again(path, tmp_path):
+    report = quantize(uneven(path), smooth(40, 3), tmp_path, eval_data=smooth(8, 1))
+    steps = report["calibration"]["steps"]
+    first, again = (x for x in steps if x["step"] == "GPTQ rounding")
+    assert not first["kept"]
+    assert again["sqnr_db"] > first["sqnr_db"] + 10
+    assert len(kept(report)) == len(set(kept(report)))

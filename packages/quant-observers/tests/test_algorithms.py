@@ -70,6 +70,26 @@ def test_gptq_beats_the_nearest_integers_on_correlated_inputs(device, seed, qmax
     assert error(integers * scales[:, None]) < 0.7 * error(nearest)
 
 
+def gptq_error(x, weight, updates, thorough):
+    """On the rows after the first 96, to which it was fitted."""
+    hessian = Hessian(weight[None], updates, thorough)
+    for rows in x[:96].chunk(updates):
+        hessian.update(patches(rows))
+    integers, scales = gptq_round(hessian, weight.abs().amax(1) / 127)
+    return (x[96:] @ (integers * scales[:, None] - weight).T).norm()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("taps", "updates", "most"), [(128, 8, 0.85), (9, 8, 0.97), (128, 1, 1)])
+@given(seed=st.integers(0, 999))
+@settings(max_examples=5)
+def test_thorough_gptq_does_better_on_unseen_inputs(device, taps, updates, most, seed):
+    """With fewer rows than taps by its damping, and with few taps by its many scales."""
+    x = randn(999, 4, seed=seed) @ randn(4, taps, seed=seed + 1) / 2 + randn(999, taps)
+    x, weight = x.to(device), randn(64, taps, seed=seed + 2).to(device)
+    assert gptq_error(x, weight, updates, True) < most * gptq_error(x, weight, updates, False)
+
+
 def test_a_corrected_bias_restores_the_mean():
     filters, rounded = torch.tensor([[1.0, 2.0]]), torch.tensor([[1.0, 2.5]])
     exact, seen = torch.tensor([[[3.0], [4.0]]]), torch.tensor([[[3.5], [4.0]]])

@@ -155,15 +155,20 @@ class Effort:
     """Attributes:
     samples: How many are kept for the search, within `sample_bytes`.
     layer_samples: On how many each layer's effect is measured.
+    thorough: Whether GPTQ tries more, and the search is repeated with rotated bottlenecks.
+    headroom_db: What the range search may lose on the validation samples. Headroom costs more
+        where the other errors are smaller.
     """
 
     samples: int
     sample_bytes: int
     layer_samples: int = 4
+    thorough: bool = False
+    headroom_db: float = 0.5
 
 
 EFFORTS: dict[EffortName, Effort] = {
     "fast": Effort(32, 2**27, layer_samples=2),
     "default": Effort(128, 2**28),
-    "best": Effort(128, 2**28),  # Nothing that takes longer has earned a decibel.
+    "best": Effort(128, 2**28, thorough=True, headroom_db=1.0),
 }

@@ -79,7 +79,8 @@ def build(
         about = splits.validation, job.task, frontend.card, intake.sources
         judge, task = make_judge(conversion, *about)
         chosen = choose(first, scales, source, judge, splits, given.shelf, options, events)
-        plan, asked = chosen.plan, scales.asked
+        conversion, plan, asked = chosen.conversion, chosen.plan, scales.asked
+        model, unrotated = conversion.model, model.graph
         differences = departures(asked, model, plan, job.exact, events.warn) if asked else {}
         accumulated, times = _measure_layers(conversion, chosen, options)
 
@@ -89,7 +90,7 @@ def build(
         del lowered
         if doubt := fp16_warning(model, plan):
             events.warn(doubt)
-        table = make_table(model.graph, plan, first, conversion.floats.model.origins)
+        table = make_table(unrotated, plan, first, conversion.floats.model.origins)
         param.with_suffix(".table").write_bytes(format_table(table.rows).encode())
         engine, baseline = conversion.net.engine, conversion.floats.model.param
         shipped = engine.load_ncnn(param, "the int8 model")

@@ -12,7 +12,6 @@ from .._measure.evaluator import Evaluator
 from .._measure.judge import Judge
 from .._measure.timing import Times
 from .._model.conversion import Conversion
-from .._model.device import Device
 from .._ncnn.releases import INT8_SINCE
 from .._ncnn.target import TARGETS
 from .._options import EFFORTS, Budget, Options
@@ -20,14 +19,13 @@ from .._report.schema import BudgetEntry, SearchStep
 from .._runtime.remote import connect
 from .._scales.source import Scales, ScaleSource
 from .._search.budget import Reached, meet, reached_by
-from .._search.fitting import Fitter
 from .._search.forms import per_token, with_fastest_rows, with_half_floats
 from .._search.precision import Precision, select_precision
 from .._search.sparing import spare
 from .._search.speed import fastest, least_work
-from .._search.steps import search
 from .._support.events import Events
 from .._tasks.detect import Detect
+from .searching import searched
 from .splits import Splits
 
 _RANKING_SAMPLES = 12  # Where the layers' order decides anything, it needs steadier figures.
@@ -38,10 +36,12 @@ _FORM_SAMPLES = 16
 @dataclass(frozen=True)
 class Chosen:
     """Attributes:
+    conversion: The float model that the plan is for.
     ranking: The samples that each layer was measured on.
     times: Of each layer, if the choice needed them.
     """
 
+    conversion: Conversion
     plan: Plan
     steps: list[SearchStep]
     precision: Precision
@@ -70,10 +70,9 @@ def choose(
         hoped = least_work(model, per_token(model.graph, plan) if may_use_gemm else plan, target)
         plan = replace(hoped, int8={name: plan.int8[name] for name in hoped.int8}, per_token=False)
     if splits.fit and plan.int8:
-        layers = [layer for layer in model.graph if layer.name in plan.int8]
-        device = Device(options.device, events.warn)
-        fitter = Fitter(conversion, layers, splits.fit, device, events, plan.most_widening)
-        plan, steps = search(plan, fitter, Evaluator(judge, splits.validation, shelf), options)
+        found = searched(plan, source, judge, splits, shelf, options, events)
+        judge, plan, steps = found.judge, found.plan, found.steps
+        conversion, model = judge.conversion, judge.conversion.model
 
     events.stage("Checking each layer")
     spares = source.allows_search and isinstance(judge.task, Detect)
@@ -93,7 +92,7 @@ def choose(
         plan = spare(Evaluator(judge, splits.validation, shelf), plan, precision.sensitivity)
     if not budget.goals:
         plan = with_half_floats(model.graph, plan, few) if source.allows_search else plan
-        return Chosen(plan, steps, precision, ranking, times, [])
+        return Chosen(conversion, plan, steps, precision, ranking, times, [])
 
     events.stage("Meeting the budget")
     evaluator = Evaluator(judge, splits.budget, shelf)
@@ -105,7 +104,7 @@ def choose(
     if not splits.test_used_for and isinstance(splits.test, Sequence):
         on_test = reached_by(plan, budget, Evaluator(judge, splits.test, shelf))
     entries = _entries(budget, reached, on_test, len(splits.budget))
-    return Chosen(plan, steps, precision, ranking, times, entries)
+    return Chosen(conversion, plan, steps, precision, ranking, times, entries)
 
 
 def _by_the_clock(

@@ -30,6 +30,7 @@ class Fitter:
     """Attributes:
     layers: Those with static scales.
         most_widening: As in the plan.
+        thorough: As for `Hessian`, which then takes twice the room.
     """
 
     conversion: Conversion
@@ -38,6 +39,7 @@ class Fitter:
     device: Device
     events: Events
     most_widening: float
+    thorough: bool = False
     _hessians: dict[tuple[str, torch.device], Hessian] = field(default_factory=dict)
 
     def sites(self) -> list[Site]:
@@ -47,7 +49,7 @@ class Fitter:
     def _sites(self, device: torch.device) -> list[Site]:
         self._hessians.clear()
         first = next(_passes(self.layers, self._room), [])
-        hessians = {x.name: Hessian(x, len(self.samples), device) for x in first}
+        hessians = {x.name: self._hessian(x, device) for x in first}
 
         def see(site: Site, x: Array) -> None:
             site.observe(x)
@@ -58,9 +60,12 @@ class Fitter:
         self._hessians.update({(name, device): x for name, x in hessians.items()})
         return found
 
+    def _hessian(self, layer: Layer, device: torch.device) -> Hessian:
+        return Hessian(layer, len(self.samples), device, self.thorough)
+
     @cached_property
     def _room(self) -> int:
-        return min(_PASS_BYTES, self.conversion.net.engine.budget.share // 2)
+        return min(_PASS_BYTES, self.conversion.net.engine.budget.share // (2 + 2 * self.thorough))
 
     def gptq(self, qparams: Mapping[str, ActivationQParams]) -> dict[str, Int8Layer]:
         """Each of these layers by itself, on the input that it has in the float model."""
@@ -85,14 +90,14 @@ class Fitter:
                 hessians[layer.name, device].update(x)
 
         if new := [layer for layer in layers if (layer.name, device) not in hessians]:
-            hessians |= {(x.name, device): Hessian(x, len(self.samples), device) for x in new}
+            hessians |= {(x.name, device): self._hessian(x, device) for x in new}
             self._observe(new, self.samples, see)
 
         def fitted(layer: Layer) -> tuple[str, Int8Layer]:
             return layer.name, gptq_round(layer, nearest[layer.name], hessians[layer.name, device])
 
-        room, engine = _MATRIX_COPIES * max(map(matrix_bytes, layers)), self.conversion.net.engine
-        return dict(each(engine, fitted, self.events.over(layers), room))
+        room = (_MATRIX_COPIES + 2 * self.thorough) * max(map(matrix_bytes, layers))
+        return dict(each(self.conversion.net.engine, fitted, self.events.over(layers), room))
 
     def corrected_biases(self, int8: Mapping[str, Int8Layer]) -> dict[str, Int8Layer]:
         means = {layer.name: (Mean(layer), Mean(layer)) for layer in self.layers}

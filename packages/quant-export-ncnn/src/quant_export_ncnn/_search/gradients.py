@@ -1,7 +1,7 @@
 """The float model in torch, for the gradients of its outputs at what int8 layers read."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,14 +37,24 @@ class _Layout:
 
 
 class Differentiable:
-    """`readers` has the names of the int8 layers, each with the blob that it shares with others."""
+    """Args:
+    readers: The layers whose input is watched, each with the blob that it shares with others.
+    writers: Those whose output is.
+    """
 
-    def __init__(self, evaluator: Evaluator, readers: Mapping[str, str], sample: Sample) -> None:
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        readers: Mapping[str, str],
+        sample: Sample,
+        writers: Collection[str] = (),
+    ) -> None:
+        self._writers = writers
         self._evaluator, self._model, self._readers = evaluator, evaluator.conversion.model, readers
         self._layers: list[Layer] = []
         made: set[str] = set()
         for layer in self._model.graph:
-            if layer.name in readers or made.intersection(layer.inputs):
+            if layer.name in readers or layer.name in writers or made.intersection(layer.inputs):
                 self._layers.append(layer)
                 made.update(layer.outputs)
         self._given = self._model.graph.in_order({x for y in self._layers for x in y.inputs} - made)
@@ -101,6 +111,8 @@ class Differentiable:
                 made = [values.index_select(0, positions).view(shapes[0]) + added]
             else:
                 made = self._mirrors[layer.name](inputs, shapes)
+            if layer.name in self._writers:
+                made = [tap(layer.outputs[0], made[0])]
             blobs.update(zip(layer.outputs, made, strict=True))
         return {blob: blobs[blob] for blob in self._outputs}
 

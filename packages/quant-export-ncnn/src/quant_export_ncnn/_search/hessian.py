@@ -57,11 +57,13 @@ class Mean:
 
 
 class Hessian:
-    def __init__(self, layer: Layer, samples: int, device: torch.device) -> None:
+    def __init__(
+        self, layer: Layer, samples: int, device: torch.device, thorough: bool = False
+    ) -> None:
         filters = torch.tensor(w.filters(layer), device=device)
         self._layer, self._device = layer, device
         self.moments = algorithms.Hessian(
-            filters.view(w.groups(layer), -1, filters.shape[1]), samples
+            filters.view(w.groups(layer), -1, filters.shape[1]), samples, thorough
         )
 
     def update(self, x: Array) -> None:

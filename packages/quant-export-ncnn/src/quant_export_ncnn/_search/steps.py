@@ -9,14 +9,14 @@ from .._measure.evaluator import Evaluator
 from .._measure.judge import PartMeter, added
 from .._ncnn.qspec import INT8
 from .._ncnn.target import TARGETS
-from .._options import Options
+from .._options import EFFORTS, Effort, Options
 from .._report.schema import SearchStep, reported_db
 from .equalize import Shaping, Site, qparams_by_layer
 from .fitting import Fitter
 from .gptq import with_qparams
 from .ranges import search_ranges
 
-_LEAST_GAIN_DB, _LITTLE_LOSS_DB = 0.05, 0.5
+_LEAST_GAIN_DB = 0.05
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,11 @@ class _Search:
         return replace(state, plan=plan)
 
 
-def _gains(new: PartMeter, old: PartMeter) -> bool:
+def gains(new: PartMeter, old: PartMeter) -> bool:
     """In the worst part; or in the others, where it leaves that one as it is."""
     if abs(new.db - old.db) > _LEAST_GAIN_DB:
         return new.db > old.db
     return new.overall_db > old.overall_db + _LEAST_GAIN_DB
-
-
-def _loses_little(new: PartMeter, old: PartMeter) -> bool:
-    """For a step whose gain is on samples too rare to be among the few that judge it."""
-    return new.db > old.db - _LITTLE_LOSS_DB
 
 
 @dataclass(frozen=True)
@@ -86,29 +81,34 @@ class _Step:
     name: As in the report and the manual.
     when: Whether the options allow it.
     after: A step that must have been kept, or this one would only repeat an earlier trial.
-    stays: Whether it is kept, from the errors with it and without it.
+    may_lose: Whether its gain is on samples too rare to be among the few that judge it.
     """
 
     name: str
     propose: Callable[[_Search, _State], _State | None]
     when: Callable[[Options], bool] = lambda _: True
     after: str | None = None
-    stays: Callable[[PartMeter, PartMeter], bool] = _gains
+    may_lose: bool = False
+
+    def stays(self, new: PartMeter, old: PartMeter, effort: Effort) -> bool:
+        return new.db > old.db - effort.headroom_db if self.may_lose else gains(new, old)
 
 
 def _has_free_ranges(options: Options) -> bool:
     return options.method is None
 
 
+_GPTQ = _Step("GPTQ rounding", _Search.gptq)
+_PIXELS = _Step("pixel-exact input", partial(_Search.shaped, pixels=True))
 _ASYMMETRIC = _Step("asymmetric activations", partial(_Search.shaped, asymmetric=True))
 _CROSS_LAYER = _Step("cross-layer equalization", partial(_Search.shaped, cross_layer=True))
 STEPS = (
     # The weights go first, since their error would hide what the activations gain.
-    _Step("GPTQ rounding", _Search.gptq),
-    _Step("pixel-exact input", partial(_Search.shaped, pixels=True)),
+    _GPTQ,
+    _PIXELS,
     _ASYMMETRIC,
     _CROSS_LAYER,
-    _Step("range search", _Search.searched_ranges, _has_free_ranges, stays=_loses_little),
+    _Step("range search", _Search.searched_ranges, _has_free_ranges, may_lose=True),
     # What did not help may do so with better ranges.
     replace(_ASYMMETRIC, after="range search"),
     replace(_CROSS_LAYER, after="range search"),
@@ -118,6 +118,9 @@ STEPS = (
         _has_free_ranges,
     ),
     _Step("SmoothQuant-style equalization", partial(_Search.shaped, smoothquant=True)),
+    # At first, the other errors may have hidden what these gain.
+    _GPTQ,
+    _PIXELS,
     _Step("bias correction", _Search.bias_correction),
 )
 
@@ -133,13 +136,13 @@ def search(
     tried = [SearchStep(step="calibrated ranges", sqnr_db=reported_db(added(best).db), kept=True)]
     for step in STEPS:
         kept_names = {None, *(x["step"] for x in tried if x["kept"])}
-        if not step.when(options) or step.after not in kept_names:
+        if not step.when(options) or step.after not in kept_names or step.name in kept_names:
             continue
         fitter.events.stage(f"Trying {step.name}")
         if proposal := step.propose(shared, state):
             meters = evaluator.meters(proposal.plan, best)
             is_whole = len(meters) == len(best) and proposal.plan.int8.keys() == plan.int8.keys()
-            if kept := is_whole and step.stays(added(meters), added(best)):
+            if kept := is_whole and step.stays(added(meters), added(best), EFFORTS[options.effort]):
                 state, best = proposal, meters
             # A trial that was stopped gets the figure that its loss so far would come to.
             figure = added(meters).db + (

@@ -1,5 +1,7 @@
 """Integers and biases that keep a layer's output near the float one, and not just its weights."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,8 @@ from ._hessian import Hessian
 _BLOCK = 128
 _TRIED_TAPS, _MOST_TRIES, _NARROWEST = 512, 32, 0.85
 _DAMPING = 0.01  # Of the mean second moment, and more where there are few patches to go by.
+_DAMPINGS, _PROBES = (0.004, 0.012, 0.04, 0.12, 0.36, 1.0), 64
+_THOROUGH_TRIED_TAPS, _THOROUGH_MOST_TRIES = 8192, 256
 
 
 def gptq_round(
@@ -28,22 +32,29 @@ def gptq_round(
     factors = filters.new_ones(1, 1, 1) if tap_scales is None else tap_scales.to(filters)
     square = hessian.square()
     square = square if tap_scales is None else square.mul_(factors).mul_(factors.mT)
-    diagonal = square.diagonal(dim1=1, dim2=2)
-    size = diagonal.mean(1, keepdim=True)
+    size = square.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
     size = size.where(size > 0, 1)[..., None]
     square /= size
-    diagonal += _DAMPING * (1 + 1 / hessian.rows_per_tap)
-    # The strongest inputs go first, while there are still many weights to make up for them.
-    order = diagonal.argsort(dim=1, stable=True)
-    batch = torch.arange(groups, device=order.device)[:, None, None]
-    factor, failed = torch.linalg.cholesky_ex(square[batch, order[:, :, None], order[:, None]])
-    del square, diagonal
+    damping, count = (
+        _DAMPING * (1 + 1 / hessian.rows_per_tap),
+        min(_TRIED_TAPS // taps, _MOST_TRIES),
+    )
+    if aside := hessian.aside:
+        count = min(_THOROUGH_TRIED_TAPS // taps, _THOROUGH_MOST_TRIES)
+        unseen = aside.square().mul_(factors).mul_(factors.mT).div_(size)
+        share = aside.rows_per_tap / hessian.rows_per_tap
+        damping = _best_damping(square, unseen, share) if unseen.any() else damping
+        del unseen
+    square.diagonal(dim1=1, dim2=2).add_(damping)
+    order = _order(square)
+    factor, failed = torch.linalg.cholesky_ex(_in_order(square, order))
+    del square
     if failed.any():
         return None
     columns = order[:, None].expand_as(filters)
     wanted = (filters / factors).gather(2, columns)
     # With few taps there is little to make up with, and another scale may fit them much better.
-    tries = torch.linspace(1, _NARROWEST, max(min(_TRIED_TAPS // taps, _MOST_TRIES), 1))
+    tries = torch.linspace(1, _NARROWEST, max(count, 1))
     tried = scales.to(filters).view(groups, -1, 1) / tries.to(filters)
     scaled = (wanted[:, :, None] / tried[..., None]).flatten(1, 2)
     integers = _nearest_plane(scaled, factor, qmax).reshape(*tried.shape, taps)
@@ -54,6 +65,40 @@ def gptq_round(
     integers = integers.take_along_dim(best[..., None], 2)[:, :, 0]
     integers = torch.empty_like(integers).scatter_(2, columns, integers)
     return integers.flatten(0, 1).to(torch.int8), tried.take_along_dim(best, 2).flatten()
+
+
+def _order(square: Tensor) -> Tensor:
+    """The strongest inputs go first, while there are still many weights to make up for them."""
+    return square.diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)
+
+
+def _in_order(square: Tensor, order: Tensor) -> Tensor:
+    batch = torch.arange(len(square), device=order.device)[:, None, None]
+    return square[batch, order[:, :, None], order[:, None]]
+
+
+def _best_damping(square: Tensor, unseen: Tensor, share: float) -> float:
+    """The one with which rounding by the other patches errs least on this `share` of them.
+
+    GPTQ moves the error to where it saw no input. With few samples, others do have some there.
+    """
+    order = _order(square)
+    rest = _in_order(square, order)
+    unseen = _in_order(unseen, order)
+    rest.sub_(unseen, alpha=share).div_(1 - share)
+    # Rounding errors are independent of each other, so random ones stand for those of any filter.
+    random = torch.Generator().manual_seed(0)
+    probes = torch.randn(square.shape[1], _PROBES, generator=random, device="cpu").to(square)
+    errors, added = {}, 0.0
+    for damping in _DAMPINGS:
+        rest.diagonal(dim1=1, dim2=2).add_(damping - added)
+        added = damping
+        factor, failed = torch.linalg.cholesky_ex(rest)
+        rounding = probes * factor.diagonal(dim1=1, dim2=2)[..., None]
+        moved = torch.linalg.solve_triangular(factor.mT, rounding, upper=True)
+        errors[damping] = math.inf if failed.any() else float((unseen @ moved * moved).sum())
+        del factor
+    return min(errors, key=errors.__getitem__)
 
 
 def _nearest_plane(wanted: Tensor, factor: Tensor, qmax: int) -> Tensor:

@@ -10,6 +10,7 @@ _ROWS_PER_TAP = 24  # Over all samples. More patches than this add little but ti
 _LEAST_ROWS, _LEAST_PER_GROUP = 8192, 1024
 _STRIP = 384  # Of the square, whose strips are computed only up to the diagonal.
 _MOST_SHUFFLED = 2**16
+_THOROUGH_ROWS, _ASIDE_ONE_IN = 4, 4
 
 
 def patches(
@@ -50,13 +51,17 @@ class Hessian:
     Args:
         filters: The layer's, in float32, on the device that is to do the work.
         updates: How often `update` will be called, so that each call gives its share.
+        thorough: Whether to draw more patches, and to keep those of some updates `aside` as well.
+            `gptq_round` then finds its damping from those, and tries more scales.
     """
 
-    def __init__(self, filters: Tensor, updates: int) -> None:
+    def __init__(self, filters: Tensor, updates: int, thorough: bool = False) -> None:
         self.filters = filters
+        self.aside = Hessian(filters, updates) if thorough else None
+        self._updates = 0
         groups, _, taps = filters.shape
         rows = max(_ROWS_PER_TAP * taps, _LEAST_ROWS // groups, _LEAST_PER_GROUP)
-        self._per_update = rows // updates + 1
+        self._per_update = rows * (_THOROUGH_ROWS if thorough else 1) // updates + 1
         self._random = torch.Generator().manual_seed(0)
         self._pending: list[Tensor] = []
         self._drawn = 0
@@ -69,7 +74,13 @@ class Hessian:
         for size in reversed(seen.shape[first:]):
             where.insert(0, drawn % size)
             drawn = drawn // size
-        self._pending.append(seen[(..., *where)].flatten(1, -2).to(self.filters))
+        self._add(rows := seen[(..., *where)].flatten(1, -2).to(self.filters))
+        self._updates += 1
+        if self.aside and self._updates % _ASIDE_ONE_IN == 0:
+            self.aside._add(rows)
+
+    def _add(self, rows: Tensor) -> None:
+        self._pending.append(rows)
         if sum(rows.shape[-1] for rows in self._pending) >= 512:  # Thin products are slow.
             self._flush()
 

@@ -1,0 +1,63 @@
+"""The search of an effort: once, or for `best` again with the bottlenecks rotated."""
+
+from dataclasses import dataclass, replace
+
+from .._data.shelf import Shelf
+from .._int8.plan import Plan
+from .._measure.evaluator import Evaluator
+from .._measure.judge import Judge
+from .._model.device import Device
+from .._options import EFFORTS, Options
+from .._report.schema import SearchStep, reported_db
+from .._scales.source import ScaleSource
+from .._search.fitting import Fitter
+from .._search.rotation import rotated
+from .._search.steps import gains, search
+from .._support.events import Events
+from .splits import Splits
+
+
+@dataclass(frozen=True)
+class Searched:
+    """Attributes:
+    judge: With the float model that the plan is for.
+    """
+
+    judge: Judge
+    plan: Plan
+    steps: list[SearchStep]
+
+
+def searched(
+    first: Plan,
+    source: ScaleSource,
+    judge: Judge,
+    splits: Splits,
+    shelf: Shelf,
+    options: Options,
+    events: Events,
+) -> Searched:
+    thorough, device = EFFORTS[options.effort].thorough, Device(options.device, events.warn)
+
+    def run(plan: Plan, evaluator: Evaluator) -> Searched:
+        conversion = evaluator.conversion
+        layers = [layer for layer in conversion.model.graph if layer.name in plan.int8]
+        widening = plan.most_widening
+        fitter = Fitter(conversion, layers, splits.fit, device, events, widening, thorough)
+        return Searched(evaluator.judge, *search(plan, fitter, evaluator, options))
+
+    plain = run(first, evaluator := Evaluator(judge, splits.validation, shelf))
+    if not thorough or not (turned := rotated(evaluator, splits.fit, first.int8, events)):
+        return plain
+    rival = evaluator.measure(plain.plan)
+    judge.conversion.net.unload()
+    events.stage("Calibrating again", len(splits.fit))
+    first = source.scales(turned, replace(first, int8={}), events.count(splits.fit)).plan
+    evaluator = Evaluator(replace(judge, conversion=turned), splits.validation, shelf)
+    found = run(first, evaluator)
+    meter = evaluator.measure(found.plan)
+    kept = found.plan.int8.keys() == plain.plan.int8.keys() and gains(meter, rival)
+    if not kept:
+        turned.net.unload()
+    step = SearchStep(step="rotated bottlenecks", sqnr_db=reported_db(meter.db), kept=kept)
+    return replace(found if kept else plain, steps=[*plain.steps, step])
