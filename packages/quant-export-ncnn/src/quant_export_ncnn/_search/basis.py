@@ -57,7 +57,7 @@ class Reader:
         variance = _peak(_diagonal(matrix, _damped(self.extreme)), _CHANNEL_POWER)
         step = _PEAK_SIGMAS**2 / _COHERENCE * variance / len(matrix) ** (1 / _CHANNEL_POWER)
         of_input = step * _diagonal(inverse.T, self.slopes).sum()
-        return (self.output_slopes * steps).sum() * noise + of_input
+        return (self.output_slopes * steps).sum() * noise + of_input  # type: ignore[no-any-return]
 
 
 def rounding_noise(hessian: Tensor) -> Tensor:
