@@ -18,7 +18,7 @@ from quant_export_ncnn._ncnn.streams import find_streams, with_basis
 from quant_export_ncnn._options import EFFORTS
 from quant_export_ncnn._search.basis import Reader, Writer, best_basis
 from quant_export_ncnn._search.steps import STEPS
-from toys import Toy, noise
+from toys import Toy, noise, unseen_sqnr
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
 STEP = "rotated bottlenecks"
@@ -120,17 +120,11 @@ def bottlenecks(path):
     return toy.save(path, read(toy.op("Add", first, write(read(first), 32))))
 
 
-def unseen_sqnr(model, param):
-    samples = noise(16, 8, 8, 8, seed=5)
-    expected = [toys.in_onnx(model, x[None])[0] for x in samples]
-    return toys.sqnr(expected, [toys.in_ncnn(param, x) for x in samples])
-
-
 def steps(report):
     return {step["step"]: step["kept"] for step in report["calibration"]["steps"]}
 
 
-DATA = noise(48, 8, 8, 8)
+DATA, UNSEEN = noise(48, 8, 8, 8), noise(16, 8, 8, 8, seed=5)
 
 
 def test_best_rotates_a_bottleneck_and_ships_the_given_float_model(path, tmp_path):
@@ -138,7 +132,7 @@ def test_best_rotates_a_bottleneck_and_ships_the_given_float_model(path, tmp_pat
     assert STEP not in steps(quantize(model, DATA, outs[0]))
     report = quantize(model, DATA, outs[1], effort="best", jobs=2)
     assert steps(report)[STEP]
-    default, best = (unseen_sqnr(model, out / "model.param") for out in outs[:2])
+    default, best = (unseen_sqnr(model, out, UNSEEN) for out in outs[:2])
     assert best > default + 6
     assert report["outputs"][0]["sqnr_db"] == pytest.approx(best, abs=1.5)
     assert {layer["precision"] for layer in report["layers"]} == {"int8"}
@@ -153,7 +147,7 @@ def test_a_float_layer_fits_into_a_rotated_stream(options, path, tmp_path):
     report = quantize(bottlenecks(path), DATA, tmp_path, effort="best", **options)
     assert steps(report)[STEP]
     assert any(layer["precision"] != "int8" for layer in report["layers"])
-    assert unseen_sqnr(path, tmp_path / "model.param") > 30
+    assert unseen_sqnr(path, tmp_path, UNSEEN) > 30
 
 
 def test_without_gradients_nothing_is_rotated(path, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._search import ranges
 from quant_export_ncnn._search.equalize import Shaping, Site
 from quant_export_ncnn._search.hessian import patches
-from toys import Toy, noise
+from toys import Toy, noise, unseen_sqnr
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
 
@@ -33,11 +33,6 @@ def smooth(count, seed):
     """Neighbouring values are alike, as in photos."""
     coarse = torch.from_numpy(noise(count, 3, 4, 4, seed=seed))
     return torch.nn.functional.interpolate(coarse, size=16, mode="bilinear").numpy()
-
-
-def unseen_sqnr(model, out, samples):
-    expected = [toys.in_onnx(model, x[None])[0] for x in samples]
-    return toys.sqnr(expected, [toys.in_ncnn(out / "model.param", x) for x in samples])
 
 
 def kept(report):

@@ -123,6 +123,11 @@ def shipped_sqnr(model, out, sample):
     return sqnr(in_onnx(model, sample[None])[0], in_ncnn(out / "model.param", sample))
 
 
+def unseen_sqnr(model, out, samples):
+    expected = [in_onnx(model, x[None])[0] for x in samples]
+    return sqnr(expected, [in_ncnn(out / "model.param", x) for x in samples])
+
+
 def param_lines(param):
     """(type, {id: text}) for each layer."""
     rows = [line.split() for line in param.read_text().splitlines()[2:]]

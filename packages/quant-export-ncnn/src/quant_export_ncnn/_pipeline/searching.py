@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from .._data.shelf import Shelf
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
-from .._measure.judge import Judge
+from .._measure.judge import Judge, PartMeter
 from .._model.device import Device
 from .._options import EFFORTS, Options
 from .._report.schema import SearchStep, reported_db
@@ -21,10 +21,12 @@ from .splits import Splits
 class Searched:
     """Attributes:
     judge: With the float model that the plan is for.
+    meter: The plan's errors on the validation samples.
     """
 
     judge: Judge
     plan: Plan
+    meter: PartMeter
     steps: list[SearchStep]
 
 
@@ -49,15 +51,13 @@ def searched(
     plain = run(first, evaluator := Evaluator(judge, splits.validation, shelf))
     if not thorough or not (turned := rotated(evaluator, splits.fit, first.int8, events)):
         return plain
-    rival = evaluator.measure(plain.plan)
     judge.conversion.net.unload()
     events.stage("Calibrating again", len(splits.fit))
     first = source.scales(turned, replace(first, int8={}), events.count(splits.fit)).plan
     evaluator = Evaluator(replace(judge, conversion=turned), splits.validation, shelf)
     found = run(first, evaluator)
-    meter = evaluator.measure(found.plan)
-    kept = found.plan.int8.keys() == plain.plan.int8.keys() and gains(meter, rival)
+    kept = found.plan.int8.keys() == plain.plan.int8.keys() and gains(found.meter, plain.meter)
     if not kept:
         turned.net.unload()
-    step = SearchStep(step="rotated bottlenecks", sqnr_db=reported_db(meter.db), kept=kept)
+    step = SearchStep(step="rotated bottlenecks", sqnr_db=reported_db(found.meter.db), kept=kept)
     return replace(found if kept else plain, steps=[*plain.steps, step])

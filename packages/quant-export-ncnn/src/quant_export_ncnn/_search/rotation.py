@@ -22,7 +22,7 @@ from .gradients import Differentiable, NoGradientError
 from .hessian import Hessian
 
 _MOST_CHANNELS, _MOST_TAPS = 512, 4096  # The time goes with their cubes.
-_GRADIENT_SAMPLES, _SHRINKAGE = 32, 1.0
+_GRADIENT_SAMPLES = 32
 
 
 def rotated(
@@ -164,4 +164,4 @@ def _of_readers(
 
 def _shrunk(square: Tensor, rows: int) -> Tensor:
     """A direction in which few rows had nothing may well hold something in others."""
-    return square + _SHRINKAGE * square.trace() / rows * torch.eye(len(square))
+    return square + square.trace() / rows * torch.eye(len(square))

@@ -127,8 +127,8 @@ STEPS = (
 
 def search(
     plan: Plan, fitter: Fitter, evaluator: Evaluator, options: Options
-) -> tuple[Plan, list[SearchStep]]:
-    """The best plan on the evaluator's samples, and what was tried."""
+) -> tuple[Plan, PartMeter, list[SearchStep]]:
+    """The best plan on the evaluator's samples, its errors there, and what was tried."""
     fitter.events.stage("Observing each channel")
     clips = {x: INT8.qmax / plan.int8[x.layers[0].name].qparams.inv_scale for x in fitter.sites()}
     state = _State(plan, clips, Shaping(pad_values=TARGETS[options.target].pads_with_values))
@@ -149,4 +149,4 @@ def search(
                 0 if is_whole else added(best).db - added(best[: len(meters)]).db
             )
             tried.append(SearchStep(step=step.name, sqnr_db=reported_db(figure), kept=kept))
-    return state.plan, tried
+    return state.plan, added(best), tried
