@@ -10,12 +10,14 @@ import importlib
 import inspect
 import json
 import os
+import shutil
 import sys
 import tempfile
 import typing
 from pathlib import Path
 
 import numpy as np
+import onnx
 import torch
 import typer
 from PIL import Image
@@ -28,8 +30,8 @@ from quant_calib_runner import calibrate, collect_stats, save_stats
 from quant_observers import FakeQuantize, HistogramObserver, get_qconfig
 
 PACKAGES = (
-    *("quant_observers", "quant_qat_modules", "quant_calib_runner"),
-    *("quant_dbr", "quant_export_ncnn"),
+    *("quant_observers", "quant_observers.algorithms", "quant_qat_modules"),
+    *("quant_calib_runner", "quant_dbr", "quant_export_ncnn"),
 )
 
 
@@ -81,6 +83,26 @@ def photo(index):
     return Image.fromarray((batches()[index][0].permute(1, 2, 0) * 64 + 128).byte().numpy())
 
 
+def deep_net():
+    """Its first convolution's channels differ widely in size, so that a search has work to do."""
+    net = nn.Sequential(
+        *(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.ReLU()),
+        *(nn.Conv2d(8, 6, 1), nn.ReLU(), nn.Conv2d(6, 6, 1), nn.Flatten(), nn.Linear(216, 5)),
+    )
+    for index, tensor in enumerate(net.parameters()):
+        tensor.data.copy_(torch.sin(torch.arange(tensor.numel()) ** 2 + index).view_as(tensor) / 2)
+    gains = 2.0 ** (torch.arange(8) % 5)
+    for tensor in net[0].parameters():
+        tensor.data.transpose(0, -1).div_(gains)
+    net[2].weight.data.transpose(0, -1).mul_(gains)
+    return net.eval()
+
+
+def prepared_deep_net(**options):
+    config = get_qconfig("x86", method="max", per_token=False, **options)
+    return quant_dbr.prepare(deep_net(), {"": config}, (batches()[0],))
+
+
 def _parameters(function):
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -128,8 +150,42 @@ def _write_folder(out):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         torch.onnx.export(filled(Net()), (batches()[0][:1],), "net.onnx", verbose=False)
         photos = [photo(index) for index in range(6)]
-        quant_export_ncnn.quantize("net.onnx", photos, out, mean=128, std=64, min_sqnr=10)
+        quant_export_ncnn.quantize("net.onnx", photos, "out", mean=128, std=64, min_sqnr=10)
+        shutil.copytree("out", out)  # So that its config names no path of the machine.
     return quant_export_ncnn.run(out, photo(0))[0].popitem()[1]
+
+
+def _write_project(folder):
+    """An ONNX file and its samples, and two output folders: one with layers that are kept float."""
+    folder.mkdir()
+    with contextlib.chdir(folder):
+        model = torch.onnx.export(deep_net(), (batches()[0][:1],), verbose=False).model_proto
+        graph = model.graph
+        for item in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+            del item.metadata_props[:]  # They hold paths of the machine.
+        onnx.save(model, "net.onnx")
+        np.save("samples.npy", torch.cat(batches()))
+        report = quant_export_ncnn.quantize("net.onnx", "samples.npy", "whole", effort="fast")
+        names = [layer["ncnn_name"] for layer in report["layers"]]
+        patterns = [names[0], f"{names[-1][:-1]}*", report["layers"][2]["onnx_nodes"][0]]
+        quant_export_ncnn.quantize("net.onnx", "samples.npy", "kept", keep_float=patterns)
+        for page in Path().glob("*/report.html"):
+            page.unlink()  # The other folder has one.
+
+
+def _write_searched(folder):
+    """The states that hold what a search fitted, and weights whose inputs stay float."""
+    models = {
+        "searched": prepared_deep_net(),
+        "weight_only": prepared_deep_net(activation_bits=None),
+    }
+    results = {}
+    for name, model in models.items():
+        calibrate(model, batches(), effort="default")
+        torch.save(model.state_dict(), folder / f"{name}.pt")
+        quant_dbr.save(converted := quant_dbr.convert(model), folder / f"{name}.safetensors")
+        results |= {name: model(batches()[0]), f"{name}_converted": converted(batches()[0])}
+    return results
 
 
 def _write_statistics(folder):
@@ -148,6 +204,8 @@ def _write_statistics(folder):
 def record(folder, app):
     x, results = batches()[0], {}
     results["folder"] = _write_folder(folder / "folder")
+    _write_project(folder / "project")
+    results |= _write_searched(folder)
     results["statistics"] = _write_statistics(folder)
     modules = {
         "quantizer": quantizer(),

@@ -14,8 +14,10 @@ import stored
 from quant_calib_runner import calibrate, compute_amax, disable_calibration, load_stats
 from quant_export_ncnn import quantize, run
 from quant_export_ncnn._cli.commands import app
+from quant_export_ncnn._cli.main import main
 
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
+SINCE_THE_SEARCH = [folder for folder in RELEASES if (folder / "searched.pt").exists()]
 X = stored.batches()[0]
 
 
@@ -91,6 +93,44 @@ def test_a_state_dict_loads_strictly(release, name):
     module = BLANK[name]().eval()
     module.load_state_dict(torch.load(release / f"{name}.pt"))
     assert_result(release, name, module(X))
+
+
+@pytest.mark.parametrize("release", SINCE_THE_SEARCH, ids=lambda folder: folder.name)
+@pytest.mark.parametrize("name", ["searched", "weight_only"])
+def test_what_a_search_fitted_loads_prepared_and_converted(release, name):
+    options = {"activation_bits": None} if name == "weight_only" else {}
+    prepared = stored.prepared_deep_net(**options)
+    prepared.load_state_dict(torch.load(release / f"{name}.pt"))
+    assert_result(release, name, prepared(X))
+    converted = quant_dbr.load(stored.deep_net(), release / f"{name}.safetensors")
+    assert_result(release, f"{name}_converted", converted(X))
+
+
+@pytest.fixture(params=SINCE_THE_SEARCH, ids=lambda folder: folder.name)
+def project(request, tmp_path):
+    return shutil.copytree(request.param / "project", tmp_path / "project")
+
+
+def float_nodes(folder):
+    layers = json.loads((folder / "report.json").read_text())["layers"]
+    return [layer["onnx_nodes"] for layer in layers if layer["precision"] == "float"]
+
+
+def test_a_config_keeps_the_same_layers_float_however_often_it_is_run(project):
+    config = project / "kept/quant-ncnn.toml"
+    expected, text = float_nodes(config.parent), config.read_bytes()
+    assert len(expected) == 3
+    for _ in range(2):  # The second run finds the report of the first.
+        with pytest.raises(SystemExit, match="0"):
+            main(["quantize", "--config", str(config)])
+        assert float_nodes(config.parent) == expected
+    assert config.read_bytes() == text
+
+
+def test_a_table_builds_the_same_weights_from_the_onnx_file(project):
+    table, out = project / "whole/model.table", project / "again"
+    quantize(project / "net.onnx", project / "samples.npy", out, table=table)
+    assert (out / "model.bin").read_bytes() == (project / "whole/model.bin").read_bytes()
 
 
 def test_every_call_still_binds_as_it_did(release):
