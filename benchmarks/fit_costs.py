@@ -14,9 +14,9 @@ import numpy as np
 from scipy.optimize import nnls  # type: ignore[import-untyped]
 
 import counting
-from quant_export_ncnn._ncnn import target as targets
 from quant_export_ncnn._ncnn.files import write_graph
-from quant_export_ncnn._ncnn.work import work
+from quant_export_ncnn._targets import target as targets
+from quant_export_ncnn._targets.work import work
 from random_networks import random_network
 
 NETWORKS, NARROW_ONES = 190, 150

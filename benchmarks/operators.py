@@ -17,8 +17,8 @@ import onnx_ir as ir
 from onnx.backend.test.case.node import collect_testcases
 
 from quant_export_ncnn import QuantizeError
-from quant_export_ncnn._frontends.onnx.legalize.result import Legalizer
-from quant_export_ncnn._frontends.onnx.legalize.tensor import UnsupportedError
+from quant_export_ncnn._frontends.onnx.lower.result import Legalizer
+from quant_export_ncnn._frontends.onnx.lower.tensor import UnsupportedError
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed

@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from quant_export_ncnn._frontends.onnx.lower.builder import Blob, Builder, Window
 from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.nearest import round_to_nearest
 from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.qparams import ActivationQParams
 from quant_export_ncnn._ncnn import weighted as w
-from quant_export_ncnn._ncnn.builder import Blob, Builder, Window
 from quant_export_ncnn._ncnn.graph import Graph, tidy
-from quant_export_ncnn._ncnn.rewrite import streamline
-from quant_export_ncnn._ncnn.rows import with_rows_marked
-from quant_export_ncnn._ncnn.work import Shapes
+from quant_export_ncnn._passes.context import Context
+from quant_export_ncnn._passes.fuse_activations import fuse_activations
+from quant_export_ncnn._passes.mark_rows import mark_rows
+from quant_export_ncnn._targets.work import Shapes
 
 _MOST_PRODUCTS = 6e6  # Of one layer, since fp16 is slow to emulate.
 _CHANNELS = [*(16, 24, 32, 48, 64, 96, 128, 160, 256, 384) * 3, 8, 12, 20, 36, 60, 6, 10, 27, 58]
@@ -113,8 +114,8 @@ def random_network(seed: int, is_wide: bool) -> tuple[Graph, Shapes]:
     for _ in range(3 if is_wide else 8):
         x = made.convolution(x, choose([1, 3, 3])) if is_wide else made.grow(x)
     shapes = {x.name: [(1, *made.net.shapes[x.outputs[0]])] for x in made.net.layers}
-    marked = with_rows_marked(Graph(made.net.layers), {k: x[0] for k, x in shapes.items()})
-    graph = streamline(tidy(marked, [x.name]))
+    context = Context(outputs=[x.name], shapes={name: some[0] for name, some in shapes.items()})
+    graph = fuse_activations(mark_rows(tidy(made.net.layers, [x.name]), context), context)
     plan, share = (
         replace(Plan.for_graph(graph), per_token=choose([True, True, False])),
         choose([0, 0.6, 1]),

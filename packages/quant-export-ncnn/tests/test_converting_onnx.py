@@ -11,7 +11,7 @@ from torch import nn
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run
-from quant_export_ncnn._frontends.onnx.legalize.op import RULES
+from quant_export_ncnn._frontends.onnx.lower.op import RULES
 from toys import Toy, in_onnx, noise, quantize, shipped_sqnr, sqnr
 
 

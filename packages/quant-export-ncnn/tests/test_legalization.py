@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from quant_export_ncnn._frontends.onnx.legalize.result import Legalizer, fits_ncnn
+from quant_export_ncnn._frontends.onnx.lower.result import Legalizer, fits_ncnn
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed

@@ -14,7 +14,8 @@ from quant_export_ncnn import QuantizeError, QuantizeWarning
 from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._ncnn.substitute import substitute
+from quant_export_ncnn._passes.context import Context
+from quant_export_ncnn._passes.order import run_passes
 from toys import Toy, noise, quantize
 
 
@@ -172,7 +173,10 @@ def test_a_transposed_convolution_equals_its_substitute(
         Graph([Layer("Input", "in0", (), ("in0",)), layer]),
         tmp_path_factory.mktemp("up"),
     )
-    rewritten, x = substitute(graph, ["up"]), noise(4, 7) if is_1d else noise(4, 6, 7)
+    rewritten, x = (
+        run_passes(graph, Context(outputs=["out0"], shapes={}, must_be_int8=["up"])),
+        noise(4, 7) if is_1d else noise(4, 6, 7),
+    )
     assert kind not in {part.type for part in rewritten}
     expected, actual = (
         toys.in_ncnn(write_graph(g, folder / f"{i}.param"), x)

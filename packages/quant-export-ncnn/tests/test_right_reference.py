@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import toys
 from quant_export_ncnn import QuantizeError, compare, run
-from quant_export_ncnn._frontends.onnx import frontend, source
-from quant_export_ncnn._frontends.onnx.legalize.op import RULES
+from quant_export_ncnn._frontends.onnx.lower.op import RULES
+from quant_export_ncnn._frontends.onnx.read import source
+from quant_export_ncnn._model import conversion
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph
 from quant_export_ncnn._ncnn.param import format_param, parse_param
@@ -42,19 +43,19 @@ def detector(path, join):
 )
 def test_wrong_scores_do_not_hide_behind_large_boxes(join, part, path, samples, out, monkeypatch):
     assert quantize(detector(path, join), samples, out)["float_check"]["worst_sqnr_db"] > 100
-    streamlined = frontend.streamlined
+    optimize = conversion.optimize
 
     def spoil(layer):
-        if layer.type != "Convolution" or layer.integer(0) not in (5, 9):
+        if layer.type != "Convolution" or layer.integer("num_output") not in (5, 9):
             return layer
         bias = layer.arrays["bias"].copy()
         bias[-5:] += 0.3  # The whole output stays above 70 dB.
         return replace(layer, arrays={**layer.arrays, "bias": bias})
 
-    def spoiled(model, needed):
-        return streamlined(replace(model, graph=Graph(map(spoil, model.graph))), needed)
+    def spoiled(model, *others):
+        return optimize(replace(model, graph=Graph(map(spoil, model.graph))), *others)
 
-    monkeypatch.setattr(frontend, "streamlined", spoiled)
+    monkeypatch.setattr(conversion, "optimize", spoiled)
     with pytest.raises(QuantizeError, match=rf"in its part {part}, has an SQNR of only [12]\d"):
         quantize(path, samples, out)
 

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 import toys
 from quant_export_ncnn import quantize
 from quant_export_ncnn._measure.judge import PartMeter
-from quant_export_ncnn._ncnn import mirror
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._ncnn.streams import find_streams, with_basis
 from quant_export_ncnn._options import EFFORTS
+from quant_export_ncnn._search import mirror
 from quant_export_ncnn._search.basis import Reader, Writer, best_basis
 from quant_export_ncnn._search.steps import STEPS
+from quant_export_ncnn._search.streams import find_streams, with_basis
 from toys import Toy, noise, unseen_sqnr
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")

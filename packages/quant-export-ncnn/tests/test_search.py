@@ -18,10 +18,9 @@ from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.nearest import round_to_nearest
 from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.qparams import ActivationQParams
-from quant_export_ncnn._ncnn import mirror
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._search import ranges
+from quant_export_ncnn._search import mirror, ranges
 from quant_export_ncnn._search.equalize import Shaping, Site
 from quant_export_ncnn._search.hessian import patches
 from toys import Toy, noise, unseen_sqnr

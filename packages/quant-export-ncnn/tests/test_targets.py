@@ -10,23 +10,23 @@ from hypothesis import strategies as st
 import layer_forms
 import quant_export_ncnn
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run
+from quant_export_ncnn._frontends.onnx.lower.builder import Builder, Window
 from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.nearest import round_to_nearest
 from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.qparams import symmetric
 from quant_export_ncnn._model.float_model import FloatModel
 from quant_export_ncnn._ncnn import weighted as w
-from quant_export_ncnn._ncnn.builder import Builder, Window
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer, tidy
-from quant_export_ncnn._ncnn.portable import portable, with_softmax_on_three_axes
-from quant_export_ncnn._ncnn.rewrite import streamline
-from quant_export_ncnn._ncnn.rows import in_fast_forms
-from quant_export_ncnn._ncnn.target import TARGETS, WITH_COSTS
-from quant_export_ncnn._ncnn.work import by_layer, estimate
+from quant_export_ncnn._passes.context import Context
+from quant_export_ncnn._passes.order import run_passes
+from quant_export_ncnn._passes.rows import in_fast_forms
+from quant_export_ncnn._precision.speed import least_work
 from quant_export_ncnn._report.text import summarize
 from quant_export_ncnn._runtime.engine import Engine
-from quant_export_ncnn._search.speed import least_work
+from quant_export_ncnn._targets.target import TARGETS, WITH_COSTS
+from quant_export_ncnn._targets.work import by_layer, estimate
 from toys import Toy, contents, in_ncnn, noise, param_lines, quantize, shipped_sqnr, sqnr
 
 INPUT = Layer("Input", "in0", (), ("in0",))
@@ -105,7 +105,7 @@ def test_the_choice_is_near_the_best_of_all_and_never_above_float(target, blocks
         window = Window(*([n, n] for n in (side, 1, 1, side // 2, side // 2)))
         y = net.activation("ReLU", net.convolve(x, weight, 1 if size else count, window, (14, 14)))
         x = net.concat([x, y], 0) if has_branch else y
-    graph = streamline(tidy(net.layers, [x.name]))
+    graph = run_passes(tidy(net.layers, [x.name]), Context(outputs=[x.name], shapes={}))
     shapes = {blob: (1, *net.shapes[blob.split("_branch")[0]]) for blob in graph.producer}
     plan = Plan.for_graph(graph)
     for layer in (x for x in graph if x.type in w.STATIC_INT8):
@@ -166,7 +166,7 @@ def test_each_form_of_a_linear_layer_computes_the_same(
     x = np.rint(x * 30).clip(-127, 127) / 32
     x[:, 0] = 127 / 32
     chosen = round_to_nearest(layer, symmetric(32))
-    expected = result(Graph([INPUT, w.with_arrays(layer, weight=chosen.filters(layer).ravel())]))
+    expected = result(Graph([INPUT, layer.with_arrays(weight=chosen.filters(layer).ravel())]))
     np.testing.assert_allclose(result(in_fast_forms(graph)), result(graph), atol=0.02)
     for per_token, kind in ((False, "Convolution"), (True, "Gemm")):
         made = lower(graph, Plan({"fc": chosen}, per_token=per_token))
@@ -235,7 +235,10 @@ def test_a_last_global_pooling_needs_no_new_release(path, out, samples, shape):
 def test_a_softmax_on_four_axes_is_the_same_on_three(tmp_path, axis):
     graph = Graph([INPUT, Layer("Softmax", "s", ("in0",), ("out0",), {0: axis, 1: 1})])
     x = noise(8, 3, 4, 5)
-    graph = with_softmax_on_three_axes(graph, {"in0": (1, *x.shape)})
+    graph = run_passes(
+        graph, Context(outputs=["out0"], shapes={"out0": (1, *x.shape)}, is_fixed=True)
+    )
+    assert [layer.type for layer in graph][1:] == ["Reshape", "Softmax", "Reshape"]
     expected = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
     np.testing.assert_allclose(in_ncnn(write_graph(graph, tmp_path / "m.param"), x), expected, 1e-2)
 
@@ -243,7 +246,8 @@ def test_a_softmax_on_four_axes_is_the_same_on_three(tmp_path, axis):
 @given(st.floats(float(np.finfo("f").min), -65536, width=32))
 def test_a_masks_factor_is_the_same_product_of_factors_that_fit_fp16(factor):
     product = Layer("BinaryOp", "m", ("in0",), ("out0",), {0: 2, 1: 1, 2: factor})
-    factors = np.float32([x.number(2) for x in portable(Graph([INPUT, product])).layers[1:]])
+    graph = run_passes(Graph([INPUT, product]), Context(outputs=["out0"], shapes={}))
+    factors = np.float32([x.number("b") for x in graph.layers[1:]])
     assert (factors.prod(), np.abs(factors).max() <= 65504) == (factor, True)
 
 

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn import Module
 
-    from ._pipeline.job import Job
+    from ._inputs.job import Job
 
 StrPath = str | os.PathLike[str]
 T = TypeVar("T")
@@ -182,7 +182,7 @@ def quantize_as(arguments: dict[str, Any], config: Path | None) -> Report:
 def _job(model: Any, arguments: Mapping[str, Any]) -> Job:
     """Each group of options has fields that are named as the arguments are."""
     from ._data.preprocess import PhotoOptions
-    from ._pipeline.job import Job
+    from ._inputs.job import Job
 
     def group(kind: Any, **others: Any) -> Any:
         names = arguments.keys() & {field.name for field in fields(kind)}
@@ -264,7 +264,7 @@ def export(
         QuantizeError: Also where ncnn could not compute what the model simulates.
     """
     from ._frontends.torch.frontend import TorchModel
-    from ._pipeline.job import Job
+    from ._inputs.job import Job
     from ._pipeline.quantize import quantize_into
 
     out, options = as_path("out_dir", out_dir), Options(jobs=jobs)

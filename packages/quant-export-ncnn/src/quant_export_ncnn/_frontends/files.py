@@ -50,10 +50,10 @@ def open_file(
         return NcnnFrontend(engine, path, shape, folder)
     if suffix == ".bin" and path.with_suffix(".param").is_file():
         raise QuantizeError(f"{path} holds only weights. Give the .param beside it.")
-    from .onnx.cutting import Cut
     from .onnx.frontend import OnnxFrontend
-    from .onnx.session import Session
-    from .onnx.source import NotOnnxError, load_source
+    from .onnx.read.cutting import Cut
+    from .onnx.read.session import Session
+    from .onnx.read.source import NotOnnxError, load_source
 
     try:
         source = load_source(path, shape, folder, title, Cut(*ends))

@@ -15,7 +15,7 @@ from .._support.events import Events
 from .ultralytics import Card
 
 if TYPE_CHECKING:
-    from .onnx.source import Source
+    from .onnx.read.source import Source
 
 Run = Callable[[Sample], Sequence[Array]]
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from .._data.fitting import Sample
 from .._errors import QuantizeError, one_line
 from .._model.conversion import Conversion, Reference, checked
-from .._model.float_model import FloatModel, require_known_types, streamlined
+from .._model.float_model import FloatModel, require_known_types
 from .._model.origin import Origin
 from .._ncnn import weighted as w
 from .._ncnn.consistency import require_consistent
 from .._ncnn.files import read_graph, write_graph
 from .._ncnn.graph import Array, Graph, Layer, pnnx_outputs, readers, tidy, uniquely_named
 from .._ncnn.int8 import is_int8
-from .._ncnn.layers import stated_sizes, without_shape_hints
+from .._ncnn.layers import stated_sizes
 from .._ncnn.param import plain_text
 from .._ncnn.ports import Input, Port, Shape, ShapeOption, format_shapes, shapes_by_index
 from .._ncnn.table import safe_names
@@ -61,7 +61,8 @@ class NcnnFrontend:
         self.files += [param.with_name(FILE_NAME)] if self.card else []
         shape = shape or (self.card.shape if self.card else None)
         ends = _output_blobs(read)
-        graph = uniquely_named(tidy(map(without_shape_hints, read), ends))
+        # The hints hold for one size and one graph, and ncnn would believe them.
+        graph = uniquely_named(tidy((x.without_params("shape_hints") for x in read), ends))
         sources = [layer for layer in graph if layer.type == "Input"]
         if not sources or not ends:
             raise QuantizeError(f"{param} has no Input layer or no output. Give a whole model.")
@@ -90,7 +91,7 @@ class NcnnFrontend:
         }
         graph = Graph(replace(layer, name=name) for layer, name in pairs)
         return self._checked(
-            streamlined(replace(self.given, graph=graph, param=param, origins=origins)), samples
+            replace(self.given, graph=graph, param=param, origins=origins), samples
         )
 
     def as_read(self, samples: Sequence[Sample]) -> Conversion:

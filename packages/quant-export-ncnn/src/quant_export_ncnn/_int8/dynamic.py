@@ -9,7 +9,7 @@ from quant_observers import quantize
 
 from .._ncnn.graph import Array, Layer
 from .._ncnn.int8 import TABLE_ROLES, as_int8, weight_rows, with_a_by_row
-from .._ncnn.qspec import INT8_PER_CHANNEL
+from .qspec import INT8_PER_CHANNEL
 
 
 def as_dynamic(layer: Layer, inv_scales: Sequence[Array] = ()) -> Layer:

@@ -8,9 +8,9 @@ import numpy as np
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.layers import copy_of, may_be_callers_memory, scale_channels, scale_columns
-from .._ncnn.qspec import INT8
 from .flow import renamed_from
 from .qparams import ActivationQParams
+from .qspec import INT8
 
 _ByReader = Mapping[str, ActivationQParams]
 
@@ -71,36 +71,36 @@ def _folded(layer: Layer, qparams: ActivationQParams) -> Layer | None:
     offset, count = _offsets(qparams, factors), len(factors)
     if layer.type == "LayerNorm" and qparams.over_rows and len(arrays.get("gamma", ())) == count:
         gamma, beta = arrays["gamma"] * factors, arrays["beta"] * factors + offset
-        return w.with_arrays(layer, gamma=gamma, beta=beta)
+        return layer.with_arrays(gamma=gamma, beta=beta)
     if layer.type not in w.STATIC_INT8 or "weight" not in arrays or w.outputs(layer) != count:
         return None
     if (activation := _activation_after(layer, factors, qparams)) is None:
         return None
     layer = w.with_bias(layer, arrays.get("bias", np.float32(0)) * factors + offset)
     if "weight_inv_scales" in arrays:  # The integers take only the sign.
-        layer = w.with_arrays(layer, weight_inv_scales=arrays["weight_inv_scales"] / abs(factors))
+        layer = layer.with_arrays(weight_inv_scales=arrays["weight_inv_scales"] / abs(factors))
         factors = np.sign(factors).astype(np.int8)
-    layer = w.with_arrays(layer, weight=(w.filters(layer) * factors[:, None]).ravel())
+    layer = layer.with_arrays(weight=(w.filters(layer) * factors[:, None]).ravel())
     return w.with_activation(layer, *activation)
 
 
 def _activation_after(
     layer: Layer, factors: Array, qparams: ActivationQParams
-) -> tuple[int, tuple[float, ...]] | None:
+) -> tuple[str, tuple[float, ...]] | None:
     """An activation that does the same once the factors are in, if there is one."""
     (kind, arguments), inv_scale = w.activation(layer), qparams.inv_scale
-    if not kind:
-        return 0, ()
-    if kind == w.LEAKY_RELU and not qparams.is_asymmetric and factors.min() > 0:
+    if kind == "none":
+        return kind, ()
+    if kind == "leaky_relu" and not qparams.is_asymmetric and factors.min() > 0:
         return kind, arguments
-    if kind not in (w.RELU, w.CLIP):
+    if kind not in ("relu", "clip"):
         return None
     # A limit that lies beyond the grid in every channel is the same in all: rounding saturates.
-    own = np.array(arguments if kind == w.CLIP else (0, np.inf), np.float64)
+    own = np.array(arguments if kind == "clip" else (0, np.inf), np.float64)
     limits = (own[:, None] * factors + _offsets(qparams, factors)) * inv_scale
     low, high = np.rint(np.sort(limits, 0).clip(INT8.qmin, INT8.qmax))
     if np.ptp(low) or np.ptp(high):
         return None
     if (low[0], high[0]) == (INT8.qmin, INT8.qmax):
-        return 0, ()
-    return w.CLIP, (float(low[0] / inv_scale), float(high[0] / inv_scale))
+        return "none", ()
+    return "clip", (float(low[0] / inv_scale), float(high[0] / inv_scale))

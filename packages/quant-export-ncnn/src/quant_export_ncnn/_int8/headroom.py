@@ -5,7 +5,7 @@ from torch import Tensor
 
 from quant_observers import quantize
 
-from .._ncnn.qspec import INT8_PER_CHANNEL
+from .qspec import INT8_PER_CHANNEL
 
 INT32_LIMIT = 2**31 - 1
 # Winograd F(4,3) holds 576 times the sum in an int32. The margin is for a few weights that

@@ -7,15 +7,15 @@ import numpy as np
 from .._ncnn import weighted as w
 from .._ncnn.files import with_half_weights
 from .._ncnn.graph import Graph, Layer
-from .._ncnn.int8 import as_int8, has_int8_output, ungrouped, with_int8_output
-from .._ncnn.layers import upper_limit, without_upper_limit
-from .._ncnn.portable import with_int8_kept_on_the_cpu
-from .._ncnn.qspec import INT8
-from .._ncnn.rewrite import padding_apart
-from .._ncnn.rows import in_fast_forms
+from .._ncnn.int8 import as_int8, has_int8_output, is_int8, ungrouped, with_int8_output
+from .._ncnn.layers import passes_int8, upper_limit, without_upper_limit
+from .._ncnn.schema import VULKAN
+from .._passes.rows import in_fast_forms
+from .._passes.separate_pad_values import separate_padding
 from .flow import destinations, renamed_from
 from .fold import apply_channel_scales, scaling_layers
 from .plan import Plan
+from .qspec import INT8
 
 
 def lower(graph: Graph, plan: Plan) -> Graph:
@@ -26,7 +26,7 @@ def lower(graph: Graph, plan: Plan) -> Graph:
     unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
     graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
     changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]
-    graph = with_int8_kept_on_the_cpu(renamed_from(graph, changed, "_int8"))
+    graph = _with_int8_kept_on_the_cpu(renamed_from(graph, changed, "_int8"))
     return Graph(map(with_half_weights, graph)) if plan.half_floats else graph
 
 
@@ -45,7 +45,7 @@ def unfused(graph: Graph, plan: Plan) -> Graph:
 def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:
     chosen, int8 = plan.int8.get(layer.name), _in_int8(layer, plan)
     pads_first = chosen and chosen.qparams.zero_points is not None and w.is_padded(layer)
-    return padding_apart(int8) if pads_first else [int8]
+    return separate_padding(int8) if pads_first else [int8]
 
 
 def _in_int8(layer: Layer, plan: Plan) -> Layer:
@@ -65,7 +65,7 @@ def _in_int8(layer: Layer, plan: Plan) -> Layer:
     if bias is not None:
         int8 = w.with_bias(int8, bias)
     if qparams.zero_point and w.is_padded(layer):
-        int8 = w.with_pad_value(int8, qparams.zero_point)
+        int8 = int8.with_params(pad_value=float(qparams.zero_point))
     return w.without_winograd(int8) if chosen.winograd_off else int8
 
 
@@ -88,3 +88,19 @@ def _is_clipped_anyway(graph: Graph, layer: Layer) -> bool:
 def _input_inv_scale(layer: Layer | None) -> float | None:
     stored = layer.arrays.get("input_inv_scale") if layer else None
     return None if stored is None else float(stored[0])
+
+
+def _with_int8_kept_on_the_cpu(graph: Graph) -> Graph:
+    """Vulkan hands a layer with a pad value to the CPU, which cannot hand int8 back.
+
+    And its int8 Gemm crashes.
+    """
+    on_cpu, layers = set[str](), []
+    for layer in graph:
+        follows = not on_cpu.isdisjoint(layer.inputs)
+        pads = has_int8_output(layer) and w.pad_value(layer)
+        if pads or (follows and (has_int8_output(layer) or passes_int8(layer))):
+            on_cpu.update(layer.outputs)
+        leaves = follows or (layer.type == "Gemm" and is_int8(layer))
+        layers.append(w.without(layer, VULKAN) if leaves else layer)
+    return Graph(layers)

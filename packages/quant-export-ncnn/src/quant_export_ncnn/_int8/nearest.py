@@ -8,11 +8,11 @@ from quant_observers import Observer, Quantizer, get_qconfig, quantize
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
-from .._ncnn.qspec import INT8_PER_CHANNEL
-from .._ncnn.target import USUAL_WIDENING
+from .._targets.target import USUAL_WIDENING
 from .headroom import winograd_safe_scales
 from .plan import Int8Layer
 from .qparams import ActivationQParams, symmetric
+from .qspec import INT8_PER_CHANNEL
 
 _LEAST_SCALE = 1e-36  # Of the accumulator. ncnn needs it and its reciprocal in float32.
 

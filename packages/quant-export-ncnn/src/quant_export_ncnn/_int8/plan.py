@@ -8,7 +8,7 @@ import torch
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .._ncnn.target import USUAL_WIDENING
+from .._targets.target import USUAL_WIDENING
 from .flow import never_negative
 from .headroom import INT32_LIMIT, WINOGRAD_LIMIT, worst_sums
 from .qparams import ActivationQParams

@@ -10,7 +10,7 @@ import numpy as np
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
-from .._ncnn.qspec import INT8
+from .qspec import INT8
 
 
 @dataclass(frozen=True, eq=False)

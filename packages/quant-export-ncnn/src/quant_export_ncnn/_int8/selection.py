@@ -9,10 +9,10 @@ from .._errors import QuantizeError
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Layer
 from .._ncnn.int8 import DYNAMIC_INT8
-from .._ncnn.releases import INT8_SINCE
-from .._ncnn.target import TARGETS
 from .._ncnn.weighted import STATIC_INT8, outputs
 from .._options import Options
+from .._targets.releases import INT8_SINCE
+from .._targets.target import TARGETS
 from .plan import Plan
 
 

@@ -14,7 +14,7 @@ from .._model.parts import Parts
 from .._model.sqnr import Meter
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array
-from .._ncnn.portable import FP16_MAX
+from .._ncnn.schema import FP16_MAX
 from .._report.schema import DeviceEntry, DeviceOutput, reported_db
 from .._runtime.engine import Feed, Net
 from .._runtime.remote import Remote, RemoteNet

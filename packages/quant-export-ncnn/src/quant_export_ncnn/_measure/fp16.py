@@ -3,7 +3,7 @@
 from .._int8.plan import Plan
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Graph
-from .._ncnn.portable import FP16_MAX
+from .._ncnn.schema import FP16_MAX
 from .._ncnn.weighted import WEIGHTED
 
 _TAKE_INFINITY = {"Softmax", "SDPA", "MultiHeadAttention", "Sigmoid", "TanH"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._data.fitting import Sample
-from .._frontends.onnx.rounding import Rounding
+from .._frontends.onnx.qdq.rounding import Rounding
 from .._int8.plan import Int8Layer, Plan
 from .._model.conversion import Conversion
 from .._model.parallel import each
@@ -98,6 +98,6 @@ def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) ->
 
 
 def _with_rounded_weights(layer: Layer, chosen: Int8Layer) -> Layer:
-    layer = w.with_arrays(layer, weight=chosen.filters(layer).ravel())
+    layer = layer.with_arrays(weight=chosen.filters(layer).ravel())
     layer = w.without_winograd(layer)  # For so few samples, loading it would take longer.
     return layer if chosen.bias is None else w.with_bias(layer, chosen.bias)

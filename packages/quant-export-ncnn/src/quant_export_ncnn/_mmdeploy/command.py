@@ -13,14 +13,14 @@ from .._data.files import find_files
 from .._errors import QuantizeError, file_errors, one_line
 from .._frontends.files import open_file
 from .._frontends.ncnn import load_float_graph
-from .._frontends.onnx.source import holds_scales, load_onnx
+from .._frontends.onnx.read.source import holds_scales, load_onnx
+from .._inputs.job import Job
 from .._ncnn.graph import Array
 from .._ncnn.ports import format_shape
 from .._ncnn.table import format_table
 from .._options import Options
 from .._pipeline.build import build
 from .._pipeline.convert import converted
-from .._pipeline.job import Job
 from .._report.schema import Report
 from .._scales.ppq.source import MOST_SAMPLES
 from .._support.events import Events

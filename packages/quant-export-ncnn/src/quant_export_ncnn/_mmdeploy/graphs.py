@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
-from .._frontends.onnx.origins import as_filters
+from .._frontends.onnx.read.origins import as_filters
 from .._ncnn.graph import Array
 from .._ncnn.table import safe_names
 from .own_ops import in_standard_ops, is_own

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from .._errors import QuantizeError, listed
-from .._frontends.onnx.origins import find_origins, match_origins
+from .._frontends.onnx.read.origins import find_origins, match_origins
 from .._int8.nearest import rescaled, with_inv_scales
 from .._int8.plan import Plan
 from .._int8.table import make_table, per_group

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from .._frontends.onnx.constants import constant_node
+from .._frontends.onnx.qdq.constants import constant_node
 
 
 class _Parts:

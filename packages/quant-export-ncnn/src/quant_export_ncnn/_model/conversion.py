@@ -8,10 +8,11 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError, SampleError
+from .._ncnn.files import write_graph
 from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
 from .._runtime.engine import Engine, Feed, Net
-from .float_model import FloatModel, fitted_to_shapes
+from .float_model import FloatModel, optimize
 from .parts import Parts
 
 CHECKED_SAMPLES = 4
@@ -207,11 +208,14 @@ def checked(
     input_shapes: Sequence[Shape],
     samples: Sequence[Sample],
     may_rewrite: bool = True,
+    needed: Sequence[str] = (),
 ) -> Conversion:
     first = reference.run(samples[0])  # It refuses a sample on which ncnn might crash.
+    write_graph(model.graph, model.param)
     model = model.measured(net := model.load(engine), samples[0])
     is_fixed = not any(None in shape for shape in input_shapes)
-    if may_rewrite and (fitted := fitted_to_shapes(model, is_fixed)) is not model:
+    if may_rewrite:
         net.unload()
+        fitted = optimize(model, is_fixed, needed)
         model = fitted.measured(net := fitted.load(engine), samples[0])
     return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples, first))

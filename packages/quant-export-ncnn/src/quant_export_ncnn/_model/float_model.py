@@ -10,15 +10,15 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError, SampleError
-from .._ncnn.builder import Sizes
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.layers import constant_sizes
-from .._ncnn.portable import portable, with_literal_sizes, with_softmax_on_three_axes
 from .._ncnn.ports import Port, make_feed
-from .._ncnn.rewrite import streamline
-from .._ncnn.rows import in_fast_forms, with_rows_marked
-from .._ncnn.substitute import substitute
+from .._ncnn.schema import Sizes
+from .._passes.context import Context
+from .._passes.gemm_as_inner_product import gemm_as_inner_product
+from .._passes.order import run_passes
+from .._passes.rows import in_fast_forms
 from .._runtime.engine import Engine, Feed, Net
 from .origin import Origin
 
@@ -146,26 +146,21 @@ def require_known_types(engine: Engine, graph: Graph, complaint: str) -> None:
         )
 
 
-def streamlined(model: FloatModel, needed: Collection[str] = ()) -> FloatModel:
-    """Rewritten for int8, and written to its `param`. `needed` is as for `substitute`."""
-    plain = substitute(model.graph, needed)
-    graph = portable(streamline(plain))
-    before = {layer.name: layer.arrays.get("weight") for layer in plain}
+def optimize(model: FloatModel, is_fixed: bool, must_be_int8: Collection[str] = ()) -> FloatModel:
+    """Run the float passes on a model that has its `shapes`, and write it to its `param`."""
+    context = Context(
+        outputs=model.output_blobs,
+        shapes=model.shapes,
+        is_fixed=is_fixed,
+        must_be_int8=must_be_int8,
+    )
+    graph = run_passes(model.graph, context)
+    before = {x.name: x.arrays.get("weight") for x in gemm_as_inner_product(model.graph, context)}
     factors = {
         layer.name: float(np.abs(new).max() / np.abs(old).max())
         for layer in graph
-        if (old := before.get(layer.name)) is not None
-        and (new := layer.arrays["weight"]) is not old
-        and new.any()
+        if (old := before.get(layer.name)) is not None and (new := layer.arrays["weight"]).any()
     }
-    return replace(model, graph=graph, param=write_graph(graph, model.param), factors=factors)
-
-
-def fitted_to_shapes(model: FloatModel, is_fixed: bool) -> FloatModel:
-    """With the rewrites that need its `shapes`. The same model, if none applies."""
-    literal = with_literal_sizes(model.graph, model.shapes, model.output_blobs, is_fixed)
-    literal = with_softmax_on_three_axes(literal, model.shapes) if is_fixed else literal
-    graph = with_rows_marked(literal, model.shapes)
-    if literal is model.graph and not any(layer.over_rows for layer in graph):
-        return model
-    return replace(model, graph=graph, param=write_graph(in_fast_forms(graph), model.param))
+    return replace(
+        model, graph=graph, param=write_graph(in_fast_forms(graph), model.param), factors=factors
+    )

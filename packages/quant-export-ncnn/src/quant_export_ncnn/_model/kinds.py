@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 from .._ncnn.graph import MOVING, Graph
-from .._ncnn.layers import is_division
+from .._ncnn.layers import is_binary
 from .._ncnn.weighted import outputs
 
 _SCORE_NAMES = re.compile("logit|prob|score|class|cls|label|pred", re.IGNORECASE)
@@ -26,4 +26,5 @@ def vector_kind(graph: Graph, blob: str, name: str) -> Literal["scores", "embedd
     # classes are.
     if layer.type in _POOLS and (before := graph.producer[layer.inputs[0]]).type == "Convolution":
         return "scores" if outputs(before) % 16 else "embedding"
-    return "embedding" if is_division(layer) or layer.type in _POOLS | _FEATURES else "scores"
+    is_normalized = is_binary(layer, "div") and len(layer.inputs) == 2
+    return "embedding" if is_normalized or layer.type in _POOLS | _FEATURES else "scores"

@@ -9,7 +9,7 @@ from . import weighted as w
 from .graph import Graph, Layer
 from .layers import stated_sizes
 
-_ARGUMENTS = {w.LEAKY_RELU: 1, w.CLIP: 2, w.HARDSWISH: 2}
+_ARGUMENTS = {"leaky_relu": 1, "clip": 2, "hardswish": 2}
 
 
 def require_consistent(graph: Graph) -> None:
@@ -24,10 +24,10 @@ def _state_fault(graph: Graph, layer: Layer) -> str | None:
         while state.type == "Split":
             state = graph.producer[state.inputs[0]]
         # ncnn starts each channel at a multiple of four floats.
-        if state.type == "MemoryData" and state.integer(2) > 1 and state.integer(0) % 4:
+        if state.type == "MemoryData" and state.integer("c") > 1 and state.integer("w") % 4:
             return (
                 f"reads its state {state.name!r} as rows, and so the uninitialised gap between its "
-                f"channels; write 0={state.integer(0)} 1={state.integer(2)} there"
+                f"channels; write 0={state.integer('w')} 1={state.integer('c')} there"
             )
     return None
 
@@ -50,18 +50,15 @@ def _fault(layer: Layer) -> str | None:
         return None
     if (len(layer.inputs), len(layer.outputs)) != (1, 1):
         return "must have one input and one output"
-    outputs, weights = layer.integer(0), layer.arrays["weight"].size
-    if layer.type == "InnerProduct":
-        sizes = [outputs, weights]
-        unit = outputs
-    else:
-        sizes = [outputs, weights, w.groups(layer), *w.kernel(layer)]
-        sizes += [*w.strides(layer), *w.dilations(layer)]
-        unit = outputs * w.kernel(layer)[0] * w.kernel(layer)[1]
+    outputs, weights = w.outputs(layer), layer.arrays["weight"].size
+    sizes = [outputs, weights, w.groups(layer), *w.kernel(layer)]
+    sizes += [*w.strides(layer), *w.dilations(layer)]
+    unit = outputs * math.prod(w.kernel(layer))
     if min(sizes) < 1:
         return "has a size, stride or count below 1"
     if weights % unit or outputs % w.groups(layer):
         return f"has {weights} weights, which do not fit its {outputs} outputs, kernel and groups"
-    if len(layer.numbers(w.ACTIVATION_ARGUMENTS)) < _ARGUMENTS.get(layer.integer(w.ACTIVATION), 0):
+    kind, arguments = w.activation(layer)
+    if len(arguments) < _ARGUMENTS.get(kind, 0):
         return "lacks the arguments of its activation"
     return None

@@ -1,3 +1,5 @@
+"""The in-memory form of an ncnn model: frozen layers in a graph."""
+
 from __future__ import annotations
 
 import re
@@ -9,10 +11,9 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._errors import QuantizeError
+from .schema import Param, encode, field_of
 
 Array = NDArray[Any]
-# ncnn seldom converts, so whether a number is an int or a float is part of its value.
-Param = int | float | str | tuple[int | float, ...]
 
 MOVING = {"Split", "Reshape", "Flatten", "Squeeze", "ExpandDims", "Crop", "Slice", "Permute"}
 
@@ -37,32 +38,62 @@ class Layer:
     arrays: Mapping[str, Array] = field(default_factory=dict)
     over_rows: bool = False
 
-    def integer(self, key: int, default: int = 0) -> int:
-        value = self.params.get(key, default)
-        if not isinstance(value, int):
-            raise ParamError(f"layer {self.name!r} needs a whole number for param {key}")
+    def get(self, name: str) -> Param:
+        """The param of this name in the schema, or its default."""
+        found = field_of(self.type, name)
+        if found.id in self.params:
+            return self.params[found.id]
+        return self.get(found.same_as) if found.same_as else found.default
+
+    def has(self, *names: str) -> bool:
+        """Whether the line states any of these params."""
+        return any(field_of(self.type, name).id in self.params for name in names)
+
+    def integer(self, name: str) -> int:
+        if not isinstance(value := self.get(name), int):
+            raise self._needs("a whole number", name)
         return value
 
-    def number(self, key: int, default: float = 0.0) -> float:
-        value = self.params.get(key, default)
-        if not isinstance(value, int | float):
-            raise ParamError(f"layer {self.name!r} needs a number for param {key}")
+    def number(self, name: str) -> float:
+        if not isinstance(value := self.get(name), int | float):
+            raise self._needs("a number", name)
         return float(value)
 
-    def numbers(self, key: int) -> tuple[float, ...]:
-        value = self.params.get(key, ())
-        if not isinstance(value, tuple):
-            raise ParamError(f"layer {self.name!r} needs an array for param {key}")
+    def choice(self, name: str) -> str:
+        """The name of the mode that the param selects, or its number if the schema has none."""
+        index, choices = self.integer(name), field_of(self.type, name).choices
+        return choices[index] if 0 <= index < len(choices) else str(index)
+
+    def numbers(self, name: str) -> tuple[float, ...]:
+        if not isinstance(value := self.get(name), tuple):
+            raise self._needs("an array", name)
         # ncnn stores each item of a counted array in its own type, and reads all in the last's.
         if any(item and type(item) is not type(value[-1]) for item in value):
             raise ParamError(
-                f"layer {self.name!r} mixes whole and fractional numbers in param {key}, which "
-                "ncnn misreads; give each a decimal point"
+                f"layer {self.name!r} mixes whole and fractional numbers in param "
+                f"{field_of(self.type, name).id}, which ncnn misreads; give each a decimal point"
             )
         return tuple(map(float, value))
 
-    def with_params(self, changes: Mapping[int, Param]) -> Layer:
-        return replace(self, params={**self.params, **changes})
+    def with_params(self, **changes: Param) -> Layer:
+        return replace(self, params={**self.params, **encode(self.type, changes)})
+
+    def without_params(self, *names: str) -> Layer:
+        ids = {field_of(self.type, name).id for name in names}
+        return replace(self, params={k: x for k, x in self.params.items() if k not in ids})
+
+    def with_arrays(self, **arrays: Array) -> Layer:
+        return replace(self, arrays={**self.arrays, **arrays})
+
+    def _needs(self, what: str, name: str) -> ParamError:
+        key = field_of(self.type, name).id
+        return ParamError(f"layer {self.name!r} needs {what} for param {key}")
+
+
+def new_layer(
+    kind: str, name: str, inputs: Iterable[str], outputs: Iterable[str], /, **params: Param
+) -> Layer:
+    return Layer(kind, name, tuple(inputs), tuple(outputs), encode(kind, params))
 
 
 class Graph:
@@ -106,9 +137,9 @@ def chain(whole: Layer, parts: Sequence[Layer], tag: str = "step") -> Iterator[L
         yield replace(part, inputs=(before, *part.inputs[1:]), outputs=(after,))
 
 
-def helper(layer: Layer, kind: str, suffix: str, params: Mapping[int, Param]) -> Layer:
-    """A part for `chain`."""
-    return Layer(kind, f"{layer.name}_{suffix}", (), (), params)
+def helper(layer: Layer, kind: str, suffix: str, /, **params: Param) -> Layer:
+    """A layer that is named after `layer` and has no blobs yet, as a part for `chain`."""
+    return new_layer(kind, f"{layer.name}_{suffix}", (), (), **params)
 
 
 def readers(graph: Graph, blob: str) -> Iterator[Layer]:

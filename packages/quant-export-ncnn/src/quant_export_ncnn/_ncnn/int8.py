@@ -6,11 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from . import weighted as w
-from .graph import Array, Layer
+from .graph import Array, Layer, new_layer
+from .schema import EQUAL_SHARE
 
-_TERM, _DYNAMIC_TERM = 8, 18  # The params that make a layer int8.
-_INT8_OUTPUT = 100  # Added to the term.
-_EQUAL_SHARE = -233
+_INT8_OUTPUT = 100  # Added to the `int8_scale_term`.
 # The weights that have a row in a table, in the order of those rows.
 TABLE_ROLES = {
     "Embed": ("weight",),
@@ -24,28 +23,24 @@ def weight_rows(layer: Layer, role: str) -> Array:
     """With a row for each scale."""
     count = 1
     if layer.type in w.RECURRENT:
-        count = layer.arrays["weight_hidden"].size // layer.integer(0)
+        count = layer.arrays["weight_hidden"].size // w.outputs(layer)
     elif role in ("weight_q", "weight_k", "weight_v", "weight_a"):
-        count = layer.integer(7 if role == "weight_a" else 0)
+        count = layer.integer("m" if role == "weight_a" else "embed_dim")
     return layer.arrays[role].reshape(count, -1)
 
 
-def _term(layer: Layer) -> int:
-    return _TERM if layer.type in w.STATIC_INT8 | w.RECURRENT else _DYNAMIC_TERM
-
-
 def is_int8(layer: Layer) -> bool:
-    return layer.type in w.STATIC_INT8 | DYNAMIC_INT8 and bool(layer.integer(_term(layer)))
+    return layer.type in w.STATIC_INT8 | DYNAMIC_INT8 and bool(layer.integer("int8_scale_term"))
 
 
 def as_int8(layer: Layer, **arrays: Array) -> Layer:
     """`arrays` are the integer weights and the inverse scales, by role."""
-    return w.with_arrays(layer, **arrays).with_params({_term(layer): 2})
+    return layer.with_arrays(**arrays).with_params(int8_scale_term=2)
 
 
 def with_int8_output(layer: Layer, inv_scale: float) -> Layer:
-    layer = w.with_arrays(layer, output_inv_scale=np.array([inv_scale], np.float32))
-    return layer.with_params({_TERM: layer.integer(_TERM) + _INT8_OUTPUT})
+    layer = layer.with_arrays(output_inv_scale=np.array([inv_scale], np.float32))
+    return layer.with_params(int8_scale_term=layer.integer("int8_scale_term") + _INT8_OUTPUT)
 
 
 def has_int8_output(layer: Layer) -> bool:
@@ -53,15 +48,15 @@ def has_int8_output(layer: Layer) -> bool:
 
 
 def with_float_output(layer: Layer) -> Layer:
-    return layer.with_params({_TERM: layer.integer(_TERM) % _INT8_OUTPUT})
+    return layer.with_params(int8_scale_term=layer.integer("int8_scale_term") % _INT8_OUTPUT)
 
 
 def with_a_by_row(gemm: Layer) -> Layer:
     """The scales of a constant A go by row, so it must not be stored transposed."""
-    if "weight_a" not in gemm.arrays or not gemm.integer(2):
+    if "weight_a" not in gemm.arrays or not gemm.integer("trans_a"):
         return gemm
-    by_row = gemm.arrays["weight_a"].reshape(gemm.integer(9), -1).T.ravel()
-    return w.with_arrays(gemm, weight_a=by_row).with_params({2: 0})
+    by_row = gemm.arrays["weight_a"].reshape(gemm.integer("k"), -1).T.ravel()
+    return gemm.with_arrays(weight_a=by_row).with_params(trans_a=0)
 
 
 def ungrouped(layer: Layer) -> Iterator[Layer]:
@@ -70,7 +65,7 @@ def ungrouped(layer: Layer) -> Iterator[Layer]:
     if layer.type != "ConvolutionDepthWise" or "input_inv_scale" not in layer.arrays:
         yield layer
     elif w.is_depthwise(layer):
-        yield layer.with_params({_TERM: 1})
+        yield layer.with_params(int8_scale_term=1)
     elif w.inputs_per_group(layer) == 1:
         yield from _as_depthwise(layer)
     else:
@@ -79,13 +74,13 @@ def ungrouped(layer: Layer) -> Iterator[Layer]:
 
 def _as_depthwise(layer: Layer) -> Iterator[Layer]:
     """A channel multiplier of m is a depthwise layer over each channel repeated m times."""
-    name, multiplier = layer.name, layer.integer(0) // w.groups(layer)
+    name, multiplier = layer.name, w.outputs(layer) // w.groups(layer)
     copies = tuple(f"{name}_copy{i}" for i in range(multiplier))
     stacked, repeated = (f"{name}_stacked",), (f"{name}_repeated",)
     yield Layer("Split", f"{name}_split", layer.inputs, copies)
     yield Layer("Concat", f"{name}_concat", copies, stacked)
-    yield Layer("ShuffleChannel", f"{name}_shuffle", stacked, repeated, {0: multiplier})
-    yield replace(layer, inputs=repeated).with_params({7: layer.integer(0), _TERM: 1})
+    yield new_layer("ShuffleChannel", f"{name}_shuffle", stacked, repeated, group=multiplier)
+    yield replace(layer, inputs=repeated).with_params(group=w.outputs(layer), int8_scale_term=1)
 
 
 def _as_convolutions(layer: Layer) -> Iterator[Layer]:
@@ -93,9 +88,10 @@ def _as_convolutions(layer: Layer) -> Iterator[Layer]:
     name, count = layer.name, w.groups(layer)
     inputs = tuple(f"{name}_in{i}" for i in range(count))
     outputs = tuple(f"{name}_out{i}" for i in range(count))
-    params = {key: value for key, value in layer.params.items() if key != 7}
-    params |= {0: layer.integer(0) // count, 6: layer.integer(6) // count}
-    yield Layer("Slice", f"{name}_slice", layer.inputs, inputs, {0: (_EQUAL_SHARE,) * count})
+    size = layer.integer("weight_data_size") // count
+    one = layer.without_params("group")
+    params = one.with_params(num_output=w.outputs(layer) // count, weight_data_size=size).params
+    yield new_layer("Slice", f"{name}_slice", layer.inputs, inputs, slices=(EQUAL_SHARE,) * count)
     for i in range(count):
         arrays = {
             role: array if role == "input_inv_scale" else array.reshape(count, -1)[i]

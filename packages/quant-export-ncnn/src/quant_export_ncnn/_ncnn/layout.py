@@ -5,19 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .graph import Layer
+from .schema import PARAMS, SIZE_NAMES
 
-# The param that says the weights come from an input, where the type has one.
-_DYNAMIC_WEIGHT = {
-    **{f"Convolution{kind}": 19 for kind in ("", "1D", "DepthWise", "DepthWise1D")},
-    **{f"Deconvolution{kind}": 28 for kind in ("", "1D", "DepthWise", "DepthWise1D")},
-}
-CONVOLUTIONS = frozenset(_DYNAMIC_WEIGHT) | {
-    "Convolution3D",
-    "ConvolutionDepthWise3D",
-    "Deconvolution3D",
-    "DeconvolutionDepthWise3D",
-    "DeformableConv2D",
-}
+CONVOLUTIONS = frozenset(kind for kind, fields in PARAMS.items() if "dilation_w" in fields)
 
 
 class Slot(NamedTuple):
@@ -31,13 +21,15 @@ def slots(layer: Layer) -> Iterator[Slot]:
     p = layer.integer
     match layer.type:
         case kind if kind in CONVOLUTIONS:
-            if kind not in _DYNAMIC_WEIGHT or not p(_DYNAMIC_WEIGHT[kind]):
-                yield from _weight_and_bias(layer, length=p(6), has_bias=p(5))
+            if not ("dynamic_weight" in PARAMS[kind] and p("dynamic_weight")):
+                yield from _weight_and_bias(layer)
+                yield from _static_scales(layer)
         case "InnerProduct":
-            yield from _weight_and_bias(layer, length=p(2), has_bias=p(1))
+            yield from _weight_and_bias(layer)
+            yield from _static_scales(layer)
         case "Embed":
-            yield from _weight_and_bias(layer, length=p(3), has_bias=p(2))
-            yield from _scales(p(18), weight=1)
+            yield from _weight_and_bias(layer)
+            yield from _scales(layer, weight=1)
         case "Gemm":
             yield from _gemm(layer)
         case "MultiHeadAttention":
@@ -45,22 +37,25 @@ def slots(layer: Layer) -> Iterator[Slot]:
         case "LSTM" | "GRU" | "RNN":
             yield from _recurrent(layer)
         case "MemoryData":
-            if sizes := [p(key) for key in (0, 1, 11, 2) if p(key)]:
-                yield Slot("data", math.prod(sizes), tagged=p(21, 1) == 0)
+            if sizes := [p(name) for name in SIZE_NAMES[4] if p(name)]:
+                yield Slot("data", math.prod(sizes), tagged=p("load_type") == 0)
         case _:
             yield from (
                 Slot(role, length) for role, length in _vectors(layer).items() if length > 0
             )
 
 
-def _weight_and_bias(layer: Layer, length: int, has_bias: int) -> Iterator[Slot]:
-    yield Slot("weight", length, tagged=True)
-    if has_bias:
-        yield Slot("bias", layer.integer(0))
-    if term := layer.integer(8):
-        count = layer.integer(0)
+def _weight_and_bias(layer: Layer) -> Iterator[Slot]:
+    yield Slot("weight", layer.integer("weight_data_size"), tagged=True)
+    if layer.integer("bias_term"):
+        yield Slot("bias", layer.integer("num_output"))
+
+
+def _static_scales(layer: Layer) -> Iterator[Slot]:
+    if term := layer.integer("int8_scale_term"):
+        count = layer.integer("num_output")
         if layer.type == "ConvolutionDepthWise":
-            count = layer.integer(7, 1) if term % 100 == 1 else 1
+            count = layer.integer("group") if term % 100 == 1 else 1
         yield Slot("weight_inv_scales", count)
         yield Slot("input_inv_scale", 1)
         if term > 100:
@@ -69,45 +64,46 @@ def _weight_and_bias(layer: Layer, length: int, has_bias: int) -> Iterator[Slot]
 
 def _gemm(layer: Layer) -> Iterator[Slot]:
     p = layer.integer
-    m, n, k = p(7), p(8), p(9)
-    if not -1 <= p(10) <= 4:
-        raise ValueError(f"layer {layer.name!r} has the unknown form {p(10)} of C")
-    if p(4):
+    m, n, k, form = p("m"), p("n"), p("k"), p("broadcast_type_c")
+    if not -1 <= form <= 4:
+        raise ValueError(f"layer {layer.name!r} has the unknown form {form} of C")
+    if p("constant_a"):
         yield Slot("weight_a", m * k, tagged=True)
-    if p(5):
+    if p("constant_b"):
         yield Slot("weight_b", n * k, tagged=True)
-    if p(6) and p(10) != -1:
-        yield Slot("bias", (1, m, m, m * n, n)[p(10)], tagged=True)
-    yield from _scales(p(18), weight_a=m * p(4), weight_b=p(5))
+    if p("constant_c") and form != -1:
+        yield Slot("bias", (1, m, m, m * n, n)[form], tagged=True)
+    yield from _scales(layer, weight_a=m * p("constant_a"), weight_b=p("constant_b"))
 
 
 def _attention(layer: Layer) -> Iterator[Slot]:
     p = layer.integer
-    if (width := p(0)) < 1:
+    width, size = p("embed_dim"), p("weight_data_size")
+    if width < 1:
         raise ValueError(f"layer {layer.name!r} has no width")
-    for part, length in (("q", p(2)), ("k", width * p(3, width)), ("v", width * p(4, width))):
+    for part, length in (("q", size), ("k", width * p("kdim")), ("v", width * p("vdim"))):
         yield Slot(f"weight_{part}", length, tagged=True)
         yield Slot(f"bias_{part}", width)
-    yield Slot("weight_out", p(2), tagged=True)
-    yield Slot("bias_out", p(2) // width)
-    yield from _scales(p(18), weight_q=width, weight_k=width, weight_v=width, weight_out=1)
+    yield Slot("weight_out", size, tagged=True)
+    yield Slot("bias_out", size // width)
+    yield from _scales(layer, weight_q=width, weight_k=width, weight_v=width, weight_out=1)
 
 
 def _recurrent(layer: Layer) -> Iterator[Slot]:
-    outputs = layer.integer(0)
-    hidden = layer.integer(3, outputs) if layer.type == "LSTM" else outputs
-    rows = hidden * (2 if layer.integer(2) == 2 else 1)
+    outputs = layer.integer("num_output")
+    hidden = layer.integer("hidden_size") if layer.type == "LSTM" else outputs
+    rows = hidden * (2 if layer.choice("direction") == "bidirectional" else 1)
     gates, biases = {"LSTM": (4, 4), "GRU": (3, 4), "RNN": (1, 1)}[layer.type]
-    yield Slot("weight_input", layer.integer(1), tagged=True)
+    yield Slot("weight_input", layer.integer("weight_data_size"), tagged=True)
     yield Slot("bias", biases * rows, tagged=True)
     yield Slot("weight_hidden", gates * rows * outputs, tagged=True)
     if hidden != outputs:
         yield Slot("weight_projection", rows * outputs, tagged=True)
-    yield from _scales(layer.integer(8), weight_input=gates * rows, weight_hidden=gates * rows)
+    yield from _scales(layer, weight_input=gates * rows, weight_hidden=gates * rows)
 
 
-def _scales(term: int, **lengths: int) -> Iterator[Slot]:
-    if term >= 400:
+def _scales(layer: Layer, **lengths: int) -> Iterator[Slot]:
+    if (term := layer.integer("int8_scale_term")) >= 400:
         raise ValueError(f"it has block-quantized weights (term {term}), which are not supported")
     if term:
         yield from (
@@ -120,25 +116,28 @@ def _vectors(layer: Layer) -> dict[str, int]:
     p = layer.integer
     match layer.type:
         case "BatchNorm":
-            return dict.fromkeys(("gamma", "mean", "variance", "beta"), p(0))
-        case "LayerNorm" | "InstanceNorm":
-            return dict.fromkeys(("gamma", "beta"), p(0) if p(2, 1) else 0)
-        case "GroupNorm":
-            return dict.fromkeys(("gamma", "beta"), p(1) if p(3, 1) else 0)
-        case "RMSNorm":
-            return {"gamma": p(0) if p(2, 1) else 0}
+            return dict.fromkeys(("gamma", "mean", "variance", "beta"), p("channels"))
+        case "LayerNorm" if p("affine"):
+            return dict.fromkeys(("gamma", "beta"), p("affine_size"))
+        case "GroupNorm" | "InstanceNorm" if p("affine"):
+            return dict.fromkeys(("gamma", "beta"), p("channels"))
+        case "RMSNorm" if p("affine"):
+            return {"gamma": p("affine_size")}
         case "Scale":
-            return {"scale": p(0), "bias": p(0) if p(1) else 0}
-        case "Bias" | "PReLU":
-            return {"data": p(0)}
-        case "Normalize":
-            return {"scale": p(3)}
+            return dict.fromkeys(
+                ("scale", "bias") if p("bias_term") else ("scale",), p("scale_data_size")
+            )
+        case "Bias":
+            return {"data": p("bias_data_size")}
+        case "PReLU":
+            return {"data": p("num_slope")}
         case "Padding":
-            return {"data": p(6)}
-        case "Quantize":
-            return {"scale": p(0, 1)}
+            return {"data": p("per_channel_pad_data_size")}
+        case "Normalize" | "Quantize":
+            return {"scale": p("scale_data_size")}
         case "Dequantize":
-            return {"scale": p(0, 1), "bias": p(1)}
+            return {"scale": p("scale_data_size"), "bias": p("bias_data_size")}
         case "Requantize":
-            return {"in_scale": p(0, 1), "out_scale": p(1, 1), "bias": p(2)}
+            sizes = p("scale_in_data_size"), p("scale_out_data_size"), p("bias_data_size")
+            return dict(zip(("in_scale", "out_scale", "bias"), sizes, strict=True))
     return {}

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .graph import Layer, Param
+from .graph import Layer
+from .schema import FLOAT_MAX, Param
 
 _MAGIC = "7767517"
 _ARRAY_KEY = -23300  # An array with id n is written with the key -23300 - n, and its length.
 _IDS = range(32)
 DECIMAL = r"[-+]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|inf)"
-FLOAT_MAX = float(np.finfo(np.float32).max)
 _WORD = re.compile(r'(?:[^\s"]|"[^"]*")+')
 
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from .._inputs.job import Job
+from .._inputs.splits import Splits
 from .._int8.flow import destinations
 from .._int8.lower import lower
 from .._int8.plan import Plan
@@ -26,20 +28,18 @@ from .._model.sqnr import Meter
 from .._ncnn.files import write_graph
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
+from .._precision.trial import load_unfused
 from .._report.schema import Calibration, DeviceEntry, Report, SearchStep
 from .._runtime.engine import Net
 from .._runtime.remote import connect
 from .._scales.choose import choose_source
 from .._scales.qdq import departures
 from .._scales.source import Scales, ScaleSource
-from .._search.precision import load_unfused
 from .._support.events import Events
 from .choose import Chosen, choose
 from .convert import Converted
-from .job import Job
 from .judging import make_judge, pictures
 from .report import Measured, Provenance, make_report
-from .splits import Splits
 from .targeting import estimates, needed_by, require_release
 
 WHOLE_ROUNDS = 5

@@ -7,26 +7,26 @@ from functools import cache
 from .._data.fitting import Sample
 from .._data.reservoir import within
 from .._data.shelf import Shelf
+from .._inputs.splits import Splits
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
 from .._measure.judge import Judge
 from .._measure.timing import Times
 from .._model.conversion import Conversion
-from .._ncnn.releases import INT8_SINCE
-from .._ncnn.target import TARGETS
 from .._options import EFFORTS, Budget, Options
+from .._precision.budget import Reached, meet, reached_by
+from .._precision.detectors import spare
+from .._precision.forms import per_token, with_fastest_rows, with_half_floats
+from .._precision.speed import fastest, least_work
+from .._precision.trial import Precision, select_precision
 from .._report.schema import BudgetEntry, SearchStep
 from .._runtime.remote import connect
 from .._scales.source import Scales, ScaleSource
-from .._search.budget import Reached, meet, reached_by
-from .._search.forms import per_token, with_fastest_rows, with_half_floats
-from .._search.precision import Precision, select_precision
-from .._search.sparing import spare
-from .._search.speed import fastest, least_work
 from .._support.events import Events
+from .._targets.releases import INT8_SINCE
+from .._targets.target import TARGETS
 from .._tasks.detect import Detect
 from .searching import searched
-from .splits import Splits
 
 _RANKING_SAMPLES = 12  # Where the layers' order decides anything, it needs steadier figures.
 _RANKING_BYTES = 2**24

@@ -14,8 +14,12 @@ from .._data.shelf import Shelf
 from .._data.summary import InputSummary
 from .._errors import QuantizeError, file_errors
 from .._frontends.ncnn import NcnnFrontend, load_as_given, load_graph
+from .._inputs.job import Job
+from .._inputs.sources import Sources, find_sources
+from .._inputs.splits import Peeked
 from .._int8.plan import Int8Layer, Plan
 from .._int8.qparams import ActivationQParams
+from .._int8.qspec import INT8
 from .._measure.sensitivity import accumulated_error, layer_sensitivity
 from .._measure.surprises import resizing_cost
 from .._measure.timing import Times, time_layers, time_models
@@ -26,19 +30,15 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import is_int8, with_float_output
 from .._ncnn.ports import ShapeOption
-from .._ncnn.qspec import INT8
-from .._ncnn.releases import greatest_need
 from .._report.schema import FILE_NAME, Report
 from .._runtime.engine import Engine
 from .._support.events import Events
 from .._support.output import Outputs
+from .._targets.releases import greatest_need
 from .build import WHOLE_ROUNDS
-from .job import Job
 from .judging import make_judge, pictures
 from .quantize import REPORT_FILES, write_folder
 from .report import Measured, Provenance, make_report
-from .sources import Sources, find_sources
-from .splits import Peeked
 
 _LAYER_SAMPLES = 4
 

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from .._data.shelf import Shelf
 from .._frontends.frontend import Frontend
+from .._inputs.job import Job
+from .._inputs.splits import Intake
 from .._model.conversion import Conversion
 from .._options import EFFORTS
 from .._runtime.engine import Engine
 from .._scales.choose import require_one_source
 from .._support.events import Events
 from .._support.output import Outputs
-from .job import Job
-from .splits import Intake
 
 
 @dataclass(frozen=True)

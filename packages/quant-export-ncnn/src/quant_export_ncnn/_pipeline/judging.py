@@ -7,6 +7,7 @@ from PIL import Image
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
 from .._frontends.ultralytics import Card
+from .._inputs.sources import Sources
 from .._measure.judge import Judge, float_outputs
 from .._model.conversion import Conversion
 from .._model.kinds import vector_kind
@@ -16,7 +17,6 @@ from .._runtime.engine import Net
 from .._tasks.drawing import side_by_side
 from .._tasks.recognize import Evidence, Recognized, recognize
 from .._tasks.results import drawn_results
-from .sources import Sources
 
 
 def make_judge(

@@ -20,9 +20,9 @@ from .._data.yolo import SUFFIXES
 from .._errors import QuantizeError, as_path, file_errors, one_line, require_sizes
 from .._frontends.torch.frontend import open_float
 from .._frontends.torch.tracing import float_copy
+from .._inputs.job import Job
 from .._ncnn.graph import Array
 from .._ncnn.ports import ShapeOption, format_shapes
-from .job import Job
 
 _LABELS = {"labels", "label", "target", "targets"}
 

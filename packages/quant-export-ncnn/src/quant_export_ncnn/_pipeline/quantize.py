@@ -10,6 +10,7 @@ from PIL import Image
 from .._errors import QuantizeError, file_errors
 from .._frontends import ultralytics
 from .._frontends.frontend import Frontend
+from .._inputs.job import Job
 from .._options import OLDEST_NCNN, Options
 from .._report.schema import FILE_NAME, PAGE_NAME, Report, write_report
 from .._runtime.remote import connect
@@ -17,7 +18,6 @@ from .._support import config
 from .._support.events import Events
 from .._support.output import Outputs, publish
 from .convert import converted
-from .job import Job
 
 MODEL_FILES = ("model.param", "model.bin", "model.table", "float.param", "float.bin")
 REPORT_FILES = (FILE_NAME, PAGE_NAME)

@@ -23,13 +23,13 @@ from .._model.sqnr import Meter
 from .._ncnn import weighted as w
 from .._ncnn.graph import Layer
 from .._ncnn.ports import Input, Port
-from .._ncnn.releases import Need
 from .._options import OLDEST_NCNN, Options
 from .._report import schema
 from .._report.advice import doubts
 from .._report.usage import ncnn_usage
 from .._report.verdict import verdict
 from .._support.events import Events
+from .._targets.releases import Need
 from .._tasks.detect import DECODED, Detect, count_boxes
 from .._tasks.recognize import Recognized
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from .._data.shelf import Shelf
+from .._inputs.splits import Splits
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
 from .._measure.judge import Judge, PartMeter
@@ -14,7 +15,6 @@ from .._search.fitting import Fitter
 from .._search.rotation import rotated
 from .._search.steps import gains, search
 from .._support.events import Events
-from .splits import Splits
 
 
 @dataclass(frozen=True)

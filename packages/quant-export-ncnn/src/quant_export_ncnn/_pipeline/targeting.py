@@ -8,11 +8,11 @@ from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Graph
-from .._ncnn.releases import Need, greatest_need
-from .._ncnn.target import WITH_COSTS
-from .._ncnn.work import by_layer, estimate
 from .._options import Options
 from .._report.schema import Estimate
+from .._targets.releases import Need, greatest_need
+from .._targets.target import WITH_COSTS
+from .._targets.work import by_layer, estimate
 
 
 def needed_by(model: FloatModel, graph: Graph) -> Need | None:

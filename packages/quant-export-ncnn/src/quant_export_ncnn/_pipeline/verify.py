@@ -8,7 +8,6 @@ from .._data.dataset import Data
 from .._errors import QuantizeError, file_errors
 from .._measure.device import Pair, measure_there
 from .._model.float_model import FloatModel
-from .._ncnn.releases import greatest_need
 from .._report.devices import device_doubt
 from .._report.html import with_devices
 from .._report.schema import FILE_NAME, PAGE_NAME, DeviceEntry, write_report
@@ -16,6 +15,7 @@ from .._runtime.engine import Engine
 from .._runtime.remote import Remote
 from .._support.events import Events
 from .._support.output import Outputs, publish
+from .._targets.releases import greatest_need
 from .run import WrittenModel
 
 

@@ -15,11 +15,11 @@ from .._int8.flow import origin
 from .._int8.nearest import only_observing, round_to_nearest
 from .._int8.plan import Plan
 from .._int8.qparams import symmetric
+from .._int8.qspec import INT8
 from .._model.conversion import Conversion
 from .._model.parallel import each, observe
 from .._ncnn.graph import Array
 from .._ncnn.layers import upper_limit
-from .._ncnn.qspec import INT8
 from .._ncnn.weighted import STATIC_INT8
 from .._options import Method
 from .._report.schema import ScalesFrom

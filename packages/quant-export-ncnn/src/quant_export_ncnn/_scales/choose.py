@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from .._errors import QuantizeError
 from .._frontends.frontend import Frontend
-from .._ncnn.target import TARGETS
 from .._options import Options
 from .._support.events import Events
+from .._targets.target import TARGETS
 
 if TYPE_CHECKING:
     from .source import ScaleSource

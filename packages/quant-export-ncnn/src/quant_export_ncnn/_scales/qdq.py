@@ -9,8 +9,8 @@ import torch
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError
-from .._frontends.onnx.qdq import QdqParams, Request
-from .._frontends.onnx.rounding import QMAX, Rounding
+from .._frontends.onnx.qdq.rounding import Rounding
+from .._frontends.onnx.qdq.strip import QdqParams, Request
 from .._int8.nearest import round_to_nearest
 from .._int8.plan import Plan
 from .._int8.qparams import ActivationQParams, shifted, symmetric
@@ -18,6 +18,7 @@ from .._model.conversion import Conversion
 from .._model.float_model import FloatModel
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
+from .._ncnn.schema import QMAX
 from .._report.schema import ScalesFrom
 from .source import Asked, Scales
 

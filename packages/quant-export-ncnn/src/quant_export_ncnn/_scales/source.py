@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._data.fitting import Sample
-from .._frontends.onnx.rounding import Rounding
+from .._frontends.onnx.qdq.rounding import Rounding
 from .._int8.plan import Plan
 from .._model.conversion import Conversion
 from .._report.schema import ScalesFrom

@@ -12,12 +12,12 @@ from .._errors import QuantizeError, listed
 from .._int8.dynamic import as_dynamic
 from .._int8.nearest import with_inv_scales
 from .._int8.plan import Plan
+from .._int8.qspec import INT8
 from .._model.conversion import Conversion
 from .._model.float_model import FloatModel
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 from .._ncnn.int8 import TABLE_ROLES, weight_rows
-from .._ncnn.qspec import INT8
 from .._ncnn.table import Rows, parse_table, weight_key
 from .._report.schema import ScalesFrom
 from .._support.text import read_text

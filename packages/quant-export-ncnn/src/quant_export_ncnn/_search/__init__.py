@@ -1,1 +1,1 @@
-"""Better integers and scales than one pass gives, and the layers to leave float."""
+"""Better integers and scales than one calibration pass gives."""

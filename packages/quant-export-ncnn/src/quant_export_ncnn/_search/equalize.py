@@ -9,9 +9,9 @@ import torch
 from quant_observers.algorithms import ChannelStats, PixelLevels
 
 from .._int8.qparams import ActivationQParams, shifted, symmetric
+from .._int8.qspec import INT8
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .._ncnn.qspec import INT8
 
 
 @dataclass(frozen=True)

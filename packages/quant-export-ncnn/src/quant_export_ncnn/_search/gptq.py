@@ -9,8 +9,8 @@ from quant_observers import algorithms
 
 from .._int8.plan import Int8Layer
 from .._int8.qparams import ActivationQParams
+from .._int8.qspec import INT8
 from .._ncnn.graph import Layer
-from .._ncnn.qspec import INT8
 from .hessian import Hessian, Mean
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._data.fitting import Sample
 from .._measure.evaluator import Evaluator
-from .._ncnn.builder import Sizes
 from .._ncnn.graph import Layer
-from .._ncnn.mirror import PICKING, Mirror
+from .._ncnn.schema import Sizes
+from .mirror import PICKING, Mirror
 
 _LEAST_DB = 40  # Of the mirror against ncnn.
 _EXACT_INTEGERS = 2**24

@@ -14,12 +14,12 @@ from .._model.parallel import each, observe
 from .._ncnn import weighted as w
 from .._ncnn.files import write_graph
 from .._ncnn.graph import Array
-from .._ncnn.rows import in_fast_forms
-from .._ncnn.streams import Stream, find_streams, with_basis
+from .._passes.rows import in_fast_forms
 from .._support.events import Events
 from .basis import Reader, Writer, best_basis, rounding_noise
 from .gradients import Differentiable, NoGradientError
 from .hessian import Hessian
+from .streams import Stream, find_streams, with_basis
 
 _MOST_CHANNELS, _MOST_TAPS = 512, 4096  # The time goes with their cubes.
 _GRADIENT_SAMPLES = 32

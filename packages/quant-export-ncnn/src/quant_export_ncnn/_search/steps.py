@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from .._int8.plan import Int8Layer, Plan
+from .._int8.qspec import INT8
 from .._measure.evaluator import Evaluator
 from .._measure.judge import PartMeter, added
-from .._ncnn.qspec import INT8
-from .._ncnn.target import TARGETS
 from .._options import EFFORTS, Effort, Options
 from .._report.schema import SearchStep, reported_db
+from .._targets.target import TARGETS
 from .equalize import Shaping, Site, qparams_by_layer
 from .fitting import Fitter
 from .gptq import with_qparams

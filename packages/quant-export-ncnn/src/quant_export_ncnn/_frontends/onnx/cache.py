@@ -12,7 +12,7 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from ..._data.fitting import Sample
-from .source import Source
+from .read.source import Source
 from .translation import Translation
 
 _VARIABLE, _SUFFIX = "QUANT_NCNN_CACHE", ".translation"

@@ -10,8 +10,8 @@ from ..._ncnn.graph import tidy
 from ..._ncnn.ports import make_feed
 from ..._runtime.engine import Engine
 from .direct import Direct
-from .legalize.result import fits_ncnn
-from .legalize.tensor import Tensor
+from .lower.result import fits_ncnn
+from .lower.tensor import Tensor
 
 _MOST_VALUES = 2**25  # That are compared at once.
 _LEAST_DB = 60.0

@@ -9,14 +9,14 @@ import onnx_ir as ir
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError
 from ..._model.origin import Origin
-from ..._ncnn.any_size import FixedSizeError, for_any_size
 from ..._ncnn.graph import Array, Graph, tidy
 from ..._ncnn.weighted import WEIGHTED
-from .legalize.result import Legalized, Legalizer
-from .legalize.tensor import UnsupportedError
-from .legalize.walk import Obstacle, reads
+from .lower.any_size import FixedSizeError, for_any_size
+from .lower.result import Legalized, Legalizer
+from .lower.tensor import UnsupportedError
+from .lower.walk import Obstacle, reads
 from .obstacles import describe, find_remedy
-from .source import Source
+from .read.source import Source
 from .translation import Translation
 
 _MOST_FIXED_VALUES = 16

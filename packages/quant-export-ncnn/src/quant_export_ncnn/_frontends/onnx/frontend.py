@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError, SampleError
 from ..._model.conversion import Conversion, Reference, checked
-from ..._model.float_model import FloatModel, streamlined
+from ..._model.float_model import FloatModel
 from ..._ncnn.graph import Graph
 from ..._ncnn.layers import with_stated_sizes
 from ..._ncnn.ports import Input, Port, Shape, common_shape, format_shapes
@@ -20,9 +20,9 @@ from ..frontend import Run
 from ..ultralytics import Card
 from . import pnnx
 from .cache import CacheEntry
-from .session import Session
+from .read.session import Session
+from .read.source import Source
 from .sizes import other_sizes
-from .source import Source
 from .translation import Translation
 
 if TYPE_CHECKING:
@@ -175,7 +175,7 @@ class _Converter:
         model = FloatModel(graph, self.param, made.inputs, made.outputs, made.origins)
         fixed = {i: (self.source.signature.inputs[i].name, x) for i, x in made.fixed.items()}
         reference = replace(reference, fixed=fixed)
-        conversion = checked(self.engine, streamlined(model, needed), reference, shapes, samples)
+        conversion = checked(self.engine, model, reference, shapes, samples, needed=needed)
         for name, value in fixed.values():
             self.events.warn(
                 f"The input {name!r} chooses a branch or a shape, so the ncnn model is right only "

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from ..._errors import listed
 from ..._ncnn.ports import format_shape
-from .cutting import as_option
 from .direct import Direct
-from .legalize.functions import has_definition
-from .legalize.op import RULES
-from .legalize.result import fits_ncnn
-from .legalize.walk import POST_PROCESSING
+from .lower.functions import has_definition
+from .lower.op import RULES
+from .lower.result import fits_ncnn
+from .lower.walk import POST_PROCESSING
 from .obstacles import describe, find_remedy
-from .source import Source
+from .read.cutting import as_option
+from .read.source import Source
 
 _TRIED_SIZE = 256  # For a dynamic axis.
 _MOST_LISTED = 6

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import networkx as nx
 import onnx_ir as ir
 
-from .cutting import as_option
-from .legalize.result import fits_ncnn
-from .legalize.tensor import Tensor
-from .legalize.walk import Obstacle, Walk, reads
-from .source import Source
+from .lower.result import fits_ncnn
+from .lower.tensor import Tensor
+from .lower.walk import Obstacle, Walk, reads
+from .read.cutting import as_option
+from .read.source import Source
 
 _START, _END = "start", "end"
 

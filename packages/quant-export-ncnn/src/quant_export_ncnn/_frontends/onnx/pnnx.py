@@ -15,9 +15,9 @@ from ..._ncnn.graph import Array, Graph, readers, uniquely_named
 from ..._ncnn.ports import Port
 from ..._ncnn.rewrite import rewrite
 from ..._runtime.programs import run_program
-from .origins import match_origins
+from .read.origins import match_origins
+from .read.source import Source
 from .resizes import convert_resizes
-from .source import Source
 from .translation import Translation
 
 _TIMEOUT_SECONDS = 300

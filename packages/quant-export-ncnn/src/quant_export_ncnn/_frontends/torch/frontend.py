@@ -19,8 +19,8 @@ from ..._runtime.engine import Engine
 from ..._support.events import Events
 from ..frontend import Run
 from ..onnx.frontend import OnnxFrontend, convert_onnx
-from ..onnx.session import Session
-from ..onnx.source import Source, load_source
+from ..onnx.read.session import Session
+from ..onnx.read.source import Source, load_source
 from .tracing import Traced, trace, trace_float
 
 

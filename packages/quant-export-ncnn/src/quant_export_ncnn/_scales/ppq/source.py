@@ -14,7 +14,7 @@ from ..._data.fitting import Sample
 from ..._data.reservoir import SampleReservoir
 from ..._data.shelf import Shelf
 from ..._errors import QuantizeError, describe_exit
-from ..._frontends.onnx.source import Source
+from ..._frontends.onnx.read.source import Source
 from ..._int8.nearest import rescaled, with_inv_scales
 from ..._int8.plan import Plan
 from ..._model.conversion import CHECKED_SAMPLES, Conversion, checked
@@ -76,7 +76,7 @@ class PpqScales:
         )
         conversion.net.unload()
         model, engine = replace(model, graph=graph, param=param), conversion.net.engine
-        return checked(engine, model, reference, conversion.input_shapes, samples)
+        return checked(engine, model, reference, conversion.input_shapes, samples, False)
 
 
 def _decided(plan: Plan, layer: Layer, given: _Found | None) -> Plan:

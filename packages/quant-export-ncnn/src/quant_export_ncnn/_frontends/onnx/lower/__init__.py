@@ -1,0 +1,1 @@
+"""Lowers an ONNX graph to ncnn layers, with a rule for each op."""

@@ -1,0 +1,1 @@
+"""Takes the Q/DQ nodes out of an ONNX model, and keeps their scales."""

@@ -1,0 +1,1 @@
+"""Reads and checks an ONNX file, and runs it in ONNX Runtime."""

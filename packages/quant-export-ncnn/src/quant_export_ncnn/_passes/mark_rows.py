@@ -1,0 +1,17 @@
+"""Marks each `InnerProduct` of the rows of a matrix, which is then written in a faster form."""
+
+from dataclasses import replace
+
+from .._ncnn.graph import Graph, Layer
+from .context import Context
+
+
+def mark_rows(graph: Graph, context: Context) -> Graph:
+    def is_over_rows(layer: Layer) -> bool:
+        shape = context.shapes[layer.outputs[0]][1:]
+        return len(shape) == 2 and shape[0] > 1
+
+    return Graph(
+        replace(x, over_rows=True) if x.type == "InnerProduct" and is_over_rows(x) else x
+        for x in graph
+    )

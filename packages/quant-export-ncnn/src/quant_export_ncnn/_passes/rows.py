@@ -1,0 +1,89 @@
+"""The fast forms of a linear layer over the rows of a matrix, such as tokens.
+
+Plans hold it as an `InnerProduct`, which ncnn computes several times more slowly than any of these.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._ncnn import weighted as w
+from .._ncnn.graph import Array, Graph, Layer, chain, helper, new_layer
+from .._ncnn.int8 import as_int8
+from .._ncnn.layers import constant
+from .._ncnn.schema import PARAMS
+
+_ACTIVATIONS = {
+    "relu": "ReLU",
+    "leaky_relu": "ReLU",
+    "clip": "Clip",
+    "sigmoid": "Sigmoid",
+    "mish": "Mish",
+    "hardswish": "HardSwish",
+}
+_NO_BIAS = -1
+_MOST_BIAS = 2**12  # Well within fp16.
+
+
+def in_fast_forms(graph: Graph, per_token: bool = False) -> Graph:
+    """If `per_token`, int8 layers round each row by its own range, and not by their scale."""
+
+    def parts(layer: Layer) -> Iterator[Layer]:
+        if "input_inv_scale" not in layer.arrays:
+            gemm = _gemm(layer, layer.arrays.get("bias"))
+            return chain(layer, [gemm, *_activation(layer)], "rows")
+        return _as_int8_gemm(layer) if per_token else _as_convolution(layer)
+
+    return graph.with_replaced({layer.name: parts(layer) for layer in graph if layer.over_rows})
+
+
+def _gemm(layer: Layer, bias: Array | None) -> Layer:
+    gemm = new_layer("Gemm", layer.name, (), (), trans_b=1, constant_b=1, constant_c=1)
+    gemm = gemm.with_params(n=w.outputs(layer), k=w.input_channels(layer))
+    gemm = gemm.with_arrays(weight_b=layer.arrays["weight"])
+    if bias is None:
+        return gemm.with_params(broadcast_type_c=_NO_BIAS)
+    return gemm.with_params(broadcast_type_c="by column").with_arrays(bias=bias)
+
+
+def _activation(layer: Layer) -> list[Layer]:
+    """The fused activation as a layer of its own, if there is one."""
+    if not w.has_activation(layer):
+        return []
+    name, arguments = w.activation(layer)
+    kind = _ACTIVATIONS[name]
+    params = dict(zip(PARAMS.get(kind, ()), arguments, strict=False))
+    return [helper(layer, kind, "activation", **params)]
+
+
+def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
+    """Gemm has one scale for all weights, so a product after it gives each output its own."""
+    inv_scales, is_alive = layer.arrays["weight_inv_scales"], w.filters(layer).any(1)
+    shared = np.median(inv_scales[is_alive] if is_alive.any() else inv_scales, keepdims=True)
+    factors = np.where(is_alive, shared / inv_scales, np.float32(1))
+    bias, columns = layer.arrays.get("bias"), {"mul": factors}
+    if bias is not None and np.abs(bias / factors).max() > _MOST_BIAS:
+        columns["add"] = bias
+        bias = None
+    gemm = _gemm(layer, None if bias is None else bias / factors)
+    parts = [as_int8(gemm, inv_scales_weight_b=shared)]
+    for kind, data in columns.items():
+        name = f"{layer.name}_{kind}_data"
+        yield constant(name, data[None])
+        parts.append(new_layer("BinaryOp", f"{layer.name}_{kind}", ("", name), (), op_type=kind))
+    yield from chain(layer, [*parts, *_activation(layer)], "rows")
+
+
+def _as_convolution(layer: Layer) -> Iterator[Layer]:
+    """It computes the very same integers, between two transpositions."""
+    names = (*PARAMS[layer.type], "featmask")
+    params = {name: layer.get(name) for name in names if layer.has(name) or name == "bias_term"}
+    convolution = new_layer("Convolution", layer.name, (), (), kernel_w=1, **params)
+    parts = [
+        helper(layer, "Permute", "columns", order_type=1),
+        helper(layer, "Reshape", "image", w=-1, h=1, c=w.input_channels(layer)),
+        convolution.with_arrays(**layer.arrays),
+        helper(layer, "Reshape", "matrix", w=-1, h=w.outputs(layer)),
+        helper(layer, "Permute", "rows", order_type=1),
+    ]
+    return chain(layer, parts, "rows")

@@ -1,0 +1,179 @@
+"""An estimate of the work that ncnn does for a graph, with its conversions between layers."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from .._ncnn import weighted as w
+from .._ncnn.graph import Graph, Layer
+from .._ncnn.int8 import has_int8_output, is_int8
+from .._ncnn.layers import constant_sizes, is_binary, passes_int8
+from .._ncnn.schema import SIZE_NAMES, Sizes
+from . import kernels
+from .kernels import Terms
+from .target import Target
+
+# By a layer's name, the shapes of its outputs, with the batch first.
+Shapes = Mapping[str, Sequence[Sizes]]
+# These take only float32, with one channel to a vector. That is from ncnn's source.
+_PLAIN = {
+    *("Permute", "Reduction", "Tile", "ExpandDims", "Squeeze", "Embed", "Reorg", "Flip", "Exp"),
+    *("Normalize", "GridSample", "CumulativeSum", "Einsum", "Input", "MemoryData"),
+}
+_UNPACKED = {"MatMul", "SDPA", *w.RECURRENT}
+_FREE = {"Input", "Split", "Noop"}
+_COSTS_AS = {
+    **dict.fromkeys(("Clip", "PReLU", "Dropout", "AbsVal", "HardSigmoid"), "ReLU"),
+    **dict.fromkeys(("TanH", "ELU", "SELU", "Erf", "Exp", "Softplus"), "Sigmoid"),
+    **dict.fromkeys(("RMSNorm", "GroupNorm", "InstanceNorm"), "LayerNorm"),
+    **dict.fromkeys(("Flatten", "Squeeze", "ExpandDims"), "Reshape"),
+    **{"Mish": "GELU", "Scale": "BatchNorm", "Eltwise": "BinaryOp", "Reorg": "Permute"},
+    **dict.fromkeys(("Slice", "Tile", "Flip"), "Crop"),
+}
+
+
+class _Blob(NamedTuple):
+    batch: int
+    shape: Sizes
+    bits: int = 32
+    pack: int = 1
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def by_layer(graph: Graph, shapes: Mapping[str, Sizes]) -> dict[str, list[Sizes]]:
+    """Lowering renames blobs, and keeps the names of layers."""
+    return {layer.name: [shapes[blob] for blob in layer.outputs] for layer in graph}
+
+
+def estimate(graph: Graph, shapes: Shapes, target: Target) -> float:
+    """In the target's unit. `shapes` need not have the layers that lowering added."""
+    costs = target.costs
+    terms = (term for _, some in work(graph, shapes, target) for term in some)
+    return sum(costs.get(kind, costs["other"]) * amount for kind, amount in terms)
+
+
+def work(
+    graph: Graph, shapes: Shapes, target: Target
+) -> Iterator[tuple[Layer, list[tuple[str, float]]]]:
+    blobs: dict[str, _Blob] = {}
+    for layer in graph:
+        given, terms = [], [("layers", 1.0)]
+        for before in map(blobs.pop, layer.inputs):
+            given.append(after := _as_taken(layer, before, target))
+            terms.append((f"cast to {after.bits}", after.size * (after.bits != before.bits)))
+            packs = (
+                f"repacking {'to' if after.pack == 1 else 'from' if before.pack == 1 else 'not'} 1"
+            )
+            terms.append((packs, after.size * (after.pack != before.pack)))
+        made = [_as_made(layer, given, x, target) for x in _shapes_of(layer, given, shapes)]
+        blobs.update(zip(layer.outputs, made, strict=True))
+        terms += () if layer.type in _FREE else _terms(layer, given, made, target)
+        yield layer, [(kind, amount * made[0].batch) for kind, amount in terms if amount]
+
+
+def _as_taken(layer: Layer, blob: _Blob, target: Target) -> _Blob:
+    if layer.type == "Permute" and not target.is_arm:
+        return blob
+    is_plain = layer.type in _PLAIN
+    bits = 8 if blob.bits == 8 else 16 if target.has_fp16 and not is_plain else 32
+    widths = (8,) if bits == 8 else (8, 4) if bits == 16 or not target.is_arm else (4,)
+    packs = not is_plain and layer.type not in _UNPACKED
+    pack = next((x for x in widths if packs and blob.shape[0] % x == 0), 1)
+    return blob._replace(bits=bits, pack=pack)
+
+
+def _as_made(layer: Layer, given: Sequence[_Blob], shape: Sizes, target: Target) -> _Blob:
+    is_rounded = has_int8_output(layer) or (passes_int8(layer) and given[0].bits == 8)
+    blob = _as_taken(layer, _Blob(shape[0], shape[1:], 8 if is_rounded else 32), target)
+    if w.is_depthwise(layer) and is_int8(layer) and not is_rounded:
+        return blob if kernels.has_fast_depthwise(layer, target) else blob._replace(bits=32)
+    return blob
+
+
+def _shapes_of(layer: Layer, given: Sequence[_Blob], known: Shapes) -> Sequence[Sizes]:
+    is_convolution = (
+        layer.type in ("Convolution", "ConvolutionDepthWise") and len(given[0].shape) == 3
+    )
+    if layer.name in known and not is_convolution:
+        return known[layer.name]
+    if layer.type == "MemoryData":
+        return [(1, *constant_sizes(layer))]
+    sizes, count = list(given[0].shape), len(layer.outputs)
+    if is_convolution:
+        left, right, top, bottom = w.pads(layer)
+        axes = zip(
+            w.kernel(layer),
+            w.dilations(layer),
+            w.strides(layer),
+            (left + right, top + bottom),
+            (2, 1),
+            strict=True,
+        )
+        for kernel, dilation, stride, pads, axis in axes:
+            reach = 1 if pads < 0 else (kernel - 1) * dilation + 1 - pads
+            sizes[axis] = (sizes[axis] - reach) // stride + 1
+        sizes[0] = w.outputs(layer)
+    elif layer.type == "Padding":
+        sizes[-2] += layer.integer("top") + layer.integer("bottom")
+        sizes[-1] += layer.integer("left") + layer.integer("right")
+    elif layer.type in ("Slice", "Concat"):
+        sizes[0] = sum(x.shape[0] for x in given) // count
+    elif layer.type == "Permute":
+        sizes.reverse()
+    elif layer.type == "Reshape":
+        sizes = [size for key in SIZE_NAMES[3] if (size := layer.integer(key))]
+        sizes[-1] = given[0].size // math.prod(sizes[:-1])
+    return [(given[0].batch, *sizes)] * count
+
+
+def _terms(layer: Layer, given: Sequence[_Blob], made: Sequence[_Blob], target: Target) -> Terms:
+    if layer.type == "MemoryData":
+        yield "constants", made[0].size
+    elif layer.type in ("Convolution", "ConvolutionDepthWise") and len(given[0].shape) == 3:
+        yield from kernels.convolution(
+            layer, given[0].shape, made[0].shape, given[0].bits == 8, target
+        )
+    elif layer.type in w.WEIGHTED:
+        yield from kernels.other_weighted(layer, given[0].shape, made[0].shape)
+    else:
+        kind, size = _kind(layer, given, made[0]), sum(x.size for x in made)
+        is_packed = min(x.pack for x in (given[0], *made)) > 1
+        name = f"{kind}, {'packed' if is_packed else 'unpacked'}"
+        if kind in ("global Pooling", "Reduction"):
+            size = given[0].size
+        elif layer.type == "Pooling":
+            size *= math.prod(w.kernel(layer))
+        yield name, size
+        yield "channels", made[0].shape[0] / made[0].pack * (len(made[0].shape) > 1)
+
+
+def _kind(layer: Layer, given: Sequence[_Blob], made: _Blob) -> str:
+    kind, first = _COSTS_AS.get(layer.type, layer.type), given[0]
+    if kind == "Pooling":
+        if layer.integer("global_pooling"):
+            return "global Pooling"
+        is_small = w.kernel(layer)[0] in (2, 3) and w.strides(layer)[0] == 2
+        return (
+            "fast Pooling" if is_small and layer.choice("pooling_type") == "max" else "any Pooling"
+        )
+    if is_binary(layer, "div", "pow"):
+        return "slow BinaryOp"
+    if kind == "BinaryOp" and len(given) == 1:
+        return "ReLU"
+    if (
+        kind == "Reshape"
+        and first.pack == made.pack
+        and (made.pack == 1 or made.shape[0] == first.shape[0])
+    ):
+        return "Reshape in place"
+    if kind == "Softmax":
+        is_last = layer.integer("axis") % len(made.shape) == len(made.shape) - 1
+        return f"Softmax, {'last' if is_last else 'other'} axis"
+    if kind == "Permute" and made.shape[-1] == first.shape[-1]:
+        return "Permute of rows"
+    if kind == "Interp" and layer.choice("resize_type") == "nearest":
+        return "nearest Interp"
+    return f"int8 {kind}" if first.bits == 8 else kind
