@@ -7,7 +7,6 @@ from importlib.util import find_spec
 import pytest
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Tests also run ONNX Runtime themselves.
-os.environ["QUANT_NCNN_CACHE"] = ""  # So that no test depends on an earlier one.
 
 if find_spec("hypothesis"):  # A GPU machine may lack it, and can still run the other tests.
     from hypothesis import settings

@@ -20,8 +20,8 @@ assert not (net.load_param(param) or net.load_model(param[:-5] + "bin"))
 mark = os.getppid if is_counted else lambda: print(time.thread_time_ns())
 for _ in range(rounds):
     extractor = net.create_extractor()
-    for blob, (path, shape) in inputs.items():
-        values = memoryview(bytearray(open(path, "rb").read())).cast("f", shape)
+    for blob, (path, kind, shape) in inputs.items():
+        values = memoryview(bytearray(open(path, "rb").read())).cast(kind, shape)
         extractor.input(blob, ncnn.Mat(values).clone())
     for blob in blobs:
         mark()
@@ -43,7 +43,7 @@ def work(
     inputs = {}
     for blob, values in feed.items():
         values.tofile(path := param.with_name(f"{param.stem}-{blob}.raw"))
-        inputs[blob] = str(path), values.shape
+        inputs[blob] = str(path), values.dtype.char, values.shape
     is_counted = target in emulators.CPUS
     job = str(param), inputs, blobs, 1 if is_counted else _TIMED_ROUNDS, is_counted
     command = [*shlex.split(emulators.command(target, counting=True)), "-c", _PROGRAM]

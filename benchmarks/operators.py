@@ -17,7 +17,7 @@ import onnx_ir as ir
 from onnx.backend.test.case.node import collect_testcases
 
 from quant_export_ncnn import QuantizeError
-from quant_export_ncnn._frontends.onnx.lower.result import Legalizer
+from quant_export_ncnn._frontends.onnx.lower.lowering import Lowering
 from quant_export_ncnn._frontends.onnx.lower.tensor import UnsupportedError
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
@@ -54,10 +54,10 @@ def outcome(engine: Engine, case: Any, folder: Path) -> str | None:
     fixed = {index: x for index, x in enumerate(given) if not data[index]}
     shapes = [x.shape if is_data else () for x, is_data in zip(given, data, strict=True)]
     try:
-        legalizer = Legalizer(model, shapes, [None] * len(given), fixed)
-        if obstacles := legalizer.walk.obstacles:
+        lowering = Lowering(model, shapes, [None] * len(given), fixed)
+        if obstacles := lowering.walk.obstacles:
             return f"refused: {obstacles[0].why}"
-        made = legalizer.up_to(list(model.graph.outputs))
+        made = lowering.up_to(list(model.graph.outputs))
     except UnsupportedError as error:
         return f"refused: {error}"
     graph = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])

@@ -3,7 +3,10 @@
 usage: python benchmarks/peers.py onnxruntime|ppq|nncf MODEL.onnx PHOTO_LIST OUT.onnx
 """
 
+import importlib.util
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,21 @@ def load_photo(path: Path) -> NDArray[np.float32]:
     image = image.resize((width, height), Image.Resampling.BILINEAR)
     pixels = np.asarray(image.crop((left, top, left + CROP, top + CROP)))
     return np.ascontiguousarray(((pixels - MEAN) / STD).transpose(2, 0, 1)[None], np.float32)
+
+
+def with_pnnx(model: Path, sample: dict[str, NDArray[Any]], folder: Path) -> Path:
+    """pnnx's float ncnn model. Its executable is run, since its Python call hides a failure."""
+    spec = importlib.util.find_spec("pnnx")
+    assert spec
+    assert spec.origin
+    folder.mkdir(exist_ok=True)
+    shutil.copy(model, folder / "m.onnx")
+    sizes = ",".join(
+        f"[{','.join(map(str, x.shape))}]{x.dtype.kind}{8 * x.itemsize}" for x in sample.values()
+    )
+    command = [str(Path(spec.origin).with_name("pnnx")), "m.onnx", f"inputshape={sizes}", "fp16=0"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True, timeout=600)
+    return folder / "m.ncnn.param"
 
 
 def with_onnxruntime(model: str, photos: list[Path], out: str) -> None:

@@ -129,7 +129,6 @@ def compare_quantizers(arguments: argparse.Namespace) -> None:
 def main() -> None:
     arguments = parse_arguments()
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    os.environ["QUANT_NCNN_CACHE"] = ""  # Each timed run converts, as a user's first does.
     gpu = python(
         "-c", "import torch; torch.cuda.is_available() and print(torch.cuda.get_device_name())"
     )

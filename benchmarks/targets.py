@@ -8,7 +8,6 @@ import contextlib
 import json
 import os
 import random
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -28,7 +27,6 @@ import peers
 import scoring
 import shapes
 from quant_export_ncnn import Report, quantize, run
-from quant_export_ncnn._frontends.onnx.pnnx import find_executable
 from quantizers import header, row
 from run import split_photos
 
@@ -135,17 +133,6 @@ def print_arm(models: list[Model], targets: list[str], work: Path) -> None:
             )
 
 
-def _by_pnnx(path: Path, sample: Sample, folder: Path) -> Path:
-    folder.mkdir(exist_ok=True)
-    (copy := folder / "m.onnx").write_bytes(path.read_bytes())
-    sizes = ",".join(
-        f"[{','.join(map(str, x.shape))}]{x.dtype.kind}{8 * x.itemsize}" for x in sample.values()
-    )
-    command = [str(find_executable()), copy.name, f"inputshape={sizes}", "fp16=0"]
-    subprocess.run(command, cwd=folder, check=True, capture_output=True)
-    return folder / "m.ncnn.param"
-
-
 def _sentences(count: int) -> list[Sample]:
     """Random words of the vocabulary, each sample with all its tokens in use."""
     chance, ones = random.Random(0), np.ones((1, TOKENS), np.int64)
@@ -194,7 +181,7 @@ def print_transformers(calibration: list[Path], evaluation: list[Path], work: Pa
         # pnnx converts the ViT only from torch's old exporter, and MiniLM is float.param as it is.
         peer = None
         if path != minilm:
-            peer = _by_pnnx(_timm(vit, work / "old.onnx", False), seen[0], work / "pnnx")
+            peer = peers.with_pnnx(_timm(vit, work / "old.onnx", False), seen[0], work / "pnnx")
         for form, release in (("Gemm, the default", None), ("1x1 convolutions", 20240820)):
             out = work / f"{name}-{release}"
             model, shape = (

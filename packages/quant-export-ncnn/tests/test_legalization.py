@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from quant_export_ncnn._frontends.onnx.lower.result import Legalizer, fits_ncnn
+from quant_export_ncnn._frontends.onnx.lower.lowering import Lowering, fits_ncnn
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed
@@ -35,12 +35,12 @@ def same(tmp_path_factory):
         arrays = arrays or [noise(*x.shape, seed=i) for i, x in enumerate(model.graph.inputs)]
         feed = {x.name: array for x, array in zip(model.graph.inputs, arrays, strict=True)}
         expected = onnxruntime.InferenceSession(path, options).run(None, feed)
-        legalizer = Legalizer(model, [x.shape for x in arrays], [None] * len(arrays), {})
-        assert [x.why for x in legalizer.walk.obstacles] == []
-        assert [legalizer.walk.value_of(x).shape for x in model.graph.outputs] == [
+        lowering = Lowering(model, [x.shape for x in arrays], [None] * len(arrays), {})
+        assert [x.why for x in lowering.walk.obstacles] == []
+        assert [lowering.walk.value_of(x).shape for x in model.graph.outputs] == [
             x.shape for x in expected
         ]
-        made = legalizer.up_to(list(model.graph.outputs))
+        made = lowering.up_to(list(model.graph.outputs))
         graph = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
         engine.clear()
         net = engine.load_ncnn(write_graph(graph, folder / "toy.param"), "toy", exact=True)

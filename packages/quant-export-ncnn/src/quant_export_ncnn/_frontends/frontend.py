@@ -10,12 +10,13 @@ from .._data.fitting import Sample
 from .._model.conversion import Conversion
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input
+from .._options import Options
 from .._runtime.engine import Engine
 from .._support.events import Events
 from .ultralytics import Card
 
 if TYPE_CHECKING:
-    from .onnx.read.source import Source
+    from .onnx.read.source import OnnxSource
 
 Run = Callable[[Sample], Sequence[Array]]
 
@@ -33,14 +34,16 @@ class Frontend(Protocol):
         """Those of the user's that the model was read from."""
 
     @property
-    def onnx(self) -> Source | None:
+    def onnx(self) -> OnnxSource | None:
         """The model as ONNX, for the scale sources that read that."""
 
     @property
     def card(self) -> Card | None:
         """What the model's metadata says of its task and its input."""
 
-    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
+    def convert(
+        self, samples: Sequence[Sample], param: Path, options: Options, events: Events
+    ) -> Conversion:
         """Write the float ncnn model to `param` and its .bin, and check it on `samples`."""
 
     def simulation(self) -> Run | None:

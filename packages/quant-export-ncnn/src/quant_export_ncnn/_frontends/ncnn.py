@@ -6,18 +6,19 @@ from pathlib import Path
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError, one_line
-from .._model.conversion import Conversion, Reference, checked
-from .._model.float_model import FloatModel, require_known_types
+from .._model.conversion import Conversion, Reference, prove
+from .._model.float_model import FloatModel, optimize, require_known_types
 from .._model.origin import Origin
 from .._ncnn import weighted as w
 from .._ncnn.consistency import require_consistent
 from .._ncnn.files import read_graph, write_graph
-from .._ncnn.graph import Array, Graph, Layer, pnnx_outputs, readers, tidy, uniquely_named
+from .._ncnn.graph import Array, Graph, Layer, numbered_outputs, readers, tidy, uniquely_named
 from .._ncnn.int8 import is_int8
 from .._ncnn.layers import stated_sizes
 from .._ncnn.param import plain_text
 from .._ncnn.ports import Input, Port, Shape, ShapeOption, format_shapes, shapes_by_index
 from .._ncnn.table import safe_names
+from .._options import Options
 from .._runtime.engine import Engine, Net
 from .._support.events import Events
 from .._support.text import read_text
@@ -80,7 +81,9 @@ class NcnnFrontend:
     def simulation(self) -> None:
         return None
 
-    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
+    def convert(
+        self, samples: Sequence[Sample], param: Path, options: Options, events: Events
+    ) -> Conversion:
         names = safe_names([layer.name for layer in self.given.graph])
         pairs = list(zip(self.given.graph, names, strict=True))
         # A layer that needs another name for the table keeps its old one for options and report.
@@ -90,17 +93,18 @@ class NcnnFrontend:
             if layer.type in w.WEIGHTED
         }
         graph = Graph(replace(layer, name=name) for layer, name in pairs)
-        return self._checked(
-            replace(self.given, graph=graph, param=param, origins=origins), samples
-        )
+        self._run(samples[0])  # It refuses a sample on which ncnn might crash.
+        with self._net:
+            model = self.given.measured(self._net, samples[0])
+        model = replace(model, graph=graph, param=param, origins=origins)
+        is_fixed = not any(None in spec.shape for spec in self.inputs)
+        return self._prove(optimize(model, options, is_fixed), samples)
 
     def as_read(self, samples: Sequence[Sample]) -> Conversion:
-        """Without any rewrite, so that its layers are the user's."""
-        return self._checked(self.given, samples, may_rewrite=False)
+        """The model without any rewrite, so that its layers are the user's."""
+        return self._prove(self.given, samples)
 
-    def _checked(
-        self, model: FloatModel, samples: Sequence[Sample], may_rewrite: bool = True
-    ) -> Conversion:
+    def _prove(self, model: FloatModel, samples: Sequence[Sample]) -> Conversion:
         reference = Reference(
             title="the given model",
             outputs=[port.blob for port in model.outputs],
@@ -109,9 +113,7 @@ class NcnnFrontend:
             blame=f"We read {self.title} otherwise than ncnn does",
             advice=lambda _: "Check the params, and that no layer reads memory that nothing wrote.",
         )
-        return checked(
-            self._engine, model, reference, [x.shape for x in self.inputs], samples, may_rewrite
-        )
+        return prove(self._engine, model, reference, [x.shape for x in self.inputs], samples)
 
     def _run(self, sample: Sample) -> list[Array]:
         if sample.shapes not in self._sizes:
@@ -160,8 +162,8 @@ def load_as_given(engine: Engine, param: Path, graph: Graph, copy: Path, exact: 
 
 
 def _output_blobs(graph: Graph) -> list[str]:
-    """Those that nothing reads, and those that pnnx names as outputs."""
-    ends = (graph.producer.keys() - graph.consumer.keys()).union(pnnx_outputs(graph))
+    """The blobs that nothing reads, and those that are named as outputs."""
+    ends = (graph.producer.keys() - graph.consumer.keys()).union(numbered_outputs(graph))
     return [blob for blob in graph.in_order(ends) if graph.producer[blob].inputs]
 
 

@@ -50,7 +50,7 @@ def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
                 added, source = [], blob
                 # It works in place, and ncnn crashes if that is on a Mat that it does not own.
                 if not qparams.over_rows and may_be_callers_memory(graph, blob):
-                    added.append(copy_of(source := f"{reader.name}_copy", blob))
+                    added.append(copy_of(source := f"{reader.name}+copy", blob))
                 added += scaling_layers(qparams, reader.name, source)
                 layers[reader.name] = [*before, *added, replace(reader, inputs=added[-1].outputs)]
     return renamed_from(Graph(x for parts in layers.values() for x in parts), changed, "_scaled")

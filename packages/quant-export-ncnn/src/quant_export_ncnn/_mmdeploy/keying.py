@@ -8,7 +8,6 @@ import numpy as np
 import onnx_ir as ir
 
 from .._errors import QuantizeError, listed
-from .._frontends.onnx.read.origins import find_origins, match_origins
 from .._int8.nearest import rescaled, with_inv_scales
 from .._int8.plan import Plan
 from .._int8.table import make_table, per_group
@@ -18,6 +17,7 @@ from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.table import Rows, safe_names, weight_key
 from .._scales.table import plan_from_rows
 from .graphs import table_filters
+from .matching import match_nodes
 
 
 def as_in_a_table(onnx: ir.Graph, model: FloatModel, plan: Plan) -> Plan:
@@ -34,8 +34,7 @@ def as_in_a_table(onnx: ir.Graph, model: FloatModel, plan: Plan) -> Plan:
         elif name not in table.rows:
             start = start.with_float(table.differences[name], name)
     rows = Rows(table.rows, dict.fromkeys(table.rows, 0))
-    unfolded = replace(model, factors={})  # Our own rows have seen whatever we folded.
-    return plan_from_rows(rows, {name: name for name in model.origins}, unfolded, start)
+    return plan_from_rows(rows, {name: name for name in model.origins}, model, start)
 
 
 class Scales:
@@ -70,9 +69,9 @@ class Scales:
         self, onnx: ir.Graph, target: Graph, param: Path, warn: Callable[[str], None]
     ) -> dict[str, Array]:
         plan = Plan.for_graph(target)
-        origins = match_origins(target, find_origins(onnx))
-        for layer in (x for x in target if x.type in w.STATIC_INT8 and origins[x.name]):
-            if found := self._moved(origins[layer.name][0].output, w.filters(layer)):
+        nodes = match_nodes(target, onnx)
+        for layer in (x for x in target if x.name in nodes):
+            if found := self._moved(nodes[layer.name].outputs[0].name or "", w.filters(layer)):
                 plan = plan.with_int8(layer, with_inv_scales(layer, *found))
         if not plan.int8:
             raise QuantizeError(
@@ -80,7 +79,9 @@ class Scales:
                 "ncnn model that was converted from it."
             )
         table = make_table(target, plan, plan)
-        if left := [repr(name) for name in origins if name not in table.rows]:
+        if left := [
+            repr(x.name) for x in target if x.type in w.WEIGHTED and x.name not in table.rows
+        ]:
             warn(f"The table has no rows for these layers of {param}: {listed(left)}.")
         for fault in table.faults:
             warn(f"{fault}, in {param}. Use `quant-ncnn quantize --table` in its place.")

@@ -8,11 +8,10 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError, SampleError
-from .._ncnn.files import write_graph
 from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
 from .._runtime.engine import Engine, Feed, Net
-from .float_model import FloatModel, optimize
+from .float_model import FloatModel
 from .parts import Parts
 
 CHECKED_SAMPLES = 4
@@ -201,21 +200,14 @@ class Conversion:
         return {name: port.from_ncnn(outputs[port.blob], shapes[port.blob]) for name, port in pairs}
 
 
-def checked(
+def prove(
     engine: Engine,
     model: FloatModel,
     reference: Reference,
     input_shapes: Sequence[Shape],
     samples: Sequence[Sample],
-    may_rewrite: bool = True,
-    needed: Sequence[str] = (),
 ) -> Conversion:
+    """Load the written `model`, and raise unless it computes what the `reference` does."""
     first = reference.run(samples[0])  # It refuses a sample on which ncnn might crash.
-    write_graph(model.graph, model.param)
     model = model.measured(net := model.load(engine), samples[0])
-    is_fixed = not any(None in shape for shape in input_shapes)
-    if may_rewrite:
-        net.unload()
-        fitted = optimize(model, is_fixed, needed)
-        model = fitted.measured(net := fitted.load(engine), samples[0])
     return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples, first))

@@ -15,11 +15,12 @@ from .._ncnn.graph import Array, Graph, Layer
 from .._ncnn.layers import constant_sizes
 from .._ncnn.ports import Port, make_feed
 from .._ncnn.schema import Sizes
+from .._options import Options
 from .._passes.context import Context
-from .._passes.gemm_as_inner_product import gemm_as_inner_product
 from .._passes.order import run_passes
 from .._passes.rows import in_fast_forms
 from .._runtime.engine import Engine, Feed, Net
+from .._targets.target import TARGETS
 from .origin import Origin
 
 
@@ -30,7 +31,6 @@ class FloatModel:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     origins: Mapping[str, Sequence[Origin]]  # For every weighted layer, by name.
-    factors: Mapping[str, float] = field(default_factory=dict)  # Folded into a layer's weights.
     shapes: Mapping[str, Sizes] = field(default_factory=dict)  # Of each blob, on the first sample.
     peaks: Mapping[str, float] = field(default_factory=dict)  # Their greatest magnitudes there.
 
@@ -112,7 +112,7 @@ class FloatModel:
 
     def describe(self, layer: Layer) -> str:
         """The layer by the names that the user can find."""
-        if origins := self.origins.get(layer.name):
+        if (origins := self.origins.get(layer.name)) and origins[0].node != layer.name:
             return f"{origins[0].node!r} ({layer.type} {layer.name})"
         return f"{layer.name!r} ({layer.type})"
 
@@ -146,21 +146,20 @@ def require_known_types(engine: Engine, graph: Graph, complaint: str) -> None:
         )
 
 
-def optimize(model: FloatModel, is_fixed: bool, must_be_int8: Collection[str] = ()) -> FloatModel:
+def optimize(
+    model: FloatModel, options: Options, is_fixed: bool, must_be_int8: Collection[str] = ()
+) -> FloatModel:
     """Run the float passes on a model that has its `shapes`, and write it to its `param`."""
     context = Context(
         outputs=model.output_blobs,
         shapes=model.shapes,
         is_fixed=is_fixed,
         must_be_int8=must_be_int8,
+        target=TARGETS[options.target],
+        has_release=options.has,
     )
     graph = run_passes(model.graph, context)
-    before = {x.name: x.arrays.get("weight") for x in gemm_as_inner_product(model.graph, context)}
-    factors = {
-        layer.name: float(np.abs(new).max() / np.abs(old).max())
-        for layer in graph
-        if (old := before.get(layer.name)) is not None and (new := layer.arrays["weight"]).any()
-    }
-    return replace(
-        model, graph=graph, param=write_graph(in_fast_forms(graph), model.param), factors=factors
-    )
+    write_graph(in_fast_forms(graph), model.param)
+    # A pass may merge layers with weights, and the one that is left keeps its name.
+    origins = {x.name: model.origins[x.name] for x in graph if x.name in model.origins}
+    return replace(model, graph=graph, origins=origins)

@@ -1,20 +1,19 @@
+"""What an ncnn layer was in the user's model."""
+
 from dataclasses import dataclass
 
-from .._ncnn.graph import Array
 
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Origin:
-    """What a layer was in the user's model: mostly an ONNX node with constant weights.
+    """The node that a layer was made for.
 
     Attributes:
-        fingerprint: The same for the same weights in any order.
-        corners: For each way to read the weights as one row per output, the first few.
+        weight: The name of the node's constant weights, if it has any.
+        output: The name of its first output, if it has weights.
+        size: The number of those weights.
     """
 
     node: str
     weight: str = ""
     output: str = ""
     size: int = 0
-    fingerprint: int = 0
-    corners: tuple[Array, ...] = ()

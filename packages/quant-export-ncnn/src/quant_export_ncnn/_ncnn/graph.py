@@ -1,4 +1,8 @@
-"""The in-memory form of an ncnn model: frozen layers in a graph."""
+"""The in-memory form of an ncnn model: frozen layers in a graph.
+
+A layer or blob that we add for a layer is named ``<layer>+<what>``. Names from ONNX never hold a
+plus sign, so the two cannot collide.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,7 @@ class Layer:
 
     Attributes:
         over_rows: Whether it is an `InnerProduct` of each row of a matrix. The files cannot say so.
+        folded_factors: Those that were folded into its filters, in order, each as ``[outputs]``.
     """
 
     type: str
@@ -37,6 +42,7 @@ class Layer:
     params: Mapping[int, Param] = field(default_factory=dict)
     arrays: Mapping[str, Array] = field(default_factory=dict)
     over_rows: bool = False
+    folded_factors: tuple[Array, ...] = ()
 
     def get(self, name: str) -> Param:
         """The param of this name in the schema, or its default."""
@@ -124,22 +130,22 @@ def with_blobs_renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
 
 
 def part_of(graph: Graph, names: Collection[str]) -> Graph:
-    """These layers, with an `Input` named "from_<blob>" for each blob that another gives them."""
+    """These layers, with an `Input` named "from+<blob>" for each blob that another gives them."""
     kept = [layer for layer in graph if layer.name in names]
     given = (blob for x in kept for blob in x.inputs if graph.producer[blob].name not in names)
-    return Graph([*(Layer("Input", f"from_{blob}", (), (blob,)) for blob in given), *kept])
+    return Graph([*(Layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *kept])
 
 
 def chain(whole: Layer, parts: Sequence[Layer], tag: str = "step") -> Iterator[Layer]:
     """The parts one after another, from the input of `whole` to its output."""
-    blobs = [whole.inputs[0], *(f"{whole.name}_{tag}{i}" for i in range(1, len(parts)))]
+    blobs = [whole.inputs[0], *(f"{whole.name}+{tag}{i}" for i in range(1, len(parts)))]
     for part, before, after in zip(parts, blobs, [*blobs[1:], whole.outputs[0]], strict=True):
         yield replace(part, inputs=(before, *part.inputs[1:]), outputs=(after,))
 
 
 def helper(layer: Layer, kind: str, suffix: str, /, **params: Param) -> Layer:
     """A layer that is named after `layer` and has no blobs yet, as a part for `chain`."""
-    return new_layer(kind, f"{layer.name}_{suffix}", (), (), **params)
+    return new_layer(kind, f"{layer.name}+{suffix}", (), (), **params)
 
 
 def readers(graph: Graph, blob: str) -> Iterator[Layer]:
@@ -152,12 +158,13 @@ def readers(graph: Graph, blob: str) -> Iterator[Layer]:
             yield layer
 
 
-def pnnx_outputs(graph: Graph) -> list[str]:
+def numbered_outputs(graph: Graph) -> list[str]:
+    """The blobs named out0, out1 and so on, as converters name a model's outputs."""
     return [blob for blob in graph.producer if re.fullmatch(r"out\d+", blob)]
 
 
 def uniquely_named(layers: Iterable[Layer]) -> Graph:
-    """pnnx and people can use a name twice, and everything here goes by name."""
+    """Rename the layers whose name is taken. ncnn allows that, but everything here goes by name."""
     named: dict[str, Layer] = {}
     for layer in layers:
         name = layer.name
@@ -189,7 +196,7 @@ def tidy(layers: Iterable[Layer], outputs: Collection[str]) -> Graph:
         wired.append(replace(layer, inputs=inputs, outputs=tuple(made.values())))
         for blob in filter(copies.__contains__, layer.outputs):
             branches = (*copies[blob], *[blob] * (blob in outputs))
-            wired.append(Layer("Split", f"split_{blob}", (made[blob],), branches))
+            wired.append(Layer("Split", f"split+{blob}", (made[blob],), branches))
     return Graph(wired)
 
 

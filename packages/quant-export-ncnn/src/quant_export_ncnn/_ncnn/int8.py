@@ -75,27 +75,27 @@ def ungrouped(layer: Layer) -> Iterator[Layer]:
 def _as_depthwise(layer: Layer) -> Iterator[Layer]:
     """A channel multiplier of m is a depthwise layer over each channel repeated m times."""
     name, multiplier = layer.name, w.outputs(layer) // w.groups(layer)
-    copies = tuple(f"{name}_copy{i}" for i in range(multiplier))
-    stacked, repeated = (f"{name}_stacked",), (f"{name}_repeated",)
-    yield Layer("Split", f"{name}_split", layer.inputs, copies)
-    yield Layer("Concat", f"{name}_concat", copies, stacked)
-    yield new_layer("ShuffleChannel", f"{name}_shuffle", stacked, repeated, group=multiplier)
+    copies = tuple(f"{name}+copy{i}" for i in range(multiplier))
+    stacked, repeated = (f"{name}+stacked",), (f"{name}+repeated",)
+    yield Layer("Split", f"{name}+split", layer.inputs, copies)
+    yield Layer("Concat", f"{name}+concat", copies, stacked)
+    yield new_layer("ShuffleChannel", f"{name}+shuffle", stacked, repeated, group=multiplier)
     yield replace(layer, inputs=repeated).with_params(group=w.outputs(layer), int8_scale_term=1)
 
 
 def _as_convolutions(layer: Layer) -> Iterator[Layer]:
     """One convolution per group, which is also how ncnn runs the grouped layer inside."""
     name, count = layer.name, w.groups(layer)
-    inputs = tuple(f"{name}_in{i}" for i in range(count))
-    outputs = tuple(f"{name}_out{i}" for i in range(count))
+    inputs = tuple(f"{name}+in{i}" for i in range(count))
+    outputs = tuple(f"{name}+out{i}" for i in range(count))
     size = layer.integer("weight_data_size") // count
     one = layer.without_params("group")
     params = one.with_params(num_output=w.outputs(layer) // count, weight_data_size=size).params
-    yield new_layer("Slice", f"{name}_slice", layer.inputs, inputs, slices=(EQUAL_SHARE,) * count)
+    yield new_layer("Slice", f"{name}+slice", layer.inputs, inputs, slices=(EQUAL_SHARE,) * count)
     for i in range(count):
         arrays = {
             role: array if role == "input_inv_scale" else array.reshape(count, -1)[i]
             for role, array in layer.arrays.items()
         }
-        yield Layer("Convolution", f"{name}_group{i}", (inputs[i],), (outputs[i],), params, arrays)
-    yield Layer("Concat", f"{name}_concat", outputs, layer.outputs)
+        yield Layer("Convolution", f"{name}+group{i}", (inputs[i],), (outputs[i],), params, arrays)
+    yield Layer("Concat", f"{name}+concat", outputs, layer.outputs)

@@ -1,7 +1,7 @@
 """What can be told about a layer from its params, and the small layers that we add."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from . import weighted as w
 from .graph import MOVING, Array, Graph, Layer, new_layer
@@ -88,22 +88,22 @@ def by_channel(name: str, factors: Array, offsets: Array) -> Layer:
 
 
 def scale_channels(name: str, blob: str, factors: Array, offsets: Array) -> list[Layer]:
-    """The layers from `blob` to ``<name>_scaled``, with a factor and an offset for each channel."""
-    layer = by_channel(f"{name}_gain", factors, offsets)
-    return [replace(layer, inputs=(blob,), outputs=(f"{name}_scaled",))]
+    """The layers from `blob` to ``<name>+scaled``, with a factor and an offset for each channel."""
+    layer = by_channel(f"{name}+gain", factors, offsets)
+    return [replace(layer, inputs=(blob,), outputs=(f"{name}+scaled",))]
 
 
 def scale_columns(name: str, blob: str, factors: Array, offset: float) -> list[Layer]:
     """`scale_channels` for the columns of a matrix, with one offset for all."""
     # As one row. A vector would be matched with the rows whenever there are as many.
-    data, end = constant(f"{name}_gains", factors[None]), [f"{name}_scaled"]
-    product = [f"{name}_product"] if offset else end
+    data, end = constant(f"{name}+gains", factors[None]), [f"{name}+scaled"]
+    product = [f"{name}+product"] if offset else end
     layers = [
         data,
-        new_layer("BinaryOp", f"{name}_gain", (blob, data.name), product, op_type="mul"),
+        new_layer("BinaryOp", f"{name}+gain", (blob, data.name), product, op_type="mul"),
     ]
     shift = new_layer(
-        "BinaryOp", f"{name}_shift", product, end, op_type="add", with_scalar=1, b=offset
+        "BinaryOp", f"{name}+shift", product, end, op_type="add", with_scalar=1, b=offset
     )
     return [*layers, shift] if offset else layers
 
@@ -118,24 +118,3 @@ def may_be_callers_memory(graph: Graph, blob: str) -> bool:
 def copy_of(name: str, blob: str) -> Layer:
     """A layer that copies `blob` to the blob `name`, in memory of its own."""
     return new_layer("Concat", name, [blob], [name], axis=0)
-
-
-@dataclass(frozen=True)
-class ComputedResize:
-    """An `Interp` whose `size` is an expression of the sides of its second input."""
-
-    mode: str
-    align_corners: bool
-    size: str
-
-    def layer(self, name: str, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Layer:
-        corners = int(self.align_corners)
-        return new_layer(
-            "Interp",
-            name,
-            inputs,
-            outputs,
-            resize_type=self.mode,
-            align_corner=corners,
-            size_expr=self.size,
-        )

@@ -1,9 +1,10 @@
 """What a pass may know beside the graph."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from .._ncnn.schema import Sizes
+from .._targets.target import TARGETS, Target
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +16,13 @@ class Context:
         shapes: Of the blobs on one sample, with the batch first. A blob that a pass adds has none.
         is_fixed: Whether the inputs have one size only, so that `shapes` always hold.
         must_be_int8: The layers with given scales, which are rewritten even where that is slower.
+        target: The kind of machine that will run it.
+        has_release: Whether the files may use what came with a given release of ncnn.
     """
 
     outputs: Collection[str]
     shapes: Mapping[str, Sizes]
     is_fixed: bool = False
     must_be_int8: Collection[str] = ()
+    target: Target = TARGETS["cpu"]
+    has_release: Callable[[int], bool] = lambda _: True

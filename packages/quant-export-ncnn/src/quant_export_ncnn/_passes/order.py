@@ -3,12 +3,16 @@
 from collections.abc import Callable
 
 from .._ncnn.graph import Graph
+from .affine_as_batch_norm import affine_as_batch_norm
 from .context import Context
 from .conv1d_as_conv2d import conv1d_as_conv2d
+from .crops_as_slice import crops_as_slice
 from .deconvolution_as_convolution import deconvolution_as_convolution
 from .drop_squeeze_pairs import drop_squeeze_pairs
 from .fold_constants import fold_constants
 from .fuse_activations import fuse_activations
+from .fuse_attention import fuse_attention
+from .fuse_padding import fuse_padding
 from .gemm_as_inner_product import gemm_as_inner_product
 from .keep_indices_exact import keep_indices_exact
 from .literal_sizes import literal_sizes
@@ -21,14 +25,18 @@ from .split_expand_dims import split_expand_dims
 from .split_mask_factors import split_mask_factors
 
 PASSES: tuple[Callable[[Graph, Context], Graph], ...] = (
-    # Layers that have no static int8 form become layers that have one.
     gemm_as_inner_product,
+    fold_constants,
+    # Layers that have no static int8 form become layers that have one.
     conv1d_as_conv2d,
     deconvolution_as_convolution,
     drop_squeeze_pairs,
     # Less work, and int8 that can pass from layer to layer.
-    fold_constants,
+    affine_as_batch_norm,
     fuse_activations,
+    fuse_padding,
+    fuse_attention,
+    crops_as_slice,
     separate_pad_values,
     reshape_as_flatten,
     # These change nothing on x86, and keep the model right on other devices and releases.

@@ -68,9 +68,9 @@ def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
     gemm = _gemm(layer, None if bias is None else bias / factors)
     parts = [as_int8(gemm, inv_scales_weight_b=shared)]
     for kind, data in columns.items():
-        name = f"{layer.name}_{kind}_data"
+        name = f"{layer.name}+{kind}_data"
         yield constant(name, data[None])
-        parts.append(new_layer("BinaryOp", f"{layer.name}_{kind}", ("", name), (), op_type=kind))
+        parts.append(new_layer("BinaryOp", f"{layer.name}+{kind}", ("", name), (), op_type=kind))
     yield from chain(layer, [*parts, *_activation(layer)], "rows")
 
 

@@ -15,11 +15,11 @@ def separate_pad_values(graph: Graph, _: Context) -> Graph:
 def separate_padding(layer: Layer) -> list[Layer]:
     """A `Padding`, and the convolution without any."""
     sides = dict(zip(("left", "right", "top", "bottom"), w.pads(layer), strict=True))
-    padded = (f"{layer.name}_padded",)
+    padded = (f"{layer.name}+padded",)
     bare = layer.with_params(**dict.fromkeys(w.PAD_NAMES, 0), pad_value=0.0)
     return [
         new_layer(
-            "Padding", f"{layer.name}_pad", layer.inputs, padded, **sides, value=w.pad_value(layer)
+            "Padding", f"{layer.name}+pad", layer.inputs, padded, **sides, value=w.pad_value(layer)
         ),
         replace(bare, inputs=padded),
     ]

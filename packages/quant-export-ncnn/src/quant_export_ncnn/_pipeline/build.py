@@ -36,11 +36,12 @@ from .._scales.choose import choose_source
 from .._scales.qdq import departures
 from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
+from .._targets.releases import greatest_need
 from .choose import Chosen, choose
 from .convert import Converted
 from .judging import make_judge, pictures
 from .report import Measured, Provenance, make_report
-from .targeting import estimates, needed_by, require_release
+from .targeting import estimates, require_release
 
 WHOLE_ROUNDS = 5
 _DEVICE_SAMPLES = 16
@@ -86,7 +87,7 @@ def build(
 
         lowered = lower(model.graph, plan)
         param = write_graph(lowered, model.param.with_name("model.param"))
-        need, estimated = needed_by(model, lowered), estimates(model, lowered)
+        need, estimated = greatest_need(lowered, model.shapes), estimates(model, lowered)
         del lowered
         if doubt := fp16_warning(model, plan):
             events.warn(doubt)

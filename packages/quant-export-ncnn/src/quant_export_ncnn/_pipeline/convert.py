@@ -52,13 +52,7 @@ def converted(
         events.stage("Converting to float ncnn")
         with ThreadPoolExecutor(1) as thread:
             thread.submit(importlib.import_module, "torch")  # It takes as long as the conversion.
-            conversion = frontend.convert(intake.first, folder / "float.param", events)
-        from .targeting import frozen_for_release  # Only now, since it needs torch.
-
-        if frozen := frozen_for_release(frontend, conversion.model, job.options):
-            engine.clear()
-            frontend = frozen
-            conversion = frontend.convert(intake.first, folder / "float.param", events)
+            conversion = frontend.convert(intake.first, folder / "float.param", job.options, events)
         if shortage := engine.budget.shortage():
             events.warn(shortage)
         yield Converted(frontend, conversion, intake, shelf)

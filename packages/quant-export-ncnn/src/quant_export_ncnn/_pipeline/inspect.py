@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .._errors import QuantizeError, file_errors
 from .._frontends.files import open_file
+from .._frontends.onnx.frontend import OnnxFrontend
 from .._frontends.onnx.inspection import inspect
 from .._ncnn.ports import ShapeOption
 from .._runtime.engine import Engine
@@ -19,6 +20,7 @@ def inspect_file(
         tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder,
         Engine(1) as engine,
     ):
-        if not (source := open_file(path, shape, None, engine, Path(folder), ends).onnx):
+        frontend = open_file(path, shape, None, engine, Path(folder), ends)
+        if not isinstance(frontend, OnnxFrontend):
             raise QuantizeError(f"{path} is an ncnn model already. `inspect` takes an ONNX file.")
-        return list(inspect(source))
+        return list(inspect(frontend, Path(folder, "float.param")))

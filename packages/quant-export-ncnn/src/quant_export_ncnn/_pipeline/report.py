@@ -90,7 +90,7 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
         for x in zip(check.reference.outputs, model.outputs, strict=True)
     ]
     float_bytes, int8_bytes = (x.with_suffix(".bin").stat().st_size for x in measured.params)
-    packages = {name: version(name) for name in ("quant-export-ncnn", "ncnn", "pnnx")}
+    packages = {name: version(name) for name in ("quant-export-ncnn", "ncnn")}
     report = schema.Report(
         format=schema.FORMAT,
         version=schema.VERSION,

@@ -42,7 +42,7 @@ class _Costs:
         }
         self._plan, self._target = replace(plan, int8=int8, half_floats=False), target
         self._shapes = by_layer(model.graph, model.shapes)
-        self._shapes |= {f"from_{blob}": [shape] for blob, shape in model.shapes.items()}
+        self._shapes |= {f"from+{blob}": [shape] for blob, shape in model.shapes.items()}
         self._neighbours = defaultdict(list)
         for blob, reader in self.graph.consumer.items():
             self._neighbours[reader.name].append(self.graph.producer[blob])

@@ -11,6 +11,7 @@ from .verdict import FAIR_DB, GOOD_DB, POOR_DB, verdict, worst_part
 
 def layer_name(layer: LayerEntry) -> str:
     known = [*layer["onnx_nodes"][:1], *layer["onnx_weights"][:1]]
+    known = [name for name in known if name != layer["ncnn_name"]]
     return f"{layer['ncnn_name']} ({', '.join(known) or layer['type']})"
 
 

@@ -12,7 +12,7 @@ from .._errors import one_line
 
 
 def child_environment() -> dict[str, str]:
-    """The worker and pnnx hold ONNX Runtime, which by default sends telemetry."""
+    """The variables of a child process. They switch off ONNX Runtime's telemetry."""
     paths = os.pathsep.join(str(Path(path).absolute()) for path in sys.path if path)
     return {"ORT_DISABLE_TELEMETRY": "1", **os.environ, "PYTHONPATH": paths}
 
@@ -24,7 +24,6 @@ def python_module(name: str) -> list[str]:
 def run_program(
     command: Sequence[str],
     folder: Path,
-    timeout: float | None = None,
 ) -> tuple[int, str]:
     """Its exit code, and all that it printed."""
     with (
@@ -40,7 +39,7 @@ def run_program(
         ) as process,
     ):
         try:
-            code = process.wait(timeout)
+            code = process.wait()
         finally:
             process.kill()
         log.seek(0)
@@ -49,5 +48,4 @@ def run_program(
 
 def last_words(log: str) -> str:
     text = re.sub(r"\x1b\[[\d;]*m", "", log)
-    text = re.sub(r"[\d:. -]+\[W:onnxruntime.*", "", text)  # Warnings that every pnnx run prints.
     return one_line((text.strip().splitlines() or ["none"])[-1])

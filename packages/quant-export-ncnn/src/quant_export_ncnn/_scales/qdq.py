@@ -76,7 +76,7 @@ def departures(
     differences = {**asked.differences, **{k: f"it stays float, since {floats[k]}" for k in floats}}
     layers = {layer.name: layer for layer in model.graph}
     faults = [f"{model.describe(layers[k])}: {x}" for k, x in differences.items()]
-    faults += [f"{node!r}: pnnx made it part of a layer that stays float" for node in asked.lost]
+    faults += [f"{node!r}: it became no layer of its own" for node in asked.lost]
     unrounded = [f"{name!r}: ncnn does not round there" for name in asked.elsewhere]
     # A grid of 256 levels has one more than ncnn's. That is told, but is no reason to refuse.
     grave = [fault for fault in faults if not fault.endswith(f": {_ONE_SHORT}")] + unrounded
@@ -154,7 +154,7 @@ def _key(qparams: ActivationQParams) -> tuple[object, ...]:
 def _weight_scales(
     layer: Layer, amax: Array, qparams: ActivationQParams
 ) -> tuple[torch.Tensor, str]:
-    """From the weights themselves, into which pnnx may have folded a BatchNorm."""
+    """The scales that the weights themselves show, since a BatchNorm may have been folded in."""
     # A transposed convolution has several filters for each of the file's channels.
     filters = np.abs(w.filters(layer) / qparams.tap_scales(layer)).reshape(len(amax), -1)
     greatest = filters.max(1)

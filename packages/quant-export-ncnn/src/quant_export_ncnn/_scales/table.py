@@ -1,9 +1,10 @@
 """A plan from a table that ncnn2table, ppq or we wrote."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,14 +18,13 @@ from .._model.conversion import Conversion
 from .._model.float_model import FloatModel
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
-from .._ncnn.int8 import TABLE_ROLES, weight_rows
-from .._ncnn.table import Rows, parse_table, weight_key
+from .._ncnn.int8 import TABLE_ROLES
+from .._ncnn.table import WEIGHT_MARK, Rows, parse_table, weight_key
 from .._report.schema import ScalesFrom
 from .._support.text import read_text
+from .pairing import pair_rows, unseen_factors, weight_matrices
 from .source import Scales
 
-NO_ROWS = "the table has no rows for it"
-_USUAL_AMAX = np.array([31, INT8.qmax])  # In steps: with 6 bits for Winograd, and with 8.
 _LEAST_AMAX, _GREATEST_AMAX = 4, 4 * INT8.qmax  # ncnn2table's searches stay well within these.
 
 
@@ -40,46 +40,79 @@ class TableScales:
         return Scales(plan=plan, conversion=conversion)
 
 
+class _Reading(NamedTuple):
+    """A table as read with these `names`, which has each layer's name in the table."""
+
+    rows: Rows
+    names: Mapping[str, str]
+    plan: Plan
+
+
 def read_table(path: Path, model: FloatModel, start: Plan, warn: Callable[[str], None]) -> Plan:
     try:
         text = read_text(path)
     except ValueError as error:
         raise QuantizeError(f"Cannot read the table {path}: {error}. Give a .table.") from None
-    # ncnn2table's keys are ncnn's names, and ppq's those of the ONNX nodes.
-    by_layer = {name: name for name in model.origins}
-    by_node = by_layer | {name: found[0].node for name, found in model.origins.items() if found}
-    readings = [(parse_table(text, _keys(model, x)), x) for x in (by_layer, by_node)]
-    rows, names = max(readings, key=lambda reading: len(reading[0].lines))
-    plan = plan_from_rows(rows, names, model, start)
+    readings = [_read_as(text, names, model, start) for names in _namings(model)]
+    rows, names, plan = max(readings, key=lambda reading: len(reading.rows.lines))
+    if rows.faults and not (paired := _read_by_scales(text, model, start)).rows.faults:
+        rows, names, plan = paired
     if rows.faults or not rows.lines:
         raise QuantizeError(
             f"The table {path} does not fit the model: {listed(rows.faults, '; ') or 'it is empty'}"
             ". Give the very model that it was made for. To leave a layer float, put # before its "
             "rows or use --keep-float."
         )
-    if left := [repr(names[x]) for x, why in plan.float_reasons.items() if why == NO_ROWS]:
+    if left := [repr(x.name) for x in _without_rows(rows, names, model, start)]:
         warn(f"{path} has no rows for {listed(left)}, which therefore stay float.")
-    if odd := [repr(names[x.name]) for x in model.graph if _is_for_other_weights(x, plan)]:
+    if odd := [repr(x.name) for x in model.graph if _is_for_other_weights(x, plan)]:
         warn(
             f"The scales in {path} clip or erase the weights of {listed(odd)}. It was probably "
-            "made for other weights, or before a BatchNorm was folded."
+            "made for other weights."
         )
     return plan
 
 
-def _weights_by_key(layer: Layer, name: str) -> dict[str, Array]:
-    """For each of the layer's weight rows, the weights with a row for each of its scales."""
-    if layer.type in w.STATIC_INT8 and "weight" in layer.arrays:
-        count = w.groups(layer) if layer.type == "ConvolutionDepthWise" else w.outputs(layer)
-        return {weight_key(name): layer.arrays["weight"].reshape(count, -1)}
-    roles = TABLE_ROLES.get(layer.type, ())
-    return {weight_key(name, i): weight_rows(layer, role) for i, role in enumerate(roles)}
+def _namings(model: FloatModel) -> list[dict[str, str]]:
+    """Our keys and ncnn2table's are the layers' names. ppq's are those of the ONNX nodes."""
+    by_layer = {name: name for name in model.origins}
+    by_node = {name: found[0].node for name, found in model.origins.items() if found}
+    return [by_layer, by_layer | by_node]
+
+
+def _read_as(text: str, names: Mapping[str, str], model: FloatModel, start: Plan) -> _Reading:
+    rows = parse_table(text, _keys(model, names))
+    return _Reading(rows, names, plan_from_rows(rows, names, model, start))
+
+
+def _read_by_scales(text: str, model: FloatModel, start: Plan) -> _Reading:
+    """Read a table whose keys are another converter's names for the layers."""
+    # pnnx joins attention's four linear layers into one, whose rows have no input scales.
+    for name in re.findall(rf"^\s*(\S+){weight_key('', 3)}\s", text, re.MULTILINE):
+        if not any(layer.type == "MultiHeadAttention" for layer in model.graph):
+            text = re.sub(rf"(?m)^\s*{re.escape(name)}{WEIGHT_MARK}\d\s.*", "", text)
+    unstruck = re.sub(r"(?m)^\s*#+", "", text)
+    keys = re.findall(rf"^\s*(\S+{weight_key('')})\s", unstruck, re.MULTILINE)
+    rows = parse_table(unstruck, keys).inv_scales
+    paired = pair_rows(model.graph, {k.removesuffix(weight_key("")): x for k, x in rows.items()})
+    # A layer that has no row gets a name that no row can have.
+    return _read_as(text, {x: paired.get(x, f"#{x}") for x in model.origins}, model, start)
 
 
 def _matrices(layer: Layer, name: str) -> dict[str, Array]:
-    weights = _weights_by_key(layer, name)
+    """By the key of each of the layer's rows, a matrix with a row for each of its scales."""
+    weights = {weight_key(name, i): x for i, x in enumerate(weight_matrices(layer))}
     has_input_row = weights and layer.type in w.STATIC_INT8
     return weights | ({name: np.ones((1, 1))} if has_input_row else {})
+
+
+def _without_rows(
+    rows: Rows, names: Mapping[str, str], model: FloatModel, start: Plan
+) -> Iterator[Layer]:
+    for layer in filter(start.is_open, model.weighted):
+        keys = _matrices(layer, names[layer.name])
+        if keys and rows.struck.union(rows.lines).isdisjoint(keys):
+            yield layer
 
 
 def _keys(model: FloatModel, names: Mapping[str, str]) -> list[str]:
@@ -95,7 +128,7 @@ def plan_from_rows(rows: Rows, names: Mapping[str, str], model: FloatModel, plan
         if rows.struck.intersection(matrices).difference(rows.lines):
             plan = plan.with_float("a # in the table takes it out", layer.name)
         elif rows.lines.keys().isdisjoint(matrices):
-            plan = plan.with_float(NO_ROWS, layer.name)
+            plan = plan.with_float("the table has no rows for it", layer.name)
         elif faults := list(_faults(rows, matrices)):
             rows.faults += faults
         elif rows.inv_scales.keys() >= matrices.keys():
@@ -106,7 +139,8 @@ def plan_from_rows(rows: Rows, names: Mapping[str, str], model: FloatModel, plan
                 plan = plan.with_dynamic(as_dynamic(layer, inv_scales))
                 continue
             by_filter = inv_scales[0].repeat(w.outputs(layer) // len(inv_scales[0]))
-            by_filter = _allowing_for(model.factors.get(layer.name, 1), by_filter, layer)
+            if layer.folded_factors:
+                by_filter = by_filter / unseen_factors(layer, inv_scales[0])
             plan = plan.with_int8(layer, with_inv_scales(layer, float(inv_scales[1][0]), by_filter))
     return plan
 
@@ -137,17 +171,6 @@ def _typical_amax(layer: Layer, inv_scales: Array) -> float:
     """In steps. An upper quartile, since tools give dead filters any scale."""
     amax = np.abs(w.filters(layer)).max(1).astype(np.float64) * inv_scales
     return float(np.quantile(amax[amax > 0], 0.75)) if amax.any() else INT8.qmax
-
-
-def _allowing_for(factor: float, inv_scales: Array, layer: Layer) -> Array:
-    """We may have folded a `factor` into the weights, which another tool's table has not seen."""
-
-    def oddness(candidate: Array) -> float:
-        return round(float(np.abs(np.log(_typical_amax(layer, candidate) / _USUAL_AMAX)).min()), 3)
-
-    return (
-        inv_scales if factor == 1 else min(inv_scales, inv_scales / np.float32(factor), key=oddness)
-    )
 
 
 def _is_for_other_weights(layer: Layer, plan: Plan) -> bool:

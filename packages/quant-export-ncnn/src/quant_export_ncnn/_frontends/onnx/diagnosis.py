@@ -9,8 +9,8 @@ from ..._ncnn.files import write_graph
 from ..._ncnn.graph import tidy
 from ..._ncnn.ports import make_feed
 from ..._runtime.engine import Engine
-from .direct import Direct
-from .lower.result import fits_ncnn
+from .converter import Converter
+from .lower.lowering import fits_ncnn
 from .lower.tensor import Tensor
 
 _MOST_VALUES = 2**25  # That are compared at once.
@@ -18,30 +18,30 @@ _LEAST_DB = 60.0
 
 
 def first_difference(
-    engine: Engine, direct: Direct, sample: Sample
+    engine: Engine, converter: Converter, sample: Sample
 ) -> tuple[ir.Node, float] | None:
     """The node that makes it, and its SQNR."""
-    legalizer = direct.legalizer(sample.shapes, [])
-    values, graph = legalizer.walk.values, direct.model.graph
+    lowering = converter.lower(sample, [sample])
+    values, graph = lowering.walk.values, converter.model.graph
     batches, size = list[list[ir.Value]]([[]]), 0
     for value in (x for node in graph for x in node.outputs):
         if isinstance(x := values.get(value), Tensor) and fits_ncnn(x.shape):
             batches[-1].append(value)
             if (size := size + x.size) > _MOST_VALUES:
                 batches, size = [*batches, []], 0
-    path, outputs = direct.source.copy.with_name("inner.onnx"), list(graph.outputs)
+    path, outputs = converter.source.copy.with_name("inner.onnx"), list(graph.outputs)
     for batch in filter(None, batches):
         graph.outputs[:] = batch
-        ir.save(direct.model, path)
+        ir.save(converter.model, path)
         graph.outputs[:] = outputs
-        made = legalizer.up_to(batch)
+        made = lowering.up_to(batch)
         inner = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
         param = write_graph(inner, path.with_suffix(".param"))
         with (
-            engine.load_onnx(path, direct.source.title) as session,
+            engine.load_onnx(path, converter.source.title) as session,
             engine.load_ncnn(param, "the float model", exact=True) as net,
         ):
-            expected = session.run(direct.source.feed(sample), sample.name)
+            expected = session.run(converter.source.feed(sample), sample.name)
             actual = net.run(
                 make_feed(made.inputs, sample.arrays), inner.in_order(blobs), sample.name
             )

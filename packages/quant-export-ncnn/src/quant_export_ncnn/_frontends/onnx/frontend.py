@@ -5,37 +5,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..._data.fitting import Sample
-from ..._errors import QuantizeError, SampleError
-from ..._model.conversion import Conversion, Reference, checked
-from ..._model.float_model import FloatModel
-from ..._ncnn.graph import Graph
-from ..._ncnn.layers import with_stated_sizes
-from ..._ncnn.ports import Input, Port, Shape, common_shape, format_shapes
+from ..._errors import QuantizeError
+from ..._model.conversion import Conversion, Reference, prove
+from ..._model.float_model import FloatModel, optimize
+from ..._ncnn.ports import Input, Shape, common_shape, format_shapes
+from ..._options import Options
 from ..._runtime.engine import Engine
 from ..._support.events import Events
+from ..._targets.releases import greatest_need
 from ..frontend import Run
 from ..ultralytics import Card
-from . import pnnx
-from .cache import CacheEntry
+from .converter import Converter
 from .read.session import Session
-from .read.source import Source
-from .sizes import other_sizes
-from .translation import Translation
-
-if TYPE_CHECKING:
-    from .direct import Direct
-
-# With one of these, waiting for pnnx to fail would be all that came of it.
-_BEYOND_PNNX = {"IsNaN", "TopK", "NonMaxSuppression", "NonZero"}
+from .read.sizes import other_sizes
+from .read.source import OnnxSource
 
 
 @dataclass(frozen=True)
 class OnnxFrontend:
     engine: Engine
-    onnx: Source
+    onnx: OnnxSource
 
     @property
     def title(self) -> str:
@@ -53,138 +44,87 @@ class OnnxFrontend:
     def card(self) -> Card | None:
         return self.onnx.card
 
-    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
-        source = self.onnx
+    def convert(
+        self, samples: Sequence[Sample], param: Path, options: Options, events: Events
+    ) -> Conversion:
         # A Q/DQ file has no float form but the one that we make of it.
-        session = Session(self.engine, source, as_given=source.qdq is None)
-        return convert_onnx(self.engine, source, session, session.reference, samples, param, events)
+        session = Session(self.engine, self.onnx, as_given=self.onnx.qdq is None)
+        return convert_onnx(session, session.reference, samples, param, options, events)
 
     def simulation(self) -> Run | None:
         return Session(self.engine, self.onnx, as_given=True).run if self.onnx.qdq else None
 
 
 def convert_onnx(
-    engine: Engine,
-    source: Source,
     session: Session,
     reference: Reference,
     samples: Sequence[Sample],
     param: Path,
+    options: Options,
     events: Events,
 ) -> Conversion:
     """Write `param` and its .bin, checked on `samples`, and at other sizes if the model has any."""
-    signature, converter = source.signature, _Converter(engine, source, reference, param, events)
-    failure = None
-    if signature.free_axes and not signature.frozen:
-        session.run(samples[0])
-        if resized := other_sizes(samples[0], signature.free_axes, session.accepts):
-            try:
-                return converter.convert(samples, resized)
-            except QuantizeError as error:
-                failure = error
-                engine.clear()
-    # After a failure, this shows whether the dynamic axes were its cause.
-    conversion = converter.convert([x for x in samples if x.shapes == samples[0].shapes], [])
-    sizes = {
-        spec.name: shape for spec, shape in zip(signature.inputs, samples[0].shapes, strict=True)
-    }
-    if failure and not signature.pinned:
-        pins = " ".join(
-            f"--shape {shlex.quote(f'{name}=' + ','.join(map(str, shape)))}"
-            for name, shape in sizes.items()
-            if shape
-        )
-        raise QuantizeError(f"{failure} It does convert for one size: to accept that, add {pins}.")
-    if signature.free_axes:
-        why = "ncnn cannot keep them so" if failure else "the model ran at no other size tried"
-        why = "the ncnn of --min-ncnn cannot keep them so" if signature.frozen else why
-        events.warn(
-            f"The ONNX inputs are dynamic, but {why}. The ncnn model is right only for "
-            f"{format_shapes(sizes.values())}."
-        )
-    return conversion
+    engine, source, first = session.engine, session.source, samples[0]
+    signature, converter = source.signature, Converter(source)
 
+    def convert(samples: Sequence[Sample], resized: Sequence[Sample]) -> FloatModel:
+        model = converter.convert(samples, resized[-1] if resized else None, param)
+        rounded = source.qdq.nodes if source.qdq else {}
+        given = [k for k, found in model.origins.items() if any(x.output in rounded for x in found)]
+        return optimize(model, options, is_fixed=not resized, must_be_int8=given)
 
-@dataclass(frozen=True)
-class _Converter:
-    """pnnx goes first, since tables and scripts that users keep hold its names for the layers."""
-
-    engine: Engine
-    source: Source
-    reference: Reference
-    param: Path
-    events: Events
-
-    def convert(self, samples: Sequence[Sample], resized: Sequence[Sample]) -> Conversion:
-        """For the size of the first sample, or given `resized` copies of it, for any size."""
-        examples, source, every = [samples[0], *resized[:1]], self.source, [*samples, *resized]
-        shapes = list(map(common_shape, examples[0].shapes, examples[-1].shapes))
-        feeds = list(map(source.feed, examples)) if source.signature.free_axes else []
-        entry = CacheEntry(source, every)
-        if (made := entry.read()) and (conversion := self._tried(made, shapes, every)):
-            return conversion
-        made = None if source.kinds & _BEYOND_PNNX else pnnx.convert(source, feeds)
-        if not made or not (conversion := self._tried(made, shapes, every)):
-            from .direct import Direct  # It takes long to import, and most models do without.
-
-            direct = Direct(source)
-            made = direct.convert(samples, resized[-1] if resized else None)
-            advised = replace(self.reference, advice=partial(self._locate, direct))
-            conversion = self._checked(made, self.reference if resized else advised, shapes, every)
-        entry.write(made)
-        return conversion
-
-    def _tried(
-        self, made: Translation, shapes: Sequence[Shape], samples: Sequence[Sample]
-    ) -> Conversion | None:
-        if self.engine.missing_types(layer.type for layer in made.graph):
-            return None
-        try:
-            return self._checked(made, self.reference, shapes, samples)
-        except SampleError:
-            raise
-        except QuantizeError:
-            self.engine.clear()
-            return None
-
-    def _locate(self, direct: "Direct", sample: Sample) -> str:
-        from .diagnosis import first_difference
-
-        if not (found := first_difference(self.engine, direct, sample)):
-            return "No tensor before it differs by itself."
-        node, names = found[0], self.source.real_names
-        return (
-            f"The first tensor that differs is {names[node.outputs[0].name or '']!r}, at "
-            f"{found[1]:.1f} dB, from the {node.op_type} node {names[node.name or '']!r}."
-        )
-
-    def _checked(
-        self,
-        made: Translation,
-        reference: Reference,
-        shapes: Sequence[Shape],
-        samples: Sequence[Sample],
+    def proven(
+        model: FloatModel, reference: Reference, samples: Sequence[Sample], *shapes: Shape
     ) -> Conversion:
-        sizes = {x.blob: _stated(x, shape) for x, shape in zip(made.inputs, shapes, strict=True)}
-        graph = Graph(
-            with_stated_sizes(x, sizes.get(x.outputs[0], ())) if x.type == "Input" else x
-            for x in made.graph
-        )
-        asked = self.source.qdq.nodes if self.source.qdq else {}
-        needed = [k for k, found in made.origins.items() if any(x.output in asked for x in found)]
-        model = FloatModel(graph, self.param, made.inputs, made.outputs, made.origins)
-        fixed = {i: (self.source.signature.inputs[i].name, x) for i, x in made.fixed.items()}
-        reference = replace(reference, fixed=fixed)
-        conversion = checked(self.engine, model, reference, shapes, samples, needed=needed)
+        fixed = {i: (signature.inputs[i].name, x) for i, x in converter.fixed.items()}
+        conversion = prove(engine, model, replace(reference, fixed=fixed), shapes, samples)
         for name, value in fixed.values():
-            self.events.warn(
+            events.warn(
                 f"The input {name!r} chooses a branch or a shape, so the ncnn model is right only "
                 f"for {name}={value.tolist()}, as in the data. It does not read that input."
             )
         return conversion
 
+    failure, why_fixed = None, "the model ran at no other size tried"
+    if signature.free_axes:
+        session.run(first)
+        if resized := other_sizes(first, signature.free_axes, session.accepts):
+            try:
+                model = convert(samples, resized)
+                need = greatest_need(model.graph, model.shapes)
+                if not (signature.pinned and need) or options.has(need.release):
+                    shapes = map(common_shape, first.shapes, resized[0].shapes)
+                    return proven(model, reference, [*samples, *resized], *shapes)
+                why_fixed = "the ncnn of --min-ncnn cannot keep them so"
+            except QuantizeError as error:
+                failure, why_fixed = error, "ncnn cannot keep them so"
+                engine.clear()
+    # After a failure, this shows whether the dynamic axes were its cause.
+    alike = [x for x in samples if x.shapes == first.shapes]
+    advised = replace(reference, advice=partial(_locate, engine, source))
+    conversion = proven(convert(alike, []), advised, alike, *first.shapes)
+    if failure and not signature.pinned:
+        pins = " ".join(
+            f"--shape {shlex.quote(f'{spec.name}=' + ','.join(map(str, shape)))}"
+            for spec, shape in zip(signature.inputs, first.shapes, strict=True)
+            if shape
+        )
+        raise QuantizeError(f"{failure} It does convert for one size: to accept that, add {pins}.")
+    if signature.free_axes:
+        events.warn(
+            f"The ONNX inputs are dynamic, but {why_fixed}. The ncnn model is right only for "
+            f"{format_shapes(first.shapes)}."
+        )
+    return conversion
 
-def _stated(port: Port, shape: Shape) -> list[int]:
-    """The sizes with which an `Input` tells later tools its fixed shape."""
-    sizes = [size or 0 for axis, size in enumerate(shape) if axis != port.batch_axis]
-    return sizes if all(sizes) else []
+
+def _locate(engine: Engine, source: OnnxSource, sample: Sample) -> str:
+    from .diagnosis import first_difference  # It imports torch.
+
+    if not (found := first_difference(engine, Converter(source), sample)):
+        return "No tensor before it differs by itself."
+    node, figure = found
+    return (
+        f"The first tensor that differs is {node.outputs[0].name!r}, at {figure:.1f} dB, from the "
+        f"{node.op_type} node {node.name!r}."
+    )

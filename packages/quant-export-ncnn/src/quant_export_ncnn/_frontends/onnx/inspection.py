@@ -2,43 +2,81 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
-from ..._errors import listed
-from ..._ncnn.ports import format_shape
-from .direct import Direct
+import numpy as np
+
+from ..._data.fitting import Sample, require_fit
+from ..._errors import QuantizeError, SampleError, listed
+from ..._ncnn.ports import Input, format_shape
+from ..._options import Options
+from ..._support.events import Events
+from .converter import Converter
+from .frontend import OnnxFrontend
 from .lower.functions import has_definition
 from .lower.op import RULES
-from .lower.result import fits_ncnn
-from .lower.walk import POST_PROCESSING
-from .obstacles import describe, find_remedy
+from .lower.walk import POST_PROCESSING, Walk
+from .obstacles import find_remedy
 from .read.cutting import as_option
-from .read.source import Source
+from .read.session import Session
 
-_TRIED_SIZE = 256  # For a dynamic axis.
+_TRIED_SIZES = (256, 224, 512, 64, 48, 32)  # For the dynamic axes, until the model takes one.
 _MOST_LISTED = 6
+Line = tuple[str, str]  # A heading and a text.
 
 
-def inspect(source: Source) -> Iterator[tuple[str, str]]:
-    """Lines of a heading and a text. No data is needed, so nothing is run."""
-    direct, specs = Direct(source), source.signature.inputs
-    graph, opset = direct.model.graph, direct.model.opset_imports[""]
-    shapes = [[size or _TRIED_SIZE for size in spec.shape] for spec in specs]
-    walk = direct.legalizer(shapes, []).walk
+def inspect(frontend: OnnxFrontend, param: Path) -> Iterator[Line]:
+    """Describe the model, and convert it to `param` as `quantize` does, on a random sample."""
+    source, specs = frontend.onnx, frontend.inputs
+    session = Session(frontend.engine, source, as_given=False)
+    samples = (_random_sample(size, *specs) for size in _TRIED_SIZES)
+    sample = next(filter(session.accepts, samples), None) or _random_sample(_TRIED_SIZES[0], *specs)
+    converter = Converter(source)
+    graph, opset = converter.model.graph, converter.model.opset_imports[""]
     weights = sum({x.weight: x.size for x in source.origins}.values())
     yield "Model", f"{source.title}: opset {opset}, {len(graph)} nodes, {weights:,} weights"
-    for spec in specs:
-        tried = f", tried with {_TRIED_SIZE} for each ?" * (None in spec.shape)
+    for spec, shape in zip(specs, sample.shapes, strict=True):
+        tried = f", tried as {format_shape(shape)}" if None in spec.shape else ""
         yield "Input", f"{spec.name} {format_shape(spec.shape)} {spec.dtype}{tried}"
-    too_wide = []
+    walk = converter.lower(sample, [sample]).walk
     for name, value in zip(source.signature.outputs, graph.outputs, strict=True):
-        shape = walk.value_of(value).shape if value in walk.values else None
-        yield "Output", f"{name} {'is not reached' if shape is None else format_shape(shape)}"
-        too_wide += [name] * (shape is not None and not fits_ncnn(shape))
-    for name in too_wide:
-        yield "Refused", f"its output {name!r} is empty, or has more axes than ncnn's four"
-    for obstacle in walk.obstacles[:_MOST_LISTED]:
-        yield "Refused", describe(source, obstacle)
-    known = {x.node for x in walk.obstacles[:_MOST_LISTED]}
+        is_reached = value in walk.values
+        shown = format_shape(walk.value_of(value).shape) if is_reached else "is not reached"
+        yield "Output", f"{name} {shown}"
+    if walk.obstacles and session.accepts(sample):
+        yield from _obstacles(converter, walk)
+        return
+    try:
+        session.run(sample)
+        frontend.convert([sample], param, Options(), events := Events())
+    except SampleError as error:
+        yield "Not tried", str(error)
+        # What a wrong size caused is no fault of the model.
+        yield from (
+            ("Refused", str(x)) for x in walk.obstacles if x.node.op_type in POST_PROCESSING
+        )
+    except QuantizeError as error:
+        yield "Refused", str(error)
+    else:
+        yield from (("Note", warning) for warning in events.warnings)
+        yield "Converts", "It is right on a random sample. `quantize` checks it on your data."
+
+
+def _random_sample(size: int, *specs: Input) -> Sample:
+    """Floats in 0..1 and integers of 1 are valid for nearly any model."""
+    random, arrays = np.random.default_rng(0), []
+    for spec in specs:
+        shape = require_fit(tuple(own or size for own in spec.shape), spec, "--shape")
+        is_float = np.dtype(spec.dtype).kind == "f"
+        arrays.append(np.asarray(random.random(shape) if is_float else np.ones(shape), spec.dtype))
+    return Sample("a random sample", tuple(arrays))
+
+
+def _obstacles(converter: Converter, walk: Walk) -> Iterator[Line]:
+    graph, opset = converter.model.graph, converter.model.opset_imports[""]
+    first = walk.obstacles[:_MOST_LISTED]
+    yield from (("Refused", str(obstacle)) for obstacle in first)
+    known = {obstacle.node for obstacle in first}
     later = Counter(
         node.op_type
         for node in graph
@@ -48,12 +86,5 @@ def inspect(source: Source) -> Iterator[tuple[str, str]]:
     )
     if later:
         yield "Also", listed([f"{count} {kind}" for kind, count in later.most_common()])
-    if any(x.needs for x in walk.obstacles):
-        yield "Note", "An integer input that is the same in all samples counts as a constant."
-    if walk.obstacles and (remedy := find_remedy(source, graph, walk)):
+    if first and (remedy := find_remedy(converter.source, graph, walk)):
         yield "Cut", f"{as_option(remedy.outputs)}, which keeps {remedy.share:.0%} of the weights"
-    if not walk.obstacles and not too_wide:
-        yield (
-            "Converts",
-            "Every node has a form in ncnn. `quantize` checks the result on your data.",
-        )

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import networkx as nx
 import onnx_ir as ir
 
-from .lower.result import fits_ncnn
+from .lower.lowering import fits_ncnn
 from .lower.tensor import Tensor
-from .lower.walk import Obstacle, Walk, reads
+from .lower.walk import Walk, reads
 from .read.cutting import as_option
-from .read.source import Source
+from .read.source import OnnxSource
 
 _START, _END = "start", "end"
 
@@ -32,12 +32,7 @@ class Remedy:
         )
 
 
-def describe(source: Source, obstacle: Obstacle) -> str:
-    node = obstacle.node
-    return source.restore_names(f"its {node.op_type} node {node.name!r} {obstacle.why}")
-
-
-def find_remedy(source: Source, graph: ir.Graph, walk: Walk) -> Remedy | None:
+def find_remedy(source: OnnxSource, graph: ir.Graph, walk: Walk) -> Remedy | None:
     """The fewest tensors that part the built layers with weights from all that was not built."""
     flows, weighted = nx.DiGraph(), {x.output: x.size for x in source.origins}
     flows.add_nodes_from((_START, _END))
@@ -48,7 +43,7 @@ def find_remedy(source: Source, graph: ir.Graph, walk: Walk) -> Remedy | None:
             flows.add_edge(
                 (value, "made"), value, **({"capacity": 1} if fits_ncnn(x.shape) else {})
             )
-            if size := weighted.get(source.real_names.get(value.name or "", ""), 0):
+            if size := weighted.get(value.name or "", 0):
                 flows.add_edge(_START, (value, "made"))
                 built += size
     for node in graph:
@@ -62,5 +57,5 @@ def find_remedy(source: Source, graph: ir.Graph, walk: Walk) -> Remedy | None:
     except nx.NetworkXUnbounded:
         return None
     cut = [x for x in walk.values if (x, "made") in before and x in after]
-    names = [source.real_names[value.name or ""] for value in cut]
+    names = [value.name or "" for value in cut]
     return Remedy(names, built / sum(weighted.values())) if names else None

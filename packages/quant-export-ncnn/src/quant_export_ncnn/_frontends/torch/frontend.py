@@ -12,15 +12,14 @@ from torch import Tensor, nn
 
 from ..._data.fitting import Sample
 from ..._model.conversion import Conversion
-from ..._model.float_model import FloatModel
-from ..._ncnn.files import write_graph
-from ..._ncnn.graph import Array, Graph
+from ..._ncnn.graph import Array
+from ..._options import Options
 from ..._runtime.engine import Engine
 from ..._support.events import Events
 from ..frontend import Run
 from ..onnx.frontend import OnnxFrontend, convert_onnx
 from ..onnx.read.session import Session
-from ..onnx.read.source import Source, load_source
+from ..onnx.read.source import OnnxSource, load_source
 from .tracing import Traced, trace, trace_float
 
 
@@ -53,16 +52,23 @@ class FloatFrontend(OnnxFrontend):
 
     traced: Traced
 
-    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
-        return self._convert_float(self.onnx, samples, param, events)
+    def convert(
+        self, samples: Sequence[Sample], param: Path, options: Options, events: Events
+    ) -> Conversion:
+        return self._convert_float(self.onnx, samples, param, options, events)
 
     def _convert_float(
-        self, source: Source, samples: Sequence[Sample], param: Path, events: Events
+        self,
+        source: OnnxSource,
+        samples: Sequence[Sample],
+        param: Path,
+        options: Options,
+        events: Events,
     ) -> Conversion:
         session = Session(self.engine, source, as_given=False)
         run = partial(self._run, self.traced.floats, threading.Lock())
         reference = replace(session.reference, title="PyTorch", run=run)
-        return convert_onnx(self.engine, source, session, reference, samples, param, events)
+        return convert_onnx(session, reference, samples, param, options, events)
 
     def _run(self, model: nn.Module, lock: threading.Lock, sample: Sample) -> list[Array]:
         with lock, torch.no_grad():
@@ -75,30 +81,14 @@ class FloatFrontend(OnnxFrontend):
 
 @dataclass(frozen=True)
 class TorchFrontend(FloatFrontend):
-    def convert(self, samples: Sequence[Sample], param: Path, events: Events) -> Conversion:
-        shipping = OnnxFrontend.convert(self, samples, param, events)
+    def convert(
+        self, samples: Sequence[Sample], param: Path, options: Options, events: Events
+    ) -> Conversion:
+        shipping = OnnxFrontend.convert(self, samples, param, options, events)
         (folder := param.with_name("unrounded")).mkdir()
         source = load_source(self.traced.float_path, None, folder, self.title)
-        baseline = self._convert_float(source, samples, folder / param.name, Events())
-        model = _named_like(shipping.model, baseline.model)
-        return replace(shipping, baseline=replace(baseline, model=model))
+        baseline = self._convert_float(source, samples, folder / param.name, options, Events())
+        return replace(shipping, baseline=baseline)
 
     def simulation(self) -> Run:
         return partial(self._run, self.traced.rounding, threading.Lock())
-
-
-def _named_like(shipping: FloatModel, floats: FloatModel) -> FloatModel:
-    """So that the table, whose keys are the layers of the one, fits the other."""
-
-    def by_node(model: FloatModel) -> dict[object, str]:
-        found = ((x, model.origins[x.name]) for x in model.weighted)
-        return {(origins[0].node, x.type): x.name for x, origins in found if origins}
-
-    wanted = by_node(shipping)
-    names = {name: wanted[key] for key, name in by_node(floats).items() if key in wanted}
-    others = (x.name for x in floats.graph if x.name not in names and x.name in shipping.origins)
-    names |= {name: f"{name}_float" for name in others}
-    graph = Graph(replace(x, name=names.get(x.name, x.name)) for x in floats.graph)
-    origins = {names.get(name, name): found for name, found in floats.origins.items()}
-    param = write_graph(graph, floats.param.with_name("renamed.param"))
-    return replace(floats, graph=graph, param=param, origins=origins)

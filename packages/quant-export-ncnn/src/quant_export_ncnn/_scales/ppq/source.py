@@ -14,10 +14,10 @@ from ..._data.fitting import Sample
 from ..._data.reservoir import SampleReservoir
 from ..._data.shelf import Shelf
 from ..._errors import QuantizeError, describe_exit
-from ..._frontends.onnx.read.source import Source
+from ..._frontends.onnx.read.source import OnnxSource
 from ..._int8.nearest import rescaled, with_inv_scales
 from ..._int8.plan import Plan
-from ..._model.conversion import CHECKED_SAMPLES, Conversion, checked
+from ..._model.conversion import CHECKED_SAMPLES, Conversion, prove
 from ..._model.device import Device
 from ..._ncnn import weighted as w
 from ..._ncnn.files import write_graph
@@ -35,7 +35,7 @@ _Found = Mapping[str, Array]
 
 @dataclass(frozen=True)
 class PpqScales:
-    source: Source
+    source: OnnxSource
     options: Options
     events: Events
     name: ClassVar[ScalesFrom] = "ppq"
@@ -45,14 +45,13 @@ class PpqScales:
         reservoir = SampleReservoir(Shelf(self.source.copy.parent, 0), MOST_SAMPLES, _MOST_BYTES)
         kept, jobs = reservoir.drawn(samples), conversion.net.engine.budget.most_jobs
         self.events.stage("Running ppq")
-        by_output = Device(self.options.device, self.events.warn).run(
+        by_node = Device(self.options.device, self.events.warn).run(
             lambda device: _run(self.source, kept, self.options, str(device), jobs), QuantizeError
         )
-        # pnnx's names are not the nodes', so layers are found through their weights.
         found = {
-            name: by_output[origins[0].output]
+            name: by_node[origins[0].node]
             for name, origins in conversion.model.origins.items()
-            if origins and origins[0].output in by_output
+            if origins and origins[0].node in by_node
         }
         if self.options.equalize:
             conversion = self._equalize(conversion, found, kept[:CHECKED_SAMPLES])
@@ -76,7 +75,7 @@ class PpqScales:
         )
         conversion.net.unload()
         model, engine = replace(model, graph=graph, param=param), conversion.net.engine
-        return checked(engine, model, reference, conversion.input_shapes, samples, False)
+        return prove(engine, model, reference, conversion.input_shapes, samples)
 
 
 def _decided(plan: Plan, layer: Layer, given: _Found | None) -> Plan:
@@ -98,15 +97,20 @@ def _equalized(layer: Layer, found: _Found) -> Layer:
 
 
 def _run(
-    source: Source, samples: Sequence[Sample], options: Options, device: str, threads: int
+    source: OnnxSource, samples: Sequence[Sample], options: Options, device: str, threads: int
 ) -> dict[str, dict[str, Array]]:
-    """What ppq found for each node, by the name of that node's output."""
+    """What ppq found for each node, by its name."""
     folder = Path(tempfile.mkdtemp(dir=source.copy.parent))
     files = [str(folder / f"{index}.npz") for index in range(len(samples))]
     for file, sample in zip(files, samples, strict=True):
-        arrays = dict(zip(source.plain_inputs, source.feed(sample), strict=True))
-        np.savez(file, allow_pickle=False, **arrays)
-    request = {"model": str(source.copy), "samples": files, "method": options.method}
+        np.savez(file, *source.feed(sample), allow_pickle=False)
+    names = [spec.name for spec in source.signature.inputs]
+    request = {
+        "model": str(source.copy),
+        "inputs": names,
+        "samples": files,
+        "method": options.method,
+    }
     settings = {"equalize": options.equalize, "device": device, "threads": threads}
     (folder / "request.json").write_text(json.dumps(request | settings))
     command = [*python_module(f"{__package__}.worker"), "request.json", "scales.npz"]
@@ -114,16 +118,16 @@ def _run(
     if code:
         raise QuantizeError(
             f"ppq {describe_exit(code)} while calibrating {source.title}. Its last words: "
-            f"{source.restore_names(last_words(log))}. Drop --engine ppq to use our own engine."
+            f"{last_words(log)}. Drop --engine ppq to use our own engine."
         )
-    by_output: dict[str, dict[str, Array]] = {}
+    by_node: dict[str, dict[str, Array]] = {}
     with np.load(folder / "scales.npz") as stored:
         for key, array in stored.items():
             node, what = key.rsplit("/", 1)
             if not np.isfinite(array).all():
                 raise QuantizeError(
-                    f"ppq found NaN or infinity at the node {source.restore_names(node)!r}. Drop "
+                    f"ppq found NaN or infinity at the node {node!r}. Drop "
                     "--engine ppq to learn on which sample."
                 )
-            by_output.setdefault(source.node_outputs.get(node, ""), {})[what] = array
-    return by_output
+            by_node.setdefault(node, {})[what] = array
+    return by_node

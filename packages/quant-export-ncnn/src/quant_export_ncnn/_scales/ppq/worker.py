@@ -19,8 +19,8 @@ _LEAST_STEPS = 8  # ppq refuses fewer, and goes through the samples again to rea
 
 
 class _Samples:
-    def __init__(self, files: list[str], device: str) -> None:
-        self._files, self._device = files, device
+    def __init__(self, inputs: list[str], files: list[str], device: str) -> None:
+        self._inputs, self._files, self._device = inputs, files, device
 
     def __len__(self) -> int:
         return len(self._files)
@@ -28,11 +28,20 @@ class _Samples:
     def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
         for file in self._files:
             with np.load(file) as arrays:
-                yield {name: torch.from_numpy(x).to(self._device) for name, x in arrays.items()}
+                yield {
+                    name: torch.from_numpy(x).to(self._device)
+                    for name, x in zip(self._inputs, arrays.values(), strict=True)
+                }
 
 
 def find_scales(
-    model: str, samples: list[str], method: str | None, equalize: bool, device: str, threads: int
+    model: str,
+    inputs: list[str],
+    samples: list[str],
+    method: str | None,
+    equalize: bool,
+    device: str,
+    threads: int,
 ) -> dict[str, Any]:
     shims.before_import()
     import ppq
@@ -53,7 +62,7 @@ def find_scales(
             setting.dispatching_table.append(name, platform)
         elif op.type in ("Conv", "Gemm"):
             setting.dispatching_table.append(name, ppq.TargetPlatform.FP32)
-    data = _Samples(samples, device)
+    data = _Samples(inputs, samples, device)
     graph = ppq.api.quantize_native_model(
         model=graph,
         calib_dataloader=data,

@@ -136,7 +136,7 @@ def _rows_of_a_table(
     width = parts[0].size // shape[axis][0]
     for table in (x.ravel() for x in tables if x.size % width == 0):
         if all(np.array_equal(table[: x.size], x) for x in parts):
-            name, key = f"{a.name}_table", SIZE_NAMES[len(shape)][axis]
+            name, key = f"{a.name}+table", SIZE_NAMES[len(shape)][axis]
             whole = replace(a, name=name, outputs=(name,), arrays={"data": table})
             known.shapes[name], inputs = [(1, 1)], [name]
             params = {

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from ...._ncnn.graph import Array, Layer, new_layer
 from ...._ncnn.schema import FLOAT_MAX, PARAMS, Param, Sizes, size_params
@@ -48,15 +49,15 @@ class Builder:
     """A blob may be read often, or never: `tidy` sees to both. Equal layers are made once.
 
     Attributes:
-        owner: Whatever the next layers are made for.
+        owner: The node that the next layers are made for.
         owners: That of each layer, by its name.
     """
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
         self.shapes: dict[str, Sizes] = {}
-        self.owner: object = None
-        self.owners: dict[str, object] = {}
+        self.owner: ir.Node | None = None
+        self.owners: dict[str, ir.Node] = {}
         self._made: dict[object, list[Blob]] = {}
         self._reshaped_from: dict[Blob, Blob] = {}
 
@@ -79,7 +80,8 @@ class Builder:
             reads = tuple(x.name for x in inputs)
             self.layers.append(new_layer(kind, name, reads, names, **plain).with_arrays(**flat))
             self.shapes.update(zip(names, sizes, strict=True))
-            self.owners[name] = self.owner
+            if self.owner:
+                self.owners[name] = self.owner
             self._made[key] = [Blob(*pair, age) for pair in zip(names, sizes, strict=True)]
         return self._made[key]
 
@@ -180,6 +182,14 @@ class Builder:
     def normalize_rows(self, x: Blob, epsilon: float, centred: bool) -> Blob:
         kind = "LayerNorm" if centred else "RMSNorm"
         return self._one(kind, [x], x.shape, affine_size=x.shape[-1], eps=float(epsilon), affine=0)
+
+    def normalize_groups(self, x: Blob, groups: int, epsilon: float) -> Blob:
+        params = {"group": groups, "channels": x.shape[0], "eps": float(epsilon), "affine": 0}
+        return self._one("GroupNorm", [x], x.shape, **params)
+
+    def prelu(self, x: Blob, slopes: Array) -> Blob:
+        """With a slope for each index of the first axis."""
+        return self._one("PReLU", [x], x.shape, {"data": slopes}, num_slope=slopes.size)
 
     def matmul(self, a: Blob, b: Blob, b_is_transposed: bool) -> Blob:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

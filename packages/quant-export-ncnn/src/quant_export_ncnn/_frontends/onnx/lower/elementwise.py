@@ -8,7 +8,17 @@ import onnx_ir as ir
 
 from ...._ncnn.schema import FLOAT_MAX
 from .op import RULES, Op, rule
-from .tensor import Tensor, UnsupportedError, Value, binary, is_positive, where
+from .tensor import (
+    Tensor,
+    UnsupportedError,
+    Value,
+    along,
+    binary,
+    expand,
+    is_positive,
+    narrowed,
+    where,
+)
 
 _UNARY = ["Abs", "Neg", "Floor", "Ceil", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Asin", "Acos"]
 _ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Max": "max", "Min": "min"}
@@ -51,7 +61,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "Acosh": lambda x: (x + (x * x - 1).unary("sqrt")).unary("log"),
     "Atanh": lambda x: ((1 + x) / (1 - x)).unary("log") * 0.5,
     "Reciprocal": lambda x: 1 / x,  # ncnn's own is approximate.
-    "PRelu": lambda x, slope: binary("max", x, 0) + binary("min", x, 0) * slope,
     "Not": lambda x: 1 - x,
     "And": lambda a, b: a * b,
     "Or": lambda a, b: binary("max", a, b),
@@ -79,6 +88,22 @@ def _formula(op: Op) -> Value:
 def _activation(op: Op) -> Value:
     kind, defaults = _ACTIVATIONS[op.node.op_type]
     return op.x.activation(kind, *(op.get(*pair) for pair in defaults.items()))
+
+
+@rule("PRelu")
+def _prelu(op: Op) -> Value:
+    x, slope = op.inputs
+    if isinstance(x, Tensor) and not isinstance(slope, Tensor):
+        slope = narrowed(expand(slope, x.shape))
+        axes = [axis for axis, size in enumerate(slope.shape) if size > 1]
+        if not axes:
+            return x.activation("ReLU", slope.item())
+        lying, layout = along(x, axes)
+        if layout.groups[0] == axes and len(layout.groups) < 4:  # Old releases skip four axes.
+            return layout.tensor(x.net.prelu(layout.blob(lying), slope), lying.shape).expand(
+                x.shape
+            )
+    return binary("max", x, 0) + binary("min", x, 0) * slope
 
 
 @rule("Gelu")

@@ -20,6 +20,20 @@ def _from_axis(x: Tensor, axis: int, sizes: Sequence[int]) -> Layout:
     return Layout.of(x, {i: n >= start for n, i in enumerate(order) if i == axis or sizes[i] > 1})
 
 
+def _unshuffled(x: Tensor, axis: int) -> Tensor:
+    """With the axis outermost, if it takes turns among a blob's channels, as in ShuffleNet.
+
+    A `ShuffleChannel` does that with much less work than the reshaping that a `Crop` would need.
+    """
+    if len(x.blob.shape) != 3 or (order := x.memory_order()) is None:
+        return x
+    channels, height, width = x.blob.shape
+    if x.shape[axis] == channels or not 1 < x.axes[axis][-1].stride == height * width:
+        return x
+    order = [axis, *(other for other in order if other != axis)]
+    return x.transpose(order).copied().transpose(np.argsort(order).tolist())
+
+
 def resized(shape: Sequence[int], axis: int, *sizes: int) -> list[int]:
     """With `sizes` in place of that axis."""
     return [*shape[:axis], *sizes, *shape[axis + 1 :]]
@@ -33,7 +47,7 @@ def crop(x: Value, axis: int, start: int, stop: int) -> Value:
         return np.zeros(shape, np.float32)
     if shape[axis] == x.shape[axis] or (x := x.narrowed()).shape[axis] == 1:
         return x.expand(shape)
-    layout = _from_axis(x, axis, x.shape)
+    layout = _from_axis(x := _unshuffled(x, axis), axis, x.shape)
     blob, place = layout.blob(x), layout.axis_of(axis)
     inner = blob.shape[place] // x.shape[axis]
     part = x.net.crop(blob, place, start * inner, stop * inner)

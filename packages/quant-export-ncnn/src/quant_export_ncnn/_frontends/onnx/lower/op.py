@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
-from onnx.reference import ReferenceEvaluator
 
 from ...._ncnn.graph import Array
+from ..evaluate import evaluate
 from .tensor import Tensor, UnsupportedError, Value
 
 
@@ -86,15 +86,6 @@ class Op:
     def evaluate(self, inputs: Sequence[Array | None]) -> list[Array]:
         """The node on other inputs."""
         return evaluate(self.node, self.opset, inputs)
-
-
-def evaluate(node: ir.Node, opset: int, inputs: Sequence[Array | None]) -> list[Array]:
-    proto = ir.to_proto(node)
-    proto.input[:] = ["" if x is None else f"in{i}" for i, x in enumerate(inputs)]
-    proto.output[:] = [f"out{i}" for i in range(len(node.outputs))]
-    feed = {name: x for name, x in zip(proto.input, inputs, strict=True) if x is not None}
-    with np.errstate(all="ignore"):
-        return list(map(np.asarray, ReferenceEvaluator(proto, opsets={"": opset}).run(None, feed)))
 
 
 Rule = Callable[[Op], Value]  # It gives the output, or a list of several.

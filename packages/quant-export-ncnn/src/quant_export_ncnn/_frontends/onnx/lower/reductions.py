@@ -1,6 +1,8 @@
 """Rules for reductions, softmax and the norms."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -96,6 +98,10 @@ def _cumulative_sum(op: Op) -> Value:
 def normalized(x: Tensor, axes: Sequence[int], epsilon: float, centred: bool = True) -> Tensor:
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
     sizes = [x.shape[axis] for axis in axes]
+    length, plane = math.prod(sizes), x.blob.shape[1:]
+    is_of_planes = len(plane) == 2 and min(plane) > 1 and length % math.prod(plane) == 0
+    if centred and is_of_planes and x.transpose(order).memory_order() == list(range(x.ndim)):
+        return replace(x, blob=x.net.normalize_groups(x.blob, x.size // length, epsilon))
     rows = by_rows(
         x.transpose(order), len(axes), lambda b: x.net.normalize_rows(b, epsilon, centred), sizes
     )

@@ -41,6 +41,9 @@ class Obstacle:
     why: str
     needs: ir.Value | None = None
 
+    def __str__(self) -> str:
+        return f"its {self.node.op_type} node {self.node.name!r} {self.why}"
+
 
 @dataclass(frozen=True)
 class Indices:

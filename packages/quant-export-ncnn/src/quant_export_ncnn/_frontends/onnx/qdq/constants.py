@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ...._ncnn.graph import Array
+from ..evaluate import evaluate
 
 QUANTIZE, DEQUANTIZE = "QuantizeLinear", "DequantizeLinear"
 _INTEGER_ENDS = {
@@ -48,11 +49,8 @@ class Constants:
                 return (x - zero) * scale
             integers = np.clip(np.rint(x / scale) + zero, *self.ends(node))
             return integers.astype(self._integer_type(node))  # type: ignore[no-any-return]
-        from onnx.reference import ReferenceEvaluator  # Slow to import, and seldom needed.
-
-        feed = {x.name: self.of(x, given) for x in node.inputs if x is not None and x.name}
-        outputs = ReferenceEvaluator(ir.to_proto(node), opsets=self._opsets).run(None, feed)
-        return np.asarray(list(outputs)[node.outputs.index(value)])
+        inputs = [None if x is None else self.of(x, given) for x in node.inputs]
+        return evaluate(node, self._opsets[""], inputs)[node.outputs.index(value)]
 
     def grid(self, node: ir.Node, shape: tuple[int, ...] | None = None) -> tuple[Array, Array]:
         """A Q or DQ node's scales and zero points, in float32. They broadcast to any `shape`."""

@@ -25,11 +25,6 @@ class Unrounder:
                 self._replace(node, self._clipped(node, x, roundings[node]), integers)
             elif x is not None and node.op_type == DEQUANTIZE:
                 self._replace(node, x, set())
-            elif node.op_type == "Softmax" and any(r.op_type == "MatMul" for r in _readers(node)):
-                # It changes nothing, but keeps pnnx from merging the projections into attention.
-                uses, clipped = list(output.uses()), self._clip(output.consumers()[0], output, 0, 1)
-                for reader, index in uses:
-                    reader.replace_input_with(index, clipped)
             elif x is not None and node.outputs[0] in integers and node.op_type == "Cast":
                 self._replace(node, x, integers)
             elif output in integers:

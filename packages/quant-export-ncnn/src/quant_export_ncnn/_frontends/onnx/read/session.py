@@ -12,48 +12,48 @@ from ...._ncnn.graph import Array
 from ...._ncnn.ports import format_shapes
 from ...._runtime.child import RefusedError
 from ...._runtime.engine import Engine
-from .source import Source, write_plain_copy
+from .source import OnnxSource, write_plain_copy
 
 _RUNTIME = "ONNX Runtime"
 
 
 class Session:
-    def __init__(self, engine: Engine, source: Source, as_given: bool) -> None:
+    def __init__(self, engine: Engine, source: OnnxSource, as_given: bool) -> None:
         """It runs the user's own file, or else the copy that is converted."""
-        self._source = source
+        self.engine, self.source = engine, source
         for path, self._title in _as_given(source) if as_given else [(source.copy, _RUNTIME)]:
             self._session = engine.load_onnx(path, source.title)
             try:
                 self._session.load()
                 return
             except RefusedError as error:
-                refusal = source.restore_names(str(error))
+                refusal = str(error).replace(str(path), source.title)
         raise QuantizeError(f"{refusal} Export a valid model of standard ONNX ops.")
 
     @property
     def reference(self) -> Reference:
         return Reference(
             title=self._title,
-            outputs=self._source.signature.outputs,
+            outputs=self.source.signature.outputs,
             run=self.run,
             unload=self._session.unload,
-            blame=f"{self._source.title} does not convert exactly",
+            blame=f"{self.source.title} does not convert exactly",
             advice=lambda _: "",
         )
 
     def accepts(self, sample: Sample) -> bool:
         try:
-            self._session.run(self._source.feed(sample), sample.name)
+            self._session.run(self.source.feed(sample), sample.name)
         except RefusedError:
             return False
         return True
 
     def treats_rows_alike(self) -> bool:
         """Whether a fixed first axis is a batch indeed, so that equal rows give equal results."""
-        random, specs = np.random.default_rng(0), self._source.signature.inputs
+        random, specs = np.random.default_rng(0), self.source.signature.inputs
         arrays = (random.random([n or 64 for n in x.shape]).astype(x.dtype) for x in specs)
         try:
-            outputs = self._session.run(self._source.feed(Sample("", tuple(arrays))), "a probe")
+            outputs = self._session.run(self.source.feed(Sample("", tuple(arrays))), "a probe")
         except RefusedError:
             return True  # The data will tell.
         finally:
@@ -63,17 +63,17 @@ class Session:
 
     def run(self, sample: Sample) -> list[Array]:
         try:
-            outputs = self._session.run(self._source.feed(sample), sample.name)
+            outputs = self._session.run(self.source.feed(sample), sample.name)
         except RefusedError as error:
             shapes = format_shapes(sample.shapes)
             raise SampleError(
-                f"{self._source.restore_names(str(error))} The sample is {shapes}; give data, "
+                f"{error} The sample is {shapes}; give data, "
                 "--crop or --shape that the model accepts."
             ) from None
-        return [array[:1] if self._source.signature.batch > 1 else array for array in outputs]
+        return [array[:1] if self.source.signature.batch > 1 else array for array in outputs]
 
 
-def _as_given(source: Source) -> Iterator[tuple[Path, str]]:
+def _as_given(source: OnnxSource) -> Iterator[tuple[Path, str]]:
     """The file itself, unless it rounds too coarsely to judge by or ONNX Runtime refuses it."""
     if source.is_float32 and not source.cut:
         yield source.files[0], _RUNTIME

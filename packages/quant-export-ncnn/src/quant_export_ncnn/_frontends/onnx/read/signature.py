@@ -21,7 +21,6 @@ class Signature:
         free_axes: The (input, axis) pairs declared dynamic, batch axes apart, grouped by name.
         batch: The size of a fixed batch. ncnn is given one sample at a time all the same.
         pinned: Whether `--shape` was given.
-        frozen: Whether to convert for one size, even if the axes could stay dynamic.
     """
 
     inputs: tuple[Input, ...]
@@ -29,7 +28,6 @@ class Signature:
     free_axes: tuple[tuple[tuple[int, int], ...], ...]
     batch: int
     pinned: bool
-    frozen: bool = False
 
 
 def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) -> Signature:

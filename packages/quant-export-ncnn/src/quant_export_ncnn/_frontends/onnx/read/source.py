@@ -3,44 +3,30 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from ...._data.fitting import Sample
 from ...._errors import QuantizeError, one_line
 from ...._model.origin import Origin
 from ...._ncnn.graph import Array
-from ...._ncnn.layers import ComputedResize
 from ...._ncnn.ports import ShapeOption
 from ...._support import limits
 from ...ultralytics import Card, card_in_onnx
 from ..qdq.constants import DEQUANTIZE, QUANTIZE
-from ..resizes import find_resizes
+from ..qdq.strip import QdqParams, strip
 from .cutting import Cut, cut_model
 from .external import load_external_data
-from .normalize import (
-    all_values,
-    has_other_floats,
-    lengthen_small_tables,
-    linearize_gemms,
-    normalize,
-    pin_batch,
-    simplify_dynamic_reshapes,
-)
-from .origins import find_origins
+from .normalize import all_values, has_other_floats, normalize
+from .origins import find_weights
 from .signature import Signature, declared_sizes, read_signature
 
-if TYPE_CHECKING:
-    from ..qdq.strip import QdqParams
-
-_NEWEST_OPSET = 26  # pnnx has its own ONNX Engine, which crashes it on a newer one.
+_NEWEST_OPSET = 26  # ONNX Runtime lags behind the standard, and refuses a newer one.
 _IR_VERSION = 10
 _QUANTIZED_OP = re.compile(
     r"Quant|Dequant|QLinear|Integer|NBits|Bnb4|^Q(Gemm|Attention|Ordered)", re.ASCII
@@ -52,16 +38,13 @@ class NotOnnxError(QuantizeError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Source:
-    """The user's model. In `copy` it is one float32 file with plain names, in forms for pnnx.
+class OnnxSource:
+    """The user's model. In `copy` it is one normalized file.
 
     Attributes:
         files: The model's own, and then those of its external data.
         is_float32: Whether it was so already.
         cut: The part of the file that this is.
-        kinds: The types of its nodes.
-        plain_inputs: The inputs' names in `copy`.
-        node_outputs: By a node's name in `copy`, the real name of its first output.
         qdq: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
     """
 
@@ -70,13 +53,8 @@ class Source:
     copy: Path
     is_float32: bool
     cut: Cut
-    kinds: frozenset[str]
     signature: Signature
     origins: list[Origin]
-    resizes: list[ComputedResize | None]
-    real_names: Mapping[str, str]
-    plain_inputs: list[str]
-    node_outputs: Mapping[str, str]
     qdq: QdqParams | None
     card: Card | None
 
@@ -84,11 +62,6 @@ class Source:
         """The sample, repeated to fill a fixed batch."""
         batch = self.signature.batch
         return [np.repeat(array, batch, 0) if batch > 1 else array for array in sample.arrays]
-
-    def restore_names(self, message: str) -> str:
-        """Put the user's names back into what a program said about the copy."""
-        message = message.replace(str(self.copy), self.title)
-        return re.sub(r"\b(node|value)_\d+\b", lambda m: self.real_names.get(m[0], m[0]), message)
 
 
 def load_source(
@@ -98,7 +71,7 @@ def load_source(
     title: str | None = None,
     cut: Cut = Cut(),  # noqa: B008 (It is frozen.)
     may_batch: bool = True,
-) -> Source:
+) -> OnnxSource:
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
     card = None if cut.inputs else card_in_onnx(model.metadata_props, path)
@@ -112,43 +85,29 @@ def load_source(
         if cut:
             cut_model(model, cut)
         qdq = _strip(model, path) if has_scales else None
-        lengthen_small_tables(model.graph)
-        origins = find_origins(model.graph)
-        signature = read_signature(model.graph, shape, may_batch)
-        pin_batch(model.graph, signature)
-        linearize_gemms(model.graph)
-        resizes = []
-        if signature.free_axes:
-            simplify_dynamic_reshapes(model)
-            resizes = find_resizes(model.graph)
         RemoveUnusedNodesPass()(model)
-        real_names = _make_names_plain(model)
+        origins = [origin for _, origin, _ in find_weights(model.graph)]
+        signature = read_signature(model.graph, shape, may_batch)
+        NameFixPass()(model)  # For the values that took the place of Q/DQ nodes.
         serialized = _serialize(model, path)
     except (ValueError, RuntimeError, TypeError) as error:
         cause = _root_cause(error)
         raise QuantizeError(f"{path} is not a valid model: {cause}. Export it again.") from error
     (copy := folder / "model.onnx").write_bytes(serialized)
-    return Source(
+    return OnnxSource(
         title=title or str(path),
         files=files,
         copy=copy,
         is_float32=is_float32,
         cut=cut,
-        kinds=frozenset(node.op_type for node in model.graph.all_nodes()),
         signature=signature,
         origins=origins,
-        resizes=resizes,
-        real_names=real_names,
-        plain_inputs=[value.name or "" for value in model.graph.inputs],
-        node_outputs={
-            x.name or "": real_names.get(x.outputs[0].name or "", "") for x in model.graph
-        },
         qdq=qdq,
         card=card,
     )
 
 
-def write_plain_copy(source: Source) -> Path:
+def write_plain_copy(source: OnnxSource) -> Path:
     """The user's graph as one float32 file of a version that ONNX Runtime reads."""
     model, _ = load_onnx(source.files[0])
     normalize(model)
@@ -211,8 +170,6 @@ def holds_scales(model: ir.Model, path: Path) -> bool:
 
 
 def _strip(model: ir.Model, path: Path) -> QdqParams:
-    from ..qdq.strip import strip  # It brings torch, which a float model can do without so far.
-
     try:
         return strip(model)
     except (ValueError, RuntimeError) as error:
@@ -226,21 +183,6 @@ def _constants(model: ir.Model) -> list[ir.TensorProtocol]:
     return [value.const_value for value in all_values(model) if value.const_value is not None]
 
 
-def _make_names_plain(model: ir.Model) -> dict[str, str]:
-    """pnnx reads meaning into names and copies some into files that cannot hold them."""
-    real_names = {}
-    for index, node in enumerate(model.graph.all_nodes()):
-        real_names[f"node_{index}"] = node.name or node.op_type
-        node.name = f"node_{index}"
-    values = [value for value in all_values(model) if value.name]
-    for index, value in enumerate(values):
-        real_names[f"value_{index}"] = value.name or ""
-        value.name = f"\0{index}"  # First out of the way: the model may use our names too.
-    for index, value in enumerate(values):
-        value.name = f"value_{index}"
-    return real_names
-
-
 def _serialize(model: ir.Model, path: Path) -> bytes:
     # Again, since widening float16 doubles the size.
     _refuse_large(path, sum(tensor.nbytes for tensor in _constants(model)))
@@ -251,7 +193,7 @@ def _serialize(model: ir.Model, path: Path) -> bytes:
             proto = onnx.version_converter.convert_version(proto, _NEWEST_OPSET)
         except (RuntimeError, onnx.version_converter.ConvertError) as error:
             raise QuantizeError(
-                f"{path} uses opset {opset}, which pnnx cannot read ({one_line(error)}). "
+                f"{path} uses opset {opset}, which ONNX Runtime cannot read ({one_line(error)}). "
                 f"Export it with opset {_NEWEST_OPSET} or lower."
             ) from error
     return bytes(proto.SerializeToString())

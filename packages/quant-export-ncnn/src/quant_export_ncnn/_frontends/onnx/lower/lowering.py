@@ -9,7 +9,6 @@ import onnx_ir as ir
 from ...._ncnn.graph import Array, Graph, tidy, with_blobs_renamed, without_splits
 from ...._ncnn.ports import Port, format_shape
 from ...._ncnn.schema import MOST_AXES
-from .affine import fold_affine
 from .any_size import Sized
 from .builder import Builder
 from .tensor import Tensor, UnsupportedError, as_blob
@@ -17,7 +16,7 @@ from .walk import Indices, Walk, looked_up_rows
 
 
 @dataclass(frozen=True)
-class Legalized:
+class Lowered:
     """Attributes:
     owners: The node that each layer was made for, by the layer's name.
     """
@@ -25,7 +24,7 @@ class Legalized:
     sized: Sized
     inputs: list[Port]
     outputs: list[Port]
-    owners: Mapping[str, object]
+    owners: Mapping[str, ir.Node]
 
 
 def _in_ncnn(shape: Sequence[int], batch_axis: int | None) -> tuple[list[int], int | None]:
@@ -42,7 +41,7 @@ def fits_ncnn(shape: Sequence[int]) -> bool:
     return len(_in_ncnn(shape, None)[0]) <= MOST_AXES and all(shape)
 
 
-class Legalizer:
+class Lowering:
     def __init__(
         self,
         model: ir.Model,
@@ -71,7 +70,7 @@ class Legalizer:
         self.walk = Walk(self._net, batch)
         self.walk.run(model.graph, model.opset_imports[""], inputs)
 
-    def up_to(self, outputs: Sequence[ir.Value]) -> Legalized:
+    def up_to(self, outputs: Sequence[ir.Value]) -> Lowered:
         """They must be among the walk's values."""
         net, names, ports = self._net, dict(self._names), []
         for index, value in enumerate(outputs):
@@ -82,13 +81,13 @@ class Legalizer:
                     f"{MOST_AXES} axes beside the batch, none of them empty"
                 )
             sizes, dropped = _in_ncnn(x.shape, None)
+            net.owner = value.producer()
             blob = as_blob(net, x, sizes)
             names[(net.alias(blob) if blob.name in names else blob).name] = f"out{index}"
             ports.append(Port(blob=f"out{index}", batch_axis=dropped))
         kept = [port.blob for port in ports]
         shapes = {names.get(blob, blob): shape for blob, shape in net.shapes.items()}
         graph = tidy(with_blobs_renamed(Graph(net.layers), names), kept)
-        shapes |= {f"{blob}_shared": shapes[blob] for blob in kept}
-        graph = without_splits(tidy(fold_affine(graph, shapes), kept), kept)
+        graph = without_splits(graph, kept)
         layers = (replace(x, name=x.outputs[0]) if x.type == "Input" else x for x in graph)
-        return Legalized(Sized(Graph(layers), shapes), self._ports, ports, net.owners)
+        return Lowered(Sized(Graph(layers), shapes), self._ports, ports, net.owners)

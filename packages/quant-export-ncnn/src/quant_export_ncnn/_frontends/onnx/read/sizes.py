@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..._data.fitting import Sample
-from ..._ncnn.ports import format_shapes
+from ...._data.fitting import Sample
+from ...._ncnn.ports import format_shapes
 
 _Axes = Sequence[tuple[int, int]]  # (input, axis) pairs that keep one size.
 _Rule = Callable[[int, int], int]  # From the size and the group's position to the new size.
 
-# pnnx takes any size that is equal in both examples for a constant, so they must differ widely.
+# A size that is equal in both lowerings counts as a constant, so the two must differ widely.
 _FAR: Sequence[_Rule] = (
     lambda size, _: size // 2 if size >= 512 else size * 2,
     lambda size, _: size + 64,
@@ -30,7 +30,7 @@ _UNLIKE: Sequence[_Rule] = (
 def other_sizes(
     sample: Sample, free_axes: Sequence[_Axes], runs: Callable[[Sample], bool]
 ) -> list[Sample]:
-    """One resized sample for pnnx and one that it does not see, or as many as the model takes."""
+    """Two resized copies of the sample, or as many as the model takes."""
 
     def first(groups: Sequence[_Axes], rules: Sequence[_Rule], *seen: Sample) -> Sample | None:
         known = [other.shapes for other in (sample, *seen)]
