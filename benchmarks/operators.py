@@ -22,7 +22,7 @@ from quant_export_ncnn._frontends.onnx.lower.tensor import UnsupportedError
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed
-from quant_export_ncnn._runtime.engine import Engine
+from quant_export_ncnn._runtime.engine import WorkerPool
 
 # For these ops, the inputs that are data. For the others, all float and boolean ones are.
 _DATA = {
@@ -37,7 +37,7 @@ def _is_data(kind: str, position: int, x: Any) -> bool:
     return position in _DATA[kind] if kind in _DATA else x.dtype.kind in "fb"
 
 
-def outcome(engine: Engine, case: Any, folder: Path) -> str | None:
+def outcome(engine: WorkerPool, case: Any, folder: Path) -> str | None:
     """ "passed", "refused: ..." or "wrong", or None for a test that does not count."""
     [node, *others], (given, expected) = case.model.graph.node, case.data_sets[0]
     is_training = any(x.name == "training_mode" and x.i for x in node.attribute)
@@ -85,7 +85,7 @@ def outcomes() -> dict[str, dict[str, str]]:
     with (
         warnings.catch_warnings(action="ignore"),
         tempfile.TemporaryDirectory() as name,
-        Engine(1) as engine,
+        WorkerPool(1) as engine,
     ):
         for case in collect_testcases(None):
             if case.model and (result := outcome(engine, case, Path(name))):

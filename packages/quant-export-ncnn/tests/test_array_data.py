@@ -10,11 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
+from quant_export_ncnn._data.shelf import SampleStore
 
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._data.dataset import Dataset
 from quant_export_ncnn._data.reservoir import SampleReservoir
-from quant_export_ncnn._data.shelf import Shelf
 from quant_export_ncnn._ncnn.ports import Input
 from toys import contents, noise, quantize
 
@@ -185,7 +185,7 @@ def test_memory_does_not_grow_with_the_number_of_samples(tmp_path, save):
         (tmp_path / str(count)).mkdir()
         save(tmp_path / str(count) / "data", noise(count, 4096))
         tracemalloc.start()
-        reservoir = SampleReservoir(Shelf(tmp_path, 2**27), 64, 2**27)
+        reservoir = SampleReservoir(SampleStore(tmp_path, 2**27), 64, 2**27)
         seen = sum(1 for _ in reservoir.watching(stream(tmp_path / str(count), [spec])))
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -13,7 +13,7 @@ from quant_export_ncnn._frontends.onnx.lower.lowering import Lowering, fits_ncnn
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed
-from quant_export_ncnn._runtime.engine import Engine
+from quant_export_ncnn._runtime.engine import WorkerPool
 from toys import Toy, noise
 
 SETTINGS = settings(
@@ -50,7 +50,7 @@ def same(tmp_path_factory):
             np.testing.assert_allclose(found[blob].ravel(), wanted.ravel(), atol=tolerance)
         return [layer.type for layer in graph if layer.type not in ("Input", "Split")]
 
-    with Engine(1) as engine:
+    with WorkerPool(1) as engine:
         yield check
 
 

@@ -65,7 +65,7 @@ def test_the_page_says_when_and_where_int8_is_slower(classifier, samples, out, m
     def time(self, nets, feed, outputs, rounds=0):
         return [2, 9 if next(iter(feed.values())).shape[1] == 8 else 3]
 
-    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Engine.time", time)
+    monkeypatch.setattr("quant_export_ncnn._runtime.engine.WorkerPool.time", time)
     quantize(classifier, samples, out, effort="fast")
     assert re.search(
         r"no faster on this CPU: it slows 3 layers, most of all \w+ \(body", Page(out).text

@@ -9,7 +9,7 @@ import torch
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, _options, quantize
-from quant_export_ncnn._runtime.engine import Engine
+from quant_export_ncnn._runtime.engine import WorkerPool
 from quant_export_ncnn._support import machine
 from toys import Toy, noise
 
@@ -87,9 +87,9 @@ def test_large_activations_lower_the_jobs(monkeypatch):
         assert list(engine.map(work, range(24))) == list(range(24))
         return max(seen)
 
-    with Engine(jobs=6) as engine:
+    with WorkerPool(jobs=6) as engine:
         assert 2 < most_at_once(engine) <= 6
-        engine.budget.count_activations(2**26)
+        engine.allowance.count_activations(2**26)
         assert most_at_once(engine) <= 2
 
 

@@ -222,7 +222,7 @@ def test_prefer_speed_goes_by_the_times(whole, expected, classifier, samples, ou
         is_body = next(iter(feed.values())).shape[1] == 8
         return [2, 3 if is_body else 1][: len(nets)]
 
-    monkeypatch.setattr("quant_export_ncnn._runtime.engine.Engine.time", time)
+    monkeypatch.setattr("quant_export_ncnn._runtime.engine.WorkerPool.time", time)
     with warnings.catch_warnings(action="ignore"):  # That no layer became int8.
         report = quantize(classifier, samples, out, effort="fast", prefer="speed")
     assert floats(report) == expected

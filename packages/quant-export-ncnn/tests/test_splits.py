@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from quant_export_ncnn._data.shelf import SampleStore
 
 import toys
 from quant_export_ncnn import QuantizeWarning, quantize
 from quant_export_ncnn._data.fitting import Sample
 from quant_export_ncnn._data.reservoir import Holdout, SampleReservoir
-from quant_export_ncnn._data.shelf import Shelf
 from quant_export_ncnn._report.text import summarize
 from toys import noise
 
@@ -61,7 +61,7 @@ def test_a_budget_leaves_some_of_the_evaluation_data_for_the_test(classifier, sa
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=150), st.randoms(), st.integers(0, 999))
 def test_the_draws_lose_nothing_and_ignore_the_order(tmp_path_factory, values, random, allowance):
     def draw(order):
-        shelf = Shelf(tmp_path_factory.getbasetemp(), allowance)
+        shelf = SampleStore(tmp_path_factory.getbasetemp(), allowance)
         holdout, reservoir = Holdout(shelf), SampleReservoir(shelf, 30, 400)
         stream = (Sample(str(x), (np.full(1 + x % 9, x, np.float32),)) for x in order)
         passed = sorted(int(x.name) for x in reservoir.watching(holdout.withholding(stream)))

@@ -17,7 +17,7 @@ from quant_export_ncnn._int8.table import make_table
 from quant_export_ncnn._ncnn.files import read_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._ncnn.table import format_table, parse_table, safe_names
-from quant_export_ncnn._runtime.engine import Engine
+from quant_export_ncnn._runtime.engine import WorkerPool
 from quant_export_ncnn._scales.table import read_table
 from quant_observers import HistogramObserver
 from toys import Toy, contents, noise, param_lines, quantize, shipped_sqnr, table_rows
@@ -35,7 +35,7 @@ def six_decimals(rows):
 def read(baseline, tmp_path_factory):
     """From a table's bytes to the scales of each int8 layer, and the warnings."""
     folder = tmp_path_factory.mktemp("tables")
-    with Engine() as engine:
+    with WorkerPool() as engine:
         model = NcnnFrontend(engine, baseline / "float.param", None, folder).given
 
     def call(data, **reasons):

@@ -24,7 +24,7 @@ from quant_export_ncnn._passes.order import run_passes
 from quant_export_ncnn._passes.rows import in_fast_forms
 from quant_export_ncnn._precision.speed import least_work
 from quant_export_ncnn._report.text import summarize
-from quant_export_ncnn._runtime.engine import Engine
+from quant_export_ncnn._runtime.engine import WorkerPool
 from quant_export_ncnn._targets.target import TARGETS, WITH_COSTS
 from quant_export_ncnn._targets.work import by_layer, estimate
 from toys import Toy, contents, in_ncnn, noise, param_lines, quantize, shipped_sqnr, sqnr
@@ -54,7 +54,7 @@ def test_a_named_target_chooses_by_its_costs_and_not_by_the_clock(path, out, tmp
     assert work["int8_work"] < 0.9 * work["float_work"]
     assert any("on armv8.2, as an estimate" in line for _, line in summarize(report))
     ticks = itertools.count(1)
-    monkeypatch.setattr(Engine, "time", lambda _, nets, *rest: [next(ticks) for _ in nets])
+    monkeypatch.setattr(WorkerPool, "time", lambda _, nets, *rest: [next(ticks) for _ in nets])
     quantize(model, data, tmp_path / "again", target="armv8.2", prefer="speed")
     assert contents(tmp_path / "again") == contents(out)
 

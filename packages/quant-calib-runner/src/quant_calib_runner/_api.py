@@ -8,6 +8,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from quant_observers.search import SearchStep
+
 from ._choose import DEFAULT_PERCENTILE, Choice, Method, Unreached, as_fitted
 from ._collect import Options, collect
 from ._compat import Older, read
@@ -16,8 +18,8 @@ from ._improve import improve
 from ._kept import Kept
 from ._loop import Forward, devices_of
 from ._peers import Peers
-from ._report import CalibrationReport, Progress, QuantizerRange, SearchStep
-from ._search.steps import KEPT_BYTES, KEPT_SAMPLES, EffortName
+from ._report import CalibrationReport, Progress, QuantizerRange
+from ._search.backend import KEPT_BYTES, KEPT_SAMPLES, EffortName
 from ._sites import Sites, unwrap
 from ._trial import Trial
 from ._verdict import measure, warn_if_ruined
@@ -48,9 +50,10 @@ def calibrate(
     Unlike `collect_stats`, it forgets earlier statistics unless ``reset=False``.
 
     Args:
-        effort: ``"fast"`` only sets the ranges. ``"default"``, or ``"best"``, goes on to search
-            for better integers, zero points, channel scales, ranges and biases, and keeps what
-            helps on samples set aside. All that goes into the quantizers; the float weights stay.
+        effort: ``"fast"`` only sets the ranges. ``"default"`` goes on to search for better
+            integers, zero points, channel scales, ranges and biases, and keeps what helps on
+            samples set aside. All that goes into the quantizers; the float weights stay. ``"best"``
+            has the command's thorough GPTQ, but not its rotation, which would change them.
         check: Run the first batch twice more, in float and quantized, and warn of a ruined result.
         older, older_options: NVIDIA's `logger`, `calib_iter` and `percentile`.
     """
@@ -82,7 +85,7 @@ def calibrate(
     disable_calibration(model)
     trial, steps = Trial(model, sites, forward), tuple[SearchStep, ...]()
     if search:
-        steps = improve(trial, sites, kept.batches, peers, choice.method is None, progress)
+        steps = improve(trial, sites, kept.batches, peers, effort, choice.method is None, progress)
         ranges = as_fitted(sites, ranges)
     figures = [step.sqnr_db for step in steps if step.kept]
     sqnr_db = figures[-1] if figures else measure(trial, kept.batches[:1])

@@ -6,11 +6,11 @@ from typing import Any
 import safetensors.torch
 
 from quant_observers import FakeQuantize
+from quant_observers.search import SearchStep
 
 from ._bar import status_line
 from ._peers import Peers
-from ._report import SearchStep
-from ._search.steps import search
+from ._search.backend import EffortName, search_model
 from ._sites import Sites, undone_on_error
 from ._trial import Trial
 
@@ -20,10 +20,11 @@ def improve(
     sites: Sites,
     batches: list[Any],
     peers: Peers,
+    effort: EffortName,
     free_ranges: bool,
     progress: bool,
 ) -> tuple[SearchStep, ...]:
-    """After an exception, the model has its calibrated ranges."""
+    """Search, and give all processes the result. An exception leaves the calibrated ranges."""
     counts = peers.together(lambda: len(batches))
     searcher = counts.index(max(counts))
 
@@ -31,7 +32,9 @@ def improve(
         if peers.rank != searcher:
             return []
         with undone_on_error(sites), status_line(progress) as show:
-            return [asdict(step) for step in search(trial, batches, free_ranges, show)]
+            return [
+                asdict(step) for step in search_model(trial, batches, effort, free_ranges, show)
+            ]
 
     steps = peers.together(own_part)[searcher]
     for site in sites if peers.count > 1 else ():

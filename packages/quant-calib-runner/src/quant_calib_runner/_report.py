@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from quant_observers.search import SearchStep
+
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
@@ -56,15 +58,6 @@ class QuantizerRange:
     observed_amax: float | None = None
     masked: int = 0
     float_reason: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class SearchStep:
-    """One trial, with the SQNR of the worst output on the samples that were set aside."""
-
-    name: str
-    sqnr_db: float
-    kept: bool
 
 
 @dataclass(frozen=True, kw_only=True)

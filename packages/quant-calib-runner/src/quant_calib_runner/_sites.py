@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant_observers import FakeQuantize, Quantizer
+from quant_observers import FakeQuantize, Quantizer, QuantizerTraits
 
 from ._errors import CalibrationError
 
@@ -36,7 +36,7 @@ class Site:
 
     @property
     def for_weight(self) -> bool:
-        return bool(getattr(self.member, "for_weight", False))
+        return bool(QuantizerTraits.of(self.member).for_weight)
 
     @property
     def masked(self) -> int:

@@ -27,8 +27,10 @@ class IncomparableError(CalibrationError):
 
 
 class Trial:
-    """Attributes:
-    sites: Those that round.
+    """A calibrated model, to be run with any of its quantizers on.
+
+    Attributes:
+        sites: Those that round.
     """
 
     def __init__(self, model: nn.Module, sites: Sites, forward: Forward | None) -> None:
@@ -83,7 +85,7 @@ class Trial:
 
 
 class Comparison:
-    """Each output counts for itself, so that large values cannot hide the errors of small ones."""
+    """The SQNR of each output, so that large values cannot hide the errors of small ones."""
 
     def __init__(self) -> None:
         self.meters: list[SqnrMeter] = []
@@ -100,13 +102,8 @@ class Comparison:
 
     @property
     def db(self) -> float:
-        """Of the worst output. One that is all zeros in float has no scale to judge by."""
+        """The SQNR of the worst output. One that is all zeros in float has no scale to judge by."""
         return min((meter.db for meter in self.meters if meter.signal), default=math.inf)
-
-    @property
-    def overall_db(self) -> float:
-        shares = [10 ** (-meter.db / 10) for meter in self.meters if meter.signal]
-        return -10 * math.log10(sum(shares) / len(shares)) if any(shares) else math.inf
 
 
 def is_value(output: Tensor) -> Tensor:
@@ -115,7 +112,7 @@ def is_value(output: Tensor) -> Tensor:
 
 
 def compared(trial: Trial, batches: Iterable[Any], exact: Iterable[list[Tensor]]) -> Comparison:
-    """With all quantizers on."""
+    """Compare the outputs with all quantizers on with the `exact` ones."""
     comparison = Comparison()
     for batch, wanted in zip(batches, exact, strict=True):
         trial.round(trial.sites)

@@ -1,3 +1,5 @@
+"""The package's errors, and the helpers that word them."""
+
 import contextlib
 import errno
 import operator
@@ -46,6 +48,10 @@ def as_path(option: str, given: str | os.PathLike[str]) -> Path:
     if not os.fspath(given).strip():
         raise QuantizeError(f"{option} is empty. Give a path; the working directory is '.'.")
     return Path(given)
+
+
+def optional_path(option: str, given: str | os.PathLike[str] | None) -> Path | None:
+    return None if given is None else as_path(option, given)
 
 
 def require_sizes(option: str, given: Any) -> list[int]:

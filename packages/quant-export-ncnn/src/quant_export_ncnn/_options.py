@@ -1,15 +1,23 @@
-"""What the user can ask for, checked before any work is done."""
+"""What the user can ask for. Each option is stated here once, and checked before any work."""
 
 import math
 import operator
+import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from ._errors import QuantizeError
 from ._support.extras import require_extra
+from ._support.option import About, require_choices
 
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from quant_observers import QConfig
+
+StrPath = str | os.PathLike[str]
 EffortName = Literal["fast", "default", "best"]
 EngineName = Literal["native", "ppq"]
 Method = Literal["kl", "percentile", "mse", "max"]
@@ -44,15 +52,157 @@ def release_of(given: int | str | None) -> int | None:
     return release
 
 
-@dataclass(frozen=True, kw_only=True)
-class Budget:
-    min_sqnr: float | None = None
-    min_agreement: float | None = None
-    max_drop: float | None = None
-    metric: Metric | None = None
-    min_metric: float | None = None
+class _Checked:
+    """The base of each group of options. A group's checks go on to those of the next."""
+
+    PANEL: ClassVar[str | None] = None
 
     def __post_init__(self) -> None:
+        require_choices(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PhotoOptions(_Checked):
+    """How a photo becomes the model's input."""
+
+    PANEL = "Photos"
+    resize: Annotated[int | None, About("Scale the short side to this length.", "N")] = None
+    crop: Annotated[
+        int | Sequence[int] | None, About("Cut this size from the centre.", "N|H,W", "integers")
+    ] = None
+    letterbox: Annotated[bool, About("Shrink to fit the model's size, and pad with grey.")] = False
+    mean: Annotated[
+        float | Sequence[float] | None,
+        About("Subtract this, on the 0..255 scale.", "A,B,C", "numbers"),
+    ] = None
+    std: Annotated[
+        float | Sequence[float] | None,
+        About("Then divide by this, on the 0..255 scale.", "A,B,C", "numbers"),
+    ] = None
+    bgr: Annotated[bool, About("The model takes blue first; so do the mean and std.")] = False
+    resample: Annotated[
+        Resample | None, About("With ncnn, resize to the very pixels that ncnn's own calls give.")
+    ] = None
+
+    def over(self, usual: "PhotoOptions") -> "PhotoOptions":
+        """These options, with the model's `usual` ones for each matter that they leave open."""
+        matters = (("resize", "crop", "letterbox"), ("mean", "std"), ("resample",))
+        left_open = (names for names in matters if set(names).isdisjoint(self.photo_options()))
+        return replace(self, **{name: getattr(usual, name) for some in left_open for name in some})
+
+    def photo_options(self) -> list[str]:
+        """The names of those that were given."""
+        values = {field.name: getattr(self, field.name) for field in fields(PhotoOptions)}
+        return [name for name, value in values.items() if value is not None and value is not False]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(_Checked):
+    """What the model is judged by."""
+
+    PANEL = "Task"
+    task: Annotated[TaskName | None, About("What the model is for. By default, recognised.")] = None
+    labels: Annotated[
+        StrPath | None,
+        About(
+            "Those of the measured photos: class folders, COCO's JSON or YOLO's text files.",
+            form="path",
+        ),
+    ] = None
+    decode: Annotated[
+        Callable[[dict[str, Any]], Any] | None,
+        About(
+            "For a detector of any layout. Given the outputs by name, it returns a row of left, "
+            "top, right, bottom, score and class for each box, before suppression.",
+            form="python",
+        ),
+    ] = None
+    min_score: Annotated[float | None, About("A box counts above this. By default 0.25.", "X")] = (
+        None
+    )
+    nms_iou: Annotated[
+        float | None,
+        About("The overlap that suppresses a box. By default 0.45, or Ultralytics' 0.7.", "X"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decode is not None and not callable(self.decode):
+            raise QuantizeError(f"decode={self.decode!r} must be a function of the outputs.")
+        if self.decode is not None and self.task not in (None, "detect"):
+            raise QuantizeError(f"decode gives boxes, so it cannot go with --task {self.task}.")
+        for option, value in {"--min-score": self.min_score, "--nms-iou": self.nms_iou}.items():
+            if value is not None and not (isinstance(value, int | float) and 0 <= value <= 1):
+                raise QuantizeError(f"{option} needs a number from 0 to 1; got {value!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleOptions(_Checked):
+    """Where the scales come from."""
+
+    PANEL = "Scales"
+    table: Annotated[
+        StrPath | None,
+        About("Take them from this table: ours, ncnn2table's or ppq's.", form="path"),
+    ] = None
+    engine: Annotated[EngineName, About("What finds them. ppq needs the extra [ppq].")] = "native"
+    method: Annotated[
+        Method | None, About("A fixed rule for each input's range, which the search leaves alone.")
+    ] = None
+    qconfig: Annotated[
+        "QConfig | None",
+        About(
+            "Its observers choose each input's range, in place of a `method`, and each filter's "
+            "scale. Their grids must be ncnn's: 8 bits, signed and symmetric.",
+            form="python",
+        ),
+    ] = None
+    equalize: Annotated[bool, About("Have ppq equalize the weights first.")] = False
+
+    @property
+    def has_free_ranges(self) -> bool:
+        """Whether the search may choose the ranges, since the user named no rule for them."""
+        return self.method is None and self.qconfig is None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.engine == "ppq":
+            require_extra("ppq", "ppq", "--engine ppq")
+        elif self.equalize:
+            raise QuantizeError(
+                "--equalize is for --engine ppq. Drop it: our engine equalizes where that helps."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget(_Checked):
+    """The accuracy for which layers are left float."""
+
+    PANEL = "Accuracy"
+    min_sqnr: Annotated[
+        float | None,
+        About("Leave layers float until each part of each output has this SQNR.", "DB"),
+    ] = None
+    min_agreement: Annotated[
+        float | None, About("The same for top-1 agreement with float.", "PERCENT")
+    ] = None
+    max_drop: Annotated[
+        float | None, About("The same for the points that the task may lose.", "POINTS")
+    ] = None
+    metric: Annotated[
+        Metric | None,
+        About(
+            "Given the float and the int8 outputs, each a dict by name for every sample, it "
+            "returns a figure for which higher is better.",
+            form="python",
+        ),
+    ] = None
+    min_metric: Annotated[float | None, About("The least figure that will do.", form="python")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if (self.metric is None) != (self.min_metric is None):
             raise QuantizeError("metric and min_metric go together. Give both, or neither.")
         if self.metric is not None and not callable(self.metric):
@@ -83,92 +233,169 @@ class Budget:
 
 
 def is_within(option: str, figure: float, bound: float) -> bool:
-    """For one of a budget's goals."""
-    return figure <= bound if option.startswith("--max") else figure >= bound
+    """Whether the figure meets the bound of one of a budget's `goals`."""
+    return figure <= bound if option == "--max-drop" else figure >= bound
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions:
-    task: TaskName | None = None
-    decode: Callable[[dict[str, Any]], Any] | None = None
-    min_score: float | None = None
-    nms_iou: float | None = None
+class TargetOptions(_Checked):
+    """Where the model will run."""
+
+    PANEL = "Target"
+    target: Annotated[TargetName, About("What will run the model. Phones are armv8.2.")] = "cpu"
+    prefer: Annotated[
+        Preference,
+        About("With speed, what int8 slows stays float: on the device, on the target, or here."),
+    ] = "size"
+    min_ncnn: Annotated[
+        int | str | None,
+        About("Use nothing newer than this release of ncnn, such as 20240410.", "RELEASE", "text"),
+    ] = None
+    on: Annotated[
+        str | None,
+        About(
+            "Time and verify on a device too. This starts a Python with the ncnn wheel there, as "
+            "'ssh pi@board python3' does.",
+            "COMMAND",
+        ),
+    ] = None
+    timeout: Annotated[float, About("The longest wait for the device's answer.", "SECONDS")] = (
+        TIMEOUT_SECONDS
+    )
 
     def __post_init__(self) -> None:
-        if self.task not in (None, *get_args(TaskName)):
-            known = ", ".join(get_args(TaskName))
-            raise QuantizeError(f"--task must be one of {known}; got {self.task!r}.")
-        if self.decode is not None and not callable(self.decode):
-            raise QuantizeError(f"decode={self.decode!r} must be a function of the outputs.")
-        if self.decode is not None and self.task not in (None, "detect"):
-            raise QuantizeError(f"decode gives boxes, so it cannot go with --task {self.task}.")
-        for option, value in {"--min-score": self.min_score, "--nms-iou": self.nms_iou}.items():
-            if value is not None and not (isinstance(value, int | float) and 0 <= value <= 1):
-                raise QuantizeError(f"{option} needs a number from 0 to 1; got {value!r}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The fields are named as the command's options are."""
-
-    engine: EngineName = "native"
-    method: Method | None = None
-    equalize: bool = False
-    effort: EffortName = "default"
-    target: TargetName = "cpu"
-    prefer: Preference = "size"
-    budget: Budget = field(default_factory=Budget)
-    jobs: int | None = None
-    device: str | None = None
-    min_ncnn: int | str | None = None
-    on: str | None = None
-    timeout: float = TIMEOUT_SECONDS
+        super().__post_init__()
+        release_of(self.min_ncnn)
+        require_timeout(self.timeout)
 
     def has(self, release: int) -> bool:
         """Whether the files may use what came with this release of ncnn."""
         return release <= (release_of(self.min_ncnn) or release)
 
+
+@dataclass(frozen=True, kw_only=True)
+class MeasureOptions(TaskOptions, PhotoOptions):
+    """What `quantize` and `compare` share."""
+
+    shape: Annotated[
+        Sequence[int] | Mapping[str, Sequence[int]] | None,
+        About("The sizes of a dynamic input, or of several by name.", "[NAME=]1,3,H,W", "shapes"),
+    ] = None
+    jobs: Annotated[
+        int | None,
+        About(
+            "Samples in work at once. By default, what the cores and memory allow. It does not "
+            "change the result.",
+            "N",
+        ),
+    ] = None
+    progress: Annotated[bool, About("Show progress on standard error.", form="python")] = False
+
     def __post_init__(self) -> None:
-        kinds = {"engine": EngineName, "effort": EffortName, "target": TargetName}
-        kinds |= {"prefer": Preference} | ({} if self.method is None else {"method": Method})
-        for name, kind in kinds.items():
-            if (value := getattr(self, name)) not in get_args(kind):
-                known = ", ".join(get_args(kind))
-                raise QuantizeError(f"--{name} must be one of {known}; got {value!r}.")
-        release_of(self.min_ncnn)
-        require_timeout(self.timeout)
-        if self.engine == "ppq":
-            require_extra("ppq", "ppq", "--engine ppq")
-        elif self.equalize:
-            raise QuantizeError(
-                "--equalize is for --engine ppq. Drop it: our engine equalizes where that helps."
-            )
+        super().__post_init__()
         jobs = self.jobs
         if jobs is not None and not (hasattr(jobs, "__index__") and operator.index(jobs) > 0):
             raise QuantizeError(f"--jobs needs a whole number above 0; got {jobs!r}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(TargetOptions, Budget, ScaleOptions, MeasureOptions):
+    """All the options of `quantize`."""
+
+    inputs: Annotated[
+        str | Sequence[str], About("Start at these ONNX tensors.", "NAME", "names")
+    ] = ()
+    outputs: Annotated[
+        str | Sequence[str],
+        About(
+            "End at these ONNX tensors, as before a detector's post-processing.", "NAME", "names"
+        ),
+    ] = ()
+    eval_data: Annotated[
+        StrPath | Iterable[Any] | None,
+        About("Measure on these samples, rather than on some that are held out.", form="path"),
+    ] = None
+    effort: Annotated[EffortName, About("How long to search for accuracy.")] = "default"
+    keep_float: Annotated[
+        str | Sequence[str],
+        About("Leave these layers float, by name. * and ? are wildcards.", "PATTERN", "names"),
+    ] = ()
+    device: Annotated[
+        str | None,
+        About("Where torch computes. By default on CUDA, if that works.", "cpu|cuda[:N]"),
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("inputs", "outputs", "keep_float"):
+            given = getattr(self, name) or ()
+            object.__setattr__(self, name, [given] if isinstance(given, str) else list(given))
+        object.__setattr__(self, "device", self.device and str(self.device))
         if self.device is not None and not re.fullmatch(r"[a-z]+(:\d+)?", self.device):
             raise QuantizeError(f"--device needs cpu, cuda or cuda:N; got {self.device!r}.")
 
 
+_SAMPLES = "photos or arrays, as a folder, a list or one file; or Ultralytics' data.yaml."
+_ITERABLES = (
+    "It may also be an iterable, which is read once, of arrays, tensors, photos, paths, dicts by "
+    "input name, or tuples with the inputs first. Each item may be a batch."
+)
+
+
+@dataclass(frozen=True)
+class QuantizeArguments(Options):
+    """The arguments of `quantize`."""
+
+    model: Annotated[
+        "StrPath | Module",
+        About(
+            "An ONNX file, float or in Q/DQ form; a float ncnn .param; or the folder of one.",
+            form="path",
+            in_python="A float `torch.nn.Module` is converted for the size of the first sample.",
+        ),
+    ]
+    data: Annotated[
+        StrPath | Iterable[Any] | None,
+        About(f"Calibration samples: {_SAMPLES} Given scales need none.", None, "path", _ITERABLES),
+    ]
+    out: Annotated[
+        StrPath,
+        About(
+            "The folder for the model and its report. After an error it is as it was.", form="path"
+        ),
+    ]
+
+
+@dataclass(frozen=True)
+class CompareArguments(MeasureOptions):
+    """The arguments of `compare`."""
+
+    float_param: Annotated[
+        StrPath, About("The float ncnn .param, with its .bin beside it.", form="path")
+    ]
+    int8_param: Annotated[StrPath, About("The int8 one that any tool made from it.", form="path")]
+    data: Annotated[
+        StrPath | Iterable[Any], About(f"Samples: {_SAMPLES}", None, "path", _ITERABLES)
+    ]
+    out: Annotated[StrPath, About("The folder for the report.", form="path")]
+
+
 @dataclass(frozen=True)
 class Effort:
-    """Attributes:
-    samples: How many are kept for the search, within `sample_bytes`.
-    layer_samples: On how many each layer's effect is measured.
-    thorough: Whether GPTQ tries more, and the search is repeated with rotated bottlenecks.
-    headroom_db: What the range search may lose on the validation samples. Headroom costs more
-        where the other errors are smaller.
+    """How many samples an `--effort` works with.
+
+    Attributes:
+        samples: How many are kept for the search, within `sample_bytes`.
+        layer_samples: On how many each layer's effect is measured.
     """
 
     samples: int
     sample_bytes: int
     layer_samples: int = 4
-    thorough: bool = False
-    headroom_db: float = 0.5
 
 
 EFFORTS: dict[EffortName, Effort] = {
     "fast": Effort(32, 2**27, layer_samples=2),
     "default": Effort(128, 2**28),
-    "best": Effort(128, 2**28, thorough=True, headroom_db=1.0),
+    "best": Effort(128, 2**28),
 }

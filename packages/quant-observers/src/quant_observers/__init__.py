@@ -14,6 +14,7 @@ from ._presets import get_qconfig
 from ._protocols import Observer, QConfig, Quantizer
 from ._spec import QuantSpec
 from ._sqnr import SqnrMeter
+from ._traits import QConfigTraits, QuantizerTraits
 
 __all__ = [
     "FakeQuantize",
@@ -28,8 +29,10 @@ __all__ = [
     "ObserverError",
     "PerChannelMinMaxObserver",
     "QConfig",
+    "QConfigTraits",
     "QuantSpec",
     "Quantizer",
+    "QuantizerTraits",
     "SqnrMeter",
     "dequantize",
     "get_qconfig",

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from ._arithmetic import along_axis, fake_quantize, quantize
 from ._compat import TorchAoNames, is_per_channel, spec_from
 from ._errors import NotObservedError, ObserverError
-from ._foreign import checked_qparams, spec_of
 from ._minmax import MovingAverageMinMaxObserver, MovingAveragePerChannelMinMaxObserver
 from ._onnx import export_format, quantize_clip_dequantize, quantize_dequantize
 from ._protocols import Observer
@@ -20,6 +19,7 @@ from ._readable import readable
 from ._replay import Replay, recomputing, snapshot
 from ._spec import LEAST_SCALE, QuantSpec, middle
 from ._stateful import Stateful
+from ._third_party import checked_qparams, spec_of
 
 _FITTED = (
     "channel_scale",
@@ -57,6 +57,7 @@ class FakeQuantize(TorchAoNames, Stateful):
         bias_correction: What a weight's layer adds to its bias, as long as this rounds.
     """
 
+    per_token = weight_only = False  # As in `QuantizerTraits`.
     _version = 2  # Version 1 has nothing that is fitted.
     _shifted = False  # Whether the zero point of a symmetric grid is off its middle.
     _lent: tuple[Tensor, list[int]] | None = None  # The switches, as in the latest state dict.

@@ -27,6 +27,8 @@ _METHODS = (*get_args(Method), "moving_average")
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
+    """The `QConfig` that `get_qconfig` returns."""
+
     activation_spec: QuantSpec
     weight_spec: QuantSpec
     method: Method | Literal["moving_average"]

@@ -38,6 +38,7 @@ class QConfig(Protocol):
     """How to quantize a layer: ``activation()`` and ``weight()`` each make a new quantizer.
 
     They may make a bare observer instead, which a layer then puts in a `FakeQuantize`.
+    `QConfigTraits` has the members that a config may have too.
     """
 
     # Read-only, so that methods, frozen dataclasses and named tuples all fit.

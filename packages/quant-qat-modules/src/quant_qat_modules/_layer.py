@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.nn.utils import parametrize
 
-from quant_observers import FakeQuantize, NonFiniteError, QConfig
+from quant_observers import FakeQuantize, NonFiniteError, QConfig, QConfigTraits
 
 from ._compat import Kept, adopt_fake_quant, apply_relu, positional_qconfig, without_relu
 from ._quantizers import check_qconfig, input_quantizer, weight_quantizer
@@ -130,7 +130,7 @@ class QuantLayer(nn.Module):
         for name in self._quantizer_names():
             if isinstance(quantizer := getattr(self, name), nn.Module):
                 quantizer.train(self.training)
-        if reason := getattr(qconfig, "float_reason", lambda _: None)(self):
+        if reason := QConfigTraits.of(qconfig).float_reason(self):
             self._stay_float(reason, has_weights=bool(weights))
         self.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
         if self._in_fast_path:

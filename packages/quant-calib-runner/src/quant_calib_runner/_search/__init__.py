@@ -1,1 +1,1 @@
-"""What `calibrate` does beyond the ranges, given an `effort`."""
+"""The torch backend of quant-observers' search, which `calibrate` runs for an `effort`."""

@@ -6,19 +6,19 @@ convolves also has the attributes of a torch.nn convolution.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from quant_observers import FakeQuantize
-from quant_observers.algorithms import ChannelStats, PixelLevels, patches
+from quant_observers.algorithms import InputQParams, PixelLevels
+from quant_observers.search import Site
 
-from .._kept import count_of
 from .._trial import Trial
+from .products import TorchProduct
 
 # The weights of a module, each with its inputs.
 _PAIRS = {
@@ -29,97 +29,70 @@ _PAIRS = {
 _CONV = ("stride", "padding", "dilation", "groups")
 
 
-@dataclass(eq=False)
-class Product:
-    """A layer's `weight`, with its output channels first, and the quantizers of what it meets."""
-
-    module: Any
-    quantizer: FakeQuantize
-    inputs: list[FakeQuantize]
-    weight: Tensor
-
-    @property
-    def groups(self) -> int:
-        return int(self.module.groups) if self.weight.ndim > 2 else 1
-
-    @property
-    def filters(self) -> Tensor:
-        """``[groups, outputs per group, channels per group, kernel]``."""
-        shape = self.weight.shape
-        return self.weight.float().reshape(self.groups, shape[0] // self.groups, shape[1], -1)
-
-    @property
-    def has_patches(self) -> bool:
-        return not getattr(self.module, "transposed", False)
-
-    @property
-    def corrects_bias(self) -> bool:
-        return self.has_patches and getattr(self.module, "corrects_bias", False)
-
-    def patches(self, x: Tensor) -> Tensor:
-        x, conv = x.float(), self.module
-        if self.weight.ndim == 2:
-            return patches(x.reshape(-1, x.shape[-1]))
-        kernel, mode = self.weight.shape[2:], getattr(conv, "padding_mode", "zeros")
-
-        def each(value: Any) -> list[int]:
-            values = list(value) if isinstance(value, Sequence) else [value]
-            return values * (len(kernel) // len(values))
-
-        if isinstance(conv.padding, str):
-            gaps = zip(each(conv.dilation), kernel, strict=True)
-            totals = [gap * (size - 1) * (conv.padding == "same") for gap, size in gaps]
-        else:
-            totals = [2 * size for size in each(conv.padding)]
-        sides = [(total + side) // 2 for total in reversed(totals) for side in (0, 1)]
-        x = x if x.ndim == self.weight.ndim else x[None]
-        x = functional.pad(x, sides, "constant" if mode == "zeros" else mode)
-        return patches(x, self.groups, kernel, each(conv.stride), each(conv.dilation))
-
-
-@dataclass(eq=False)
-class Input:
-    """A tensor that one or several quantizers round alike.
-
-    Attributes:
-        after: How many axes follow its channels, or None if it is not known which those are.
-        products: Those that read it.
-    """
+@dataclass(eq=False, kw_only=True)
+class TorchSite(Site):
+    """A tensor that one or several `quantizers` round alike."""
 
     quantizers: list[FakeQuantize]
-    after: int | None
-    stats: ChannelStats
-    products: list[Product] = field(default_factory=list)
-    levels: PixelLevels = field(default_factory=PixelLevels)
+    products: list[TorchProduct]
 
-    def along_channels(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, *[1] * (self.after or 0))
+    def pixel_grid(self, steps: Tensor, blacks: Tensor) -> InputQParams | None:
+        """Its zero points are whole. That leaves a constant error, which a bias can take off."""
+        spec = self.quantizers[0].spec
+        is_corrected = self.products and all(x.corrects_bias for x in self.products)
+        if spec.bits != 8 or not (self.is_affine or self.may_shift) or not is_corrected:
+            return None
+        whole, scale = (blacks / steps).round(), float(steps.max())
+        zero_points = spec.qmax - 255 - whole  # With 255 levels, black is one too light.
+        if zero_points.min() < spec.qmin - 1 or zero_points.max() > spec.qmax:
+            return None
+        zero_points = zero_points.clamp(min=spec.qmin)  # If black is zero, white gives way instead.
+        # A mean such as 127.5 puts every pixel halfway between two steps.
+        off = whole - blacks / steps
+        offset = (off / 2).float() if off.abs().max() > 0.49 else None
+        zero = int(zero_points.max())
+        factors, shifts = (scale / steps).float(), (zero_points - zero).float()
+        return InputQParams(scale, zero, factors, spec.qmin, spec.qmax, shifts, offset)
 
-    @property
-    def is_static(self) -> bool:
-        """Whether it has one scale, which is free to choose."""
-        first = self.quantizers[0]
-        is_own = getattr(first, "per_token", False) or getattr(first, "weight_only", False)
-        is_plain = first.spec.axis is None and not first.spec.power_of_two
-        is_masked = bool(getattr(first.observer, "masked", 0))
-        return is_plain and not is_own and not is_masked and any(self.stats.amax)
+    def apply(self, grid: InputQParams) -> None:
+        """Give the quantizers this grid."""
+        like, shape = self.quantizers[0].observed_scale, (-1, *[1] * (self.sizes or 0))
+        tensors = grid.channel_scale, grid.channel_zero_point, grid.rounding_offset
+        per_channel = [None if x is None else x.to(like).reshape(shape) for x in tensors]
+        for quantizer in self.quantizers:
+            quantizer.fit_input(grid.scale, grid.zero_point, *per_channel)
 
 
-def by_channel(x: Tensor, after: int | None, samples: int) -> Tensor:
-    """``[samples, channels, values]``. A tensor whose first axis is another counts as one."""
-    x = x[..., None] if after is None else x.movedim(-1 - after, -1)
-    rows = samples if x.ndim > 1 and len(x) == samples else 1
-    return x.reshape(rows, -1, x.shape[-1]).mT
+def _site(
+    quantizers: list[FakeQuantize], products: list[TorchProduct], sizes: int | None
+) -> TorchSite:
+    first, spec, grid = quantizers[0], quantizers[0].spec, None
+    has_one_scale = spec.axis is None and not first.per_token and not first.weight_only
+    if has_one_scale and not spec.power_of_two and not getattr(first.observer, "masked", 0):
+        scale, zero_point = first.calculate_qparams()
+        grid = InputQParams(float(scale), int(zero_point), None, spec.qmin, spec.qmax)
+    return TorchSite(
+        quantizers=quantizers,
+        products=products,
+        grid=grid,
+        sizes=sizes,
+        is_affine=not spec.symmetric,
+        # ncnn's is the one symmetric grid that can be given a zero point. With fewer bits it is
+        # clipped there, at limits that all channels share.
+        may_shift=spec.rounding == "half_away",
+        may_scale=spec.bits == 8,
+        levels=PixelLevels() if sizes == 2 else None,
+    )
 
 
 def identity(x: Tensor) -> tuple[Any, ...]:
-    """Equal for views of the same values, while one of them is alive."""
+    """A key that is equal for views of the same values, while one of them is alive."""
     return x.data_ptr(), x.shape, x.stride(), 0 if x.is_inference() else x._version
 
 
 @contextmanager
 def hooked(hooks: Mapping[FakeQuantize, Callable[[Tensor], Tensor | None]]) -> Iterator[None]:
-    """Each is given its quantizer's input, and may return another output for it."""
+    """A block in which each hook sees its quantizer's input, and may return another output."""
 
     def call(hook: Any, quantizer: nn.Module, args: tuple[Tensor], output: Tensor) -> Any:
         if not args[0].numel():
@@ -133,50 +106,42 @@ def hooked(hooks: Mapping[FakeQuantize, Callable[[Tensor], Tensor | None]]) -> I
         yield
 
 
-def find_inputs(trial: Trial, batches: Sequence[Any]) -> list[Input]:
-    """With what they held in the float model."""
+def find_sites(trial: Trial, batches: Sequence[Any]) -> list[TorchSite]:
+    """The rounded inputs that these batches reach."""
     ours = [site.member for site in trial.sites if isinstance(site.member, FakeQuantize)]
     weights = _weights(trial, [x for x in ours if x.for_weight], batches)
     products = list(_products(trial.model, set(ours), weights))
-    inputs = {}
-    for quantizer in (x for x in ours if not x.for_weight):
-        axes = {x.weight.ndim - 2 for x in products if quantizer in x.inputs}
-        inputs[quantizer] = Input(
-            [quantizer], axes.pop() if len(axes) == 1 else None, ChannelStats()
-        )
-    calls: dict[FakeQuantize, list[Any]] = {quantizer: [] for quantizer in inputs}
+    calls: dict[FakeQuantize, list[Any]] = {x: [] for x in ours if not x.for_weight}
     alive: list[Tensor] = []
 
     def see(quantizer: FakeQuantize, x: Tensor) -> None:
-        site = inputs[quantizer]
-        site.stats.update(values := by_channel(x, site.after, samples))
-        if site.after == 2:
-            site.levels.update(values)
         calls[quantizer].append((number, identity(x)))
         alive.append(x)
 
-    with hooked({quantizer: partial(see, quantizer) for quantizer in inputs}):
+    with hooked({quantizer: partial(see, quantizer) for quantizer in calls}):
         for number, batch in enumerate(batches):  # noqa: B007
-            samples = count_of(batch)
             trial.run(batch)
             alive.clear()
     # ncnn rounds a tensor once for all its readers if they agree.
-    joined: dict[Any, Input] = {}
-    for quantizer, found in ((q, x) for q, x in inputs.items() if calls[q]):
-        key = (*calls[quantizer], type(quantizer), quantizer.spec, found.after)
-        if (first := joined.setdefault(key, found)) is not found:
-            first.quantizers.append(quantizer)
-    for found in joined.values():
-        found.products = [x for x in products if set(x.inputs) <= set(found.quantizers)]
-        if {q for x in found.products for q in x.inputs} != set(found.quantizers):
-            found.products = []
-    return list(joined.values())
+    joined: dict[tuple[Any, ...], list[FakeQuantize]] = {}
+    for quantizer in filter(calls.get, calls):
+        axes = {x.weight.ndim - 2 for x in products if quantizer in x.inputs}
+        sizes = axes.pop() if len(axes) == 1 else None
+        joined.setdefault((*calls[quantizer], type(quantizer), quantizer.spec, sizes), []).append(
+            quantizer
+        )
+    sites = []
+    for (*_, sizes), quantizers in joined.items():
+        readers = [x for x in products if set(x.inputs) <= set(quantizers)]
+        has_all = {quantizer for x in readers for quantizer in x.inputs} == set(quantizers)
+        sites.append(_site(quantizers, readers if has_all else [], sizes))
+    return sites
 
 
 def _weights(
     trial: Trial, quantizers: Sequence[FakeQuantize], batches: Sequence[Any]
 ) -> dict[FakeQuantize, Tensor]:
-    """Those that are the same in every call."""
+    """The weights that are the same in every call."""
     found: dict[FakeQuantize, Tensor] = {}
     varying = set()
 
@@ -195,7 +160,7 @@ def _weights(
 
 def _products(
     model: nn.Module, rounding: set[FakeQuantize], weights: Mapping[FakeQuantize, Tensor]
-) -> Iterator[Product]:
+) -> Iterator[TorchProduct]:
     for module in model.modules():
         for name, input_names in _PAIRS.items():
             members: list[Any] = [
@@ -207,4 +172,4 @@ def _products(
             spec, weight = quantizer.spec, weights[quantizer]
             is_free = spec.axis == 0 and spec.symmetric and spec.signed and not spec.power_of_two
             if is_free and (weight.ndim == 2 or all(hasattr(module, x) for x in _CONV)):
-                yield Product(module, quantizer, inputs, weight)
+                yield TorchProduct(module, quantizer, inputs, weight)

@@ -39,7 +39,7 @@ class Grid:
 
     @classmethod
     def of(cls, quantizer: FakeQuantize, per_token: bool) -> Self:
-        if getattr(quantizer, "weight_only", False):
+        if quantizer.weight_only:
             return cls(1.0, 0, 0, 0, False, False)
         spec, (scale, zero_point) = quantizer.spec, quantizer.calculate_qparams()
         zero, low, high = (

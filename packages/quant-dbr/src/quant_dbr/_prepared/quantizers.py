@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 import quant_qat_modules as qat
-from quant_observers import FakeQuantize, MinMaxObserver, QConfig, QuantSpec
+from quant_observers import FakeQuantize, MinMaxObserver, QConfig, QConfigTraits, QuantSpec
 
 from .._per_token import token_steps
 
 
 class PerTokenQuantize(FakeQuantize):
-    """Needs no statistics, and keeps the extremes only to tell that it was reached."""
+    """Rounds each token by its own range. Its extremes only tell that it was reached."""
 
     per_token = True
 
@@ -38,7 +38,7 @@ class _PerToken:
 
     def activation(self) -> PerTokenQuantize:
         bits = getattr(made_by(self.base)[0], "spec", QuantSpec()).bits
-        return PerTokenQuantize(bits, getattr(self.base, "dynamic", False))
+        return PerTokenQuantize(bits, QConfigTraits.of(self.base).dynamic)
 
     def weight(self) -> Any:
         return self.base.weight()
@@ -46,7 +46,7 @@ class _PerToken:
 
 def for_products(qconfig: QConfig) -> QConfig:
     """The config as it applies to an op that multiplies matrices."""
-    return _PerToken(qconfig) if getattr(qconfig, "per_token", False) else qconfig
+    return _PerToken(qconfig) if QConfigTraits.of(qconfig).per_token else qconfig
 
 
 def made_by(qconfig: QConfig, channels: int = 1) -> tuple[nn.Module, nn.Module]:

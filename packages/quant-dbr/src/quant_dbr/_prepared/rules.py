@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from quant_observers import QConfig
+from quant_observers import QConfig, QConfigTraits
 
 from .._compat import translated
 from .._errors import DbrError, nearest, warn
@@ -88,12 +88,12 @@ class Rules:
             return None, "it is not in allow_list"
         if kind in self.requested - self._asked_everywhere() and len(rule.fields) != 3:
             return None, "no rule asks for it"
-        if getattr(rule.qconfig, "weight_only", False) and not target.has_weight:
+        traits = QConfigTraits.of(rule.qconfig)
+        if traits.weight_only and not target.has_weight:
             return None, "it has no weight, and the config is for weights only"
-        why_float = getattr(rule.qconfig, "float_reason", None)
-        if why_float and target.op is not None and (reason := why_float(target.op)):
+        if target.op is not None and (reason := traits.float_reason(target.op)):
             return None, reason
-        return rule.qconfig, f"it gets no config from {rule}" * (rule.qconfig is None)
+        return rule.qconfig, f"it gets no config from {rule}" if rule.qconfig is None else ""
 
     def check_names(self, names: Collection[str]) -> None:
         """Refuse the rules that no run of a model with these modules could match."""

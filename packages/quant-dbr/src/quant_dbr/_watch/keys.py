@@ -89,11 +89,11 @@ class Key:
     def parse(cls, text: str) -> Self | None:
         if not (match := _KEY.fullmatch(text)):
             return None
-        path, op, position, foreign, weight, view = match.groups()
+        path, op, position, is_elsewhere, weight, view = match.groups()
         path = _unescaped(path)
         if position:
             return cls(path, op, position.replace("/", "."))
-        weight = joined("" if foreign else path, _unescaped(weight))
+        weight = joined("" if is_elsewhere else path, _unescaped(weight))
         return cls(path, op, weight=weight, view=View.parse(view))
 
 

@@ -1,62 +1,78 @@
 """`--config`: a TOML file's options as the defaults of a command."""
 
-import typing
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import typer
 
 from .._errors import QuantizeError, as_path
+from .._options import QuantizeArguments
+from .._support.option import options_of
 
-_NOT_IN_A_FILE = {"config", "context", "return"}
+RENAMED = "quant_ncnn.renamed"  # The key in the context's `meta` for what was migrated.
+_NOT_IN_A_FILE = {"config", "context"}
+# These may differ from run to run without changing the model.
+_INCIDENTAL = {"config", "out", "jobs", "on", "timeout"}
 
 
 def take_config(context: typer.Context, given: str | None) -> str | None:
-    if given is not None and context.command.callback:
-        from .._support.config import read_config
+    if given is None or not context.command.callback:
+        return given
+    from .._report.migration import migrate_keep_float
+    from .._support.config import VERSION, read_config
 
-        hints, path = typing.get_type_hints(context.command.callback), as_path("--config", given)
-        options = read_config(path, hints.keys() - _NOT_IN_A_FILE)
-        if "on" in options:
-            raise QuantizeError(f"{path} has 'on', but a file may not start a command. Give --on.")
-        context.default_map = {k: _as_typed(k, x, hints[k], path) for k, x in options.items()}
+    hints = context.command.callback.__annotations__
+    known = {name: get_args(hint) for name, hint in hints.items() if name not in _NOT_IN_A_FILE}
+    paths = {name for name, (_, info) in known.items() if _is_path(info)}
+    version, options = read_config(path := as_path("--config", given), known, paths)
+    if "on" in options:
+        raise QuantizeError(f"{path} has 'on', but a file may not start a command. Give --on.")
+    options = {name: _as_spelled(name, x, known[name][0], path) for name, x in options.items()}
+    if version != VERSION and (patterns := options.get("keep_float")):
+        renamed = migrate_keep_float(patterns, [path.parent, Path(options.get("out", path.parent))])
+        options["keep_float"] = [new for old in patterns for new in renamed.get(old, [old])]
+        context.meta[RENAMED] = renamed
+    context.default_map = options
     return given
 
 
-def _as_typed(name: str, value: Any, hint: Any, path: Path) -> Any:
-    """As it would be on the command line. The file's own types are checked, to name the file."""
+def _is_path(info: Any) -> bool:
+    return isinstance(info, typer.models.ArgumentInfo) or info.metavar == "PATH"
+
+
+def _as_spelled(name: str, value: Any, kind: Any, path: Path) -> Any:
+    """The value as the command line would give it. A wrong type is refused with the file's name."""
     from pydantic import TypeAdapter, ValidationError
 
     def joined(numbers: Any) -> str:
         return ",".join(map(str, numbers)) if isinstance(numbers, list) else str(numbers)
 
-    if name == "shape" and isinstance(value, dict):
+    option = options_of(QuantizeArguments).get(name)
+    form = option.about.form if option else "plain"
+    has_texts = isinstance(value, list) and any(isinstance(x, str) for x in value)
+    if form == "shapes" and isinstance(value, dict):
         value = [f"{key}={joined(sizes)}" for key, sizes in value.items()]
-    elif name == "shape" and not (
-        isinstance(value, list) and any(isinstance(x, str) for x in value)
-    ):
+    elif form == "shapes" and not has_texts:
         value = [joined(value)]
-    elif name in ("crop", "mean", "std"):
+    elif form in ("integers", "numbers", "text"):
         value = joined(value)
-    elif name == "min_ncnn":
-        value = str(value)
-    elif name in ("keep_float", "inputs", "outputs") and isinstance(value, str):
+    elif form == "names" and isinstance(value, str):
         value = [value]
     try:
-        return TypeAdapter(hint).validate_python(value)
+        return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        option, fault = name.replace("_", "-"), error.errors()[0]["msg"]
-        raise QuantizeError(f"{option} in {path} cannot be {value!r}. {fault}.") from None
+        key, fault = name.replace("_", "-"), error.errors()[0]["msg"]
+        raise QuantizeError(f"{key} in {path} cannot be {value!r}. {fault}.") from None
 
 
 def require_repeatable(context: typer.Context, config: Path, out: Path) -> None:
-    """A folder's own config stays as it is, so it must describe the run."""
+    """Refuse options beside a folder's own config, which stays and must describe the run."""
     from .._support.config import FILE_NAME
 
     sources = {name: context.get_parameter_source(name) for name in context.params}
     typed = {name for name, source in sources.items() if source and source.name == "COMMANDLINE"}
     is_own = (out / FILE_NAME).exists() and config.samefile(out / FILE_NAME)
-    if is_own and (changed := sorted(typed - {"config", "out", "jobs", "on", "timeout"})):
+    if is_own and (changed := sorted(typed - _INCIDENTAL)):
         raise QuantizeError(
             f"{config} would be written over, since {changed[0].replace('_', '-')} is also on the "
             "command line. Put that in the file, or choose another --out."

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from .._errors import QuantizeError, QuantizeWarning, one_line
-from .._support.terminal import say
+from .._support.terminal import say, say_warning
 from .commands import app
 
 
@@ -54,7 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             logging.getLogger("onnx_ir").setLevel(logging.CRITICAL)
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", QuantizeWarning)
-            warnings.showwarning = lambda message, *_: say("Warning", str(message))
+            warnings.showwarning = lambda message, *_: say_warning(str(message))
             app(arguments, prog_name="quant-ncnn")
     except QuantizeError as error:
         say("Error", str(error))

@@ -12,7 +12,7 @@ from .._data.preprocess import input_size
 from .._errors import QuantizeError, file_errors
 from .._pipeline.run import WrittenModel
 from .._support.output import Outputs, publish
-from .._support.terminal import plain_console, printable, say
+from .._support.terminal import plain_console, printable, say_warning
 from .._tasks.detect import Detect
 from .._tasks.drawing import class_name, side_by_side
 from .._tasks.results import drawn_results
@@ -35,11 +35,11 @@ def run_model(
         outputs = Outputs(
             {path: name for path, name in ((save, "--save"), (draw, "--draw")) if path}
         )
-        outputs.spare(*model.files)
+        outputs.protect(*model.files)
     both = ["float.param", "model.param"]
     names, results = both if draw else [both[not use_float]], []
     rows: list[list[tuple[Image.Image, str]]] = []
-    for sample, found in model.run(data, names, lambda text: say("Warning", text), outputs.spare):
+    for sample, found in model.run(data, names, say_warning, outputs.protect):
         shown = found[0 if use_float else -1]
         for line in _lines(model, sample, shown):
             console.print(printable(line))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .._errors import QuantizeError, one_line
-from .._support.text import TooLargeError, read_text
+from .._support.text import NotTextError, read_text
 from . import images
 
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
@@ -80,15 +80,14 @@ def read_list(path: Path, folder: Path, suffixes: Sequence[str] = ()) -> list[Pa
     """A line may lack one of the `suffixes`."""
     try:
         text = read_text(path)
-    except TooLargeError as error:
+    except NotTextError:
         raise QuantizeError(
-            f"Cannot read the list {path}: {error}. List fewer files, or unpack it if it is an "
-            "archive."
-        ) from None
-    except ValueError:
-        raise QuantizeError(
-            f"The data {path} is not a photo, an .npy, an .npz or a text file that lists "
+            f"The data {path} is not a photo, an .npy, an .npz or a text file in UTF-8 that lists "
             "them. Unpack an archive first, and save tensors with numpy.save."
+        ) from None
+    except ValueError as error:
+        raise QuantizeError(
+            f"Cannot read the list {path}: {error}. If it is an archive, unpack it first."
         ) from None
     files = []
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):

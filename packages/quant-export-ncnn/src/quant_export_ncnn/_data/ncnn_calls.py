@@ -76,8 +76,8 @@ def _listing(recipe: Preprocess, say: _Language) -> list[str]:
     lines.append(say.load.format("mat" if recipe.fit == "stretch" else "scaled", pixels, *size))
     if recipe.fit != "stretch":
         for name, have, want in zip(("dw", "dh"), size, (recipe.width, recipe.height), strict=True):
-            spare = f"{have} - {want}" if recipe.fit == "crop" else f"{want} - {have}"
-            lines.append(say.integer.format(name, spare if want else 0))
+            margin = f"{have} - {want}" if recipe.fit == "crop" else f"{want} - {have}"
+            lines.append(say.integer.format(name, margin if want else 0))
         border = ", ".join(say.half.format(x) for x in ("dh", "dh + 1", "dw", "dw + 1"))
         lines.append((say.cut if recipe.fit == "crop" else say.pad).format(border, LETTERBOX_GREY))
     mean = ", ".join(f"{value:.9g}" for value in recipe.mean)

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple, get_args
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -11,38 +11,10 @@ from PIL import Image
 from .._errors import QuantizeError, require_sizes
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input, format_shape
-from .._options import Resample
+from .._options import PhotoOptions, Resample
 from .._support import limits
 
 LETTERBOX_GREY = 114  # What the YOLO family is trained with.
-
-
-@dataclass(frozen=True, kw_only=True)
-class PhotoOptions:
-    """The options as the user gave them."""
-
-    resize: int | None = None
-    crop: int | Sequence[int] | None = None
-    letterbox: bool = False
-    mean: float | Sequence[float] | None = None
-    std: float | Sequence[float] | None = None
-    bgr: bool = False
-    resample: Resample | None = None
-
-    def __post_init__(self) -> None:
-        if self.resample not in (None, *get_args(Resample)):
-            raise QuantizeError(f"--resample must be pillow or ncnn; got {self.resample!r}.")
-
-    def over(self, usual: "PhotoOptions") -> "PhotoOptions":
-        """With the `usual` options of the model for each matter that these say nothing of."""
-        given = self.given()
-        matters = (("resize", "crop", "letterbox"), ("mean", "std"), ("resample",))
-        open_ = (names for names in matters if not any(f"--{name}" in given for name in names))
-        return replace(self, **{name: getattr(usual, name) for names in open_ for name in names})
-
-    def given(self) -> list[str]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return [f"--{k}" for k, value in values.items() if value is not None and value is not False]
 
 
 class Size(NamedTuple):
@@ -93,8 +65,8 @@ class Preprocess:
     def placement(self, size: tuple[int, int]) -> tuple[tuple[float, float], tuple[int, int]]:
         """The scale and the offset that a photo of this size gets."""
         scaled, final = self._sizes(Size(*size))
-        spare = [b - a for a, b in zip(scaled, final, strict=True)]
-        left, top = (x // 2 if self.fit == "letterbox" else -(-x // 2) for x in spare)
+        margin = [b - a for a, b in zip(scaled, final, strict=True)]
+        left, top = (x // 2 if self.fit == "letterbox" else -(-x // 2) for x in margin)
         return (scaled.width / size[0], scaled.height / size[1]), (left, top)
 
     def _sizes(self, size: Size) -> tuple[Size, Size]:
@@ -197,8 +169,8 @@ def plan_preprocess(
             f"The input {inputs[0].name!r} takes {inputs[0].dtype} pixels, so the model "
             "normalizes them itself. Drop --mean and --std."
         )
-    if inputs[0].dtype == "float32" and (doubt := _doubt(options, mean, std)):
-        warn(doubt)
+    if inputs[0].dtype == "float32" and (warning := _scale_warning(options, mean, std)):
+        warn(warning)
     return Preprocess(
         channels="GRAY" if count == 1 else "BGR" if options.bgr else "RGB",
         layout=layout,
@@ -262,7 +234,7 @@ def _normalization(options: PhotoOptions, count: int) -> tuple[list[float], list
     return mean, std
 
 
-def _doubt(options: PhotoOptions, mean: list[float], std: list[float]) -> str | None:
+def _scale_warning(options: PhotoOptions, mean: list[float], std: list[float]) -> str | None:
     """Wrong preprocessing verifies perfectly well, so its usual forms are pointed out."""
 
     def joined(values: Sequence[float]) -> str:
@@ -300,7 +272,7 @@ class Recipe:
         warn: Callable[[str], None],
     ) -> None:
         """`usual` are the options that the model's metadata implies."""
-        self._given = options.given()
+        self._given = [f"--{name}" for name in options.photo_options()]
         self._arguments = options.over(usual) if usual else options, inputs, warn
         self.planned: Preprocess | None = None
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .._errors import QuantizeError
 from .._ncnn.ports import ShapeOption
-from .._runtime.engine import Engine
+from .._runtime.engine import WorkerPool
 from .frontend import Frontend
 from .ncnn import NcnnFrontend
 
@@ -36,7 +36,7 @@ def open_file(
     path: Path,
     shape: ShapeOption | None,
     title: str | None,
-    engine: Engine,
+    engine: WorkerPool,
     folder: Path,
     ends: tuple[Sequence[str], Sequence[str]] = ((), ()),
 ) -> Frontend:

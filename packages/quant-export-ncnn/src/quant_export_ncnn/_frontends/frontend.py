@@ -11,9 +11,9 @@ from .._model.conversion import Conversion
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input
 from .._options import Options
-from .._runtime.engine import Engine
+from .._runtime.engine import WorkerPool
 from .._support.events import Events
-from .ultralytics import Card
+from .ultralytics import Metadata
 
 if TYPE_CHECKING:
     from .onnx.read.source import OnnxSource
@@ -38,7 +38,7 @@ class Frontend(Protocol):
         """The model as ONNX, for the scale sources that read that."""
 
     @property
-    def card(self) -> Card | None:
+    def metadata(self) -> Metadata | None:
         """What the model's metadata says of its task and its input."""
 
     def convert(
@@ -51,4 +51,4 @@ class Frontend(Protocol):
 
 
 # Reads the model. It may write to the folder, which lasts as long as the engine.
-Opener = Callable[[Engine, Path], Frontend]
+Opener = Callable[[WorkerPool, Path], Frontend]

@@ -19,10 +19,10 @@ from .._ncnn.param import plain_text
 from .._ncnn.ports import Input, Port, Shape, ShapeOption, format_shapes, shapes_by_index
 from .._ncnn.table import safe_names
 from .._options import Options
-from .._runtime.engine import Engine, Net
+from .._runtime.engine import Net, WorkerPool
 from .._support.events import Events
 from .._support.text import read_text
-from .ultralytics import FILE_NAME, card_beside
+from .ultralytics import FILE_NAME, metadata_beside
 
 
 def load_graph(param: Path) -> Graph:
@@ -54,13 +54,13 @@ class NcnnFrontend:
     onnx = None
 
     def __init__(
-        self, engine: Engine, param: Path, shape: ShapeOption | None, folder: Path
+        self, engine: WorkerPool, param: Path, shape: ShapeOption | None, folder: Path
     ) -> None:
         self._engine, self._sizes = engine, set[object]()
         self.title, self.files = str(param), [param, param.with_suffix(".bin")]
-        read, self.card = load_float_graph(param), card_beside(param)
-        self.files += [param.with_name(FILE_NAME)] if self.card else []
-        shape = shape or (self.card.shape if self.card else None)
+        read, self.metadata = load_float_graph(param), metadata_beside(param)
+        self.files += [param.with_name(FILE_NAME)] if self.metadata else []
+        shape = shape or (self.metadata.shape if self.metadata else None)
         ends = _output_blobs(read)
         # The hints hold for one size and one graph, and ncnn would believe them.
         graph = uniquely_named(tidy((x.without_params("shape_hints") for x in read), ends))
@@ -147,7 +147,7 @@ class NcnnFrontend:
                 )
 
 
-def load_as_given(engine: Engine, param: Path, graph: Graph, copy: Path, exact: bool) -> Net:
+def load_as_given(engine: WorkerPool, param: Path, graph: Graph, copy: Path, exact: bool) -> Net:
     """The user's own .bin, and the very words of the .param. `graph` is what we read in them."""
     copy.write_bytes(plain_text(read_text(param)).encode())
     reads = [blob for layer in graph for blob in layer.inputs]

@@ -9,17 +9,16 @@ from typing import Any, cast, get_args
 
 import yaml
 
-from .._data.preprocess import PhotoOptions
 from .._data.yolo import class_names, read_yaml
 from .._errors import QuantizeError, one_line, require_sizes
-from .._options import TaskName
+from .._options import PhotoOptions, TaskName
 
 FILE_NAME = "metadata.yaml"
 FOLDER_MARK = "_ncnn_model"  # Ultralytics takes a folder with this in its name for an ncnn model.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Card:
+class Metadata:
     """Attributes:
     task: None for one that we have no measure for, such as oriented boxes.
     size: Height and width.
@@ -47,7 +46,7 @@ class Card:
             return PhotoOptions(resize=max(self.size), crop=self.size, std=255)
         return PhotoOptions(letterbox=True, std=255, resample="ncnn")
 
-    def without_outputs(self) -> "Card":
+    def without_outputs(self) -> "Metadata":
         return replace(self, has_outputs=False)
 
     def as_yaml(self) -> str:
@@ -57,7 +56,7 @@ class Card:
         return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
 
 
-def card_in_onnx(properties: Mapping[str, str], path: Path) -> Card | None:
+def card_in_onnx(properties: Mapping[str, str], path: Path) -> Metadata | None:
     """ONNX holds each value as the text of a Python literal."""
     fields: dict[str, Any] = dict(properties)
     for key in fields.keys() - {"description", "date", "version"}:
@@ -66,12 +65,12 @@ def card_in_onnx(properties: Mapping[str, str], path: Path) -> Card | None:
     return _card(fields, path)
 
 
-def card_beside(param: Path) -> Card | None:
+def metadata_beside(param: Path) -> Metadata | None:
     path = param.with_name(FILE_NAME)
     return _card(read_yaml(path), path) if path.is_file() else None
 
 
-def _card(fields: Mapping[str, Any], path: Path) -> Card | None:
+def _card(fields: Mapping[str, Any], path: Path) -> Metadata | None:
     if not fields.keys() >= {"task", "imgsz", "names"}:
         return None
     sizes = require_sizes(f"imgsz in the metadata of {path}", fields["imgsz"])
@@ -79,7 +78,7 @@ def _card(fields: Mapping[str, Any], path: Path) -> Card | None:
     if (points and len(points) != 2) or not isinstance(fields.get("args") or {}, Mapping):
         shown = one_line({key: fields.get(key) for key in ("kpt_shape", "args")}, 120)
         raise QuantizeError(f"The metadata of {path} is damaged: {shown}. Export the model again.")
-    return Card(
+    return Metadata(
         task=cast(TaskName, fields["task"]) if fields["task"] in get_args(TaskName) else None,
         size=(sizes[0], sizes[-1]),
         names=class_names(fields["names"], path),

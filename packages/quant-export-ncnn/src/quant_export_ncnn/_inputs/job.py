@@ -1,34 +1,28 @@
-"""One run of the pipeline, as the user asks for it."""
+"""One run of the pipeline."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from .._data.dataset import Data
-from .._data.preprocess import PhotoOptions
 from .._frontends.frontend import Opener
-from .._options import Options, TaskOptions
+from .._options import Options
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Attributes:
-    data: It may be None where the scales are given.
-    exact: Whether a model with its own scales must ship just as it was simulated.
-    arguments: All of them as they were given, for the config that repeats the run.
-    config: The file that some of them came from.
+    """A model, its calibration data and the user's options.
+
+    Attributes:
+        data: It may be None where the scales are given.
+        exact: Whether a model with its own scales must ship just as it was simulated.
+        config: The file that some of the options came from.
+        renamed: For each of that file's `keep-float` patterns that was migrated, what it became.
     """
 
     model: Opener
     data: Data | None
-    eval_data: Data | None = None
-    table: Path | None = None
-    photos: PhotoOptions = field(default_factory=PhotoOptions)
-    keep_float: Sequence[str] = ()
-    labels: Path | None = None
-    task: TaskOptions = field(default_factory=TaskOptions)
     options: Options = field(default_factory=Options)
     exact: bool = False
-    arguments: Mapping[str, Any] | None = None
     config: Path | None = None
+    renamed: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from .._data import yolo
 from .._data.dataset import Data
 from .._data.files import PhotoList, find_files
 from .._errors import QuantizeError, as_path
-from .._frontends.ultralytics import Card
+from .._frontends.ultralytics import Metadata
 from .._support.events import Events
 from .._tasks import coco
 from .._tasks.label_files import Labels, read_labels, yolo_labels
@@ -31,7 +31,7 @@ def find_sources(
     data: Data | None,
     eval_data: Data | None,
     labels: Path | None,
-    card: Card | None,
+    metadata: Metadata | None,
     reading: Callable[..., None],
     events: Events,
 ) -> Sources:
@@ -41,13 +41,13 @@ def find_sources(
         path = as_path(option, given)
         if path.suffix.lower() in yolo.SUFFIXES:
             return yolo.read_dataset(path, option == "--data", reading, events.warn)
-        is_classifier = card and card.task == "classify" and path.is_dir()
+        is_classifier = metadata and metadata.task == "classify" and path.is_dir()
         return yolo.read_class_dataset(path, events.warn) if is_classifier else None
 
     whole, measured = dataset(data, "--data"), dataset(eval_data, "--eval-data")
     measured = measured or (whole if eval_data is None else None)
     data, eval_data = whole.train if whole else data, measured.val if measured else eval_data
-    keypoints, found = card.kpt_shape if card else None, None
+    keypoints, found = metadata.kpt_shape if metadata else None, None
     if labels := labels or (measured.class_folders if measured else None):
         if eval_data is None:
             data = photos = _as_photos(data, "--data", reading, events)
@@ -57,7 +57,9 @@ def find_sources(
     elif measured:
         found = _dataset_labels(measured, keypoints, reading, events)
     either = measured or whole
-    return Sources(data, eval_data, found, card.names if card else either.names if either else ())
+    return Sources(
+        data, eval_data, found, metadata.names if metadata else either.names if either else ()
+    )
 
 
 def _dataset_labels(

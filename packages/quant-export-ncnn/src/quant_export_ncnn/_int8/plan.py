@@ -6,9 +6,11 @@ from typing import Self
 
 import torch
 
+from quant_observers import QConfig, get_qconfig
+
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .._targets.target import USUAL_WIDENING
+from .._targets.target import USUAL_SCALE_RATIO
 from .flow import never_negative
 from .headroom import INT32_LIMIT, WINOGRAD_LIMIT, worst_sums
 from .qparams import ActivationQParams
@@ -43,12 +45,13 @@ class Int8Layer:
 
 @dataclass(frozen=True)
 class Plan:
-    """No sum in any of its `int8` layers can overflow: `with_int8` proves that.
+    """The form of each layer with weights. `with_int8` proves that no sum can overflow.
 
     Attributes:
         dynamic: The layers that find their input's scale as they run, in their int8 form.
         unsigned: The blobs of the float graph that are never negative.
-        most_widening: Of a filter's scale, to keep Winograd.
+        qconfig: What gives the filters their scales.
+        max_scale_ratio: By how much a filter's scale may grow to keep Winograd from overflowing.
         per_token: Whether linear layers over rows round each row by its own range.
         half_floats: Whether the weights that stay float are stored as fp16.
     """
@@ -57,7 +60,8 @@ class Plan:
     float_reasons: Mapping[str, str] = field(default_factory=dict)
     dynamic: Mapping[str, Layer] = field(default_factory=dict)
     unsigned: frozenset[str] = frozenset()
-    most_widening: float = USUAL_WIDENING
+    qconfig: QConfig = field(default_factory=lambda: get_qconfig("ncnn"))
+    max_scale_ratio: float = USUAL_SCALE_RATIO
     per_token: bool = False
     half_floats: bool = False
 

@@ -35,10 +35,6 @@ class ActivationQParams:
     def is_asymmetric(self) -> bool:
         return bool(self.zero_point) or self.zero_points is not None
 
-    def equals(self, other: "ActivationQParams") -> bool:
-        same = (self.inv_scale, self.zero_point) == (other.inv_scale, other.zero_point)
-        return same and np.array_equal(self.channel_scale, other.channel_scale)  # type: ignore[arg-type]
-
     def inv_scales(self, x: Array) -> Array:
         """Of each channel, to broadcast over `x`, which has a batch axis."""
         if self.channel_scale is None:
@@ -64,18 +60,12 @@ class ActivationQParams:
         return self.zero_point if self.zero_points is None else self.zero_points[:, None, None]
 
     @property
-    def grid(self) -> tuple[Array, Array, Array]:
-        """The size of a step, and the two ends of the range: each for all channels, or for each."""
+    def range(self) -> tuple[float, float]:
+        """The least and the greatest value on the grid of any channel."""
         channels = np.ones(1) if self.channel_scale is None else self.channel_scale
         zero, inv_scales = np.ravel(self._zero()), self.inv_scale * channels
-        ends = [(end - zero) / inv_scales for end in (INT8.qmin, INT8.qmax)]
-        return 1 / np.abs(inv_scales), np.minimum(*ends), np.maximum(*ends)
-
-    @property
-    def range(self) -> tuple[float, float]:
-        """Over all channels."""
-        _, low, high = self.grid
-        return float(low.min()), float(high.max())
+        ends = np.array([(end - zero) / inv_scales for end in (INT8.qmin, INT8.qmax)])
+        return float(ends.min()), float(ends.max())
 
     def tap_scales(self, layer: Layer) -> Array:
         """The channel scale that each of the layer's weights meets, as ``[outputs, taps]``."""

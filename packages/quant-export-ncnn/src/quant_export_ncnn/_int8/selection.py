@@ -1,9 +1,7 @@
 """Which layers stay float before any data is seen, and why."""
 
 import difflib
-from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 from .._errors import QuantizeError
 from .._model.float_model import FloatModel
@@ -11,31 +9,34 @@ from .._ncnn.graph import Layer
 from .._ncnn.int8 import DYNAMIC_INT8
 from .._ncnn.weighted import STATIC_INT8, outputs
 from .._options import Options
+from .._report.migration import matches
 from .._targets.releases import INT8_SINCE
 from .._targets.target import TARGETS
 from .plan import Plan
 
+_RENAMED = (
+    " Layers bear the names of their ONNX nodes. For a name such as conv_157 from an earlier "
+    "release, give that layer's onnx_nodes from the report.json of that run."
+)
 
-def empty_plan(model: FloatModel, keep_float: Sequence[str], options: Options) -> Plan:
-    """With a reason for each weighted layer that stays float, and nothing for the others."""
+
+def empty_plan(model: FloatModel, options: Options) -> Plan:
+    """A plan with a reason for each weighted layer that stays float, and nothing for the others."""
     names = {
         layer: [layer, *(name for o in origins for name in (o.node, o.weight, o.output))]
         for layer, origins in model.origins.items()
     }
-    widening = TARGETS[options.target].most_widening(options.prefer == "speed")
-    plan = replace(Plan.for_graph(model.graph), most_widening=widening)
-    for pattern in keep_float:
-        # Exact names too, since they may hold the characters that a pattern gives a meaning.
-        matched = [
-            layer
-            for layer, aliases in names.items()
-            if any(alias == pattern or fnmatchcase(alias, pattern) for alias in aliases)
-        ]
+    ratio = TARGETS[options.target].max_scale_ratio(options.prefer == "speed")
+    plan = replace(Plan.for_graph(model.graph), max_scale_ratio=ratio)
+    plan = replace(plan, qconfig=options.qconfig or plan.qconfig)
+    for pattern in options.keep_float:
+        matched = [x for x, aliases in names.items() if any(matches(y, pattern) for y in aliases)]
         if not matched:
             known = {alias for aliases in names.values() for alias in aliases}
             raise QuantizeError(
                 f"--keep-float {pattern!r} matches no layer with weights. The nearest names are "
                 f"{difflib.get_close_matches(pattern, known, cutoff=0)}; * and ? are wildcards."
+                + (_RENAMED if any(model.origins.values()) else "")
             )
         plan = plan.with_float(f"it matches --keep-float {pattern}", *matched)
     for layer in model.graph:

@@ -7,30 +7,34 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._data.preprocess import input_size
-from .._data.shelf import Shelf
+from .._data.store import SampleStore
 from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._model.parallel import each
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
 from .._tasks.detect import Detect
-from .._tasks.slopes import decoded_gradients
+from .._tasks.jacobian import decoded_gradients
 from .judge import Judge, PartMeter, added
 
 R = TypeVar("R")
-_LEAST_TRIED, _CLEAR_LOSS_DB = 6, 1.5
+_LEAST_TRIED = 6
 
 
 class Evaluator:
-    def __init__(self, judge: Judge, samples: Sequence[Sample], shelf: Shelf) -> None:
+    """Keeps the float outputs on some samples, and compares each plan's with them."""
+
+    def __init__(self, judge: Judge, samples: Sequence[Sample], store: SampleStore) -> None:
         self.judge, self.conversion, self.samples = judge, judge.conversion, samples
         model, net = self.conversion.model, self.conversion.net
 
         def run(sample: Sample) -> tuple[Feed, PartMeter]:
             outputs = model.run(net, sample)
+            for blob in (blob for blob, x in outputs.items() if not np.isfinite(x).all()):
+                model.blame_non_finite(net, sample, blob)
             return outputs, judge.meter(sample, outputs, outputs)
 
-        found = [(shelf.put(outputs), meter) for outputs, meter in net.engine.map(run, samples)]
+        found = [(store.put(outputs), meter) for outputs, meter in net.engine.map(run, samples)]
         self._expected = [fetch for fetch, _ in found]
         self._signals = added(meter for _, meter in found).signals
 
@@ -59,16 +63,8 @@ class Evaluator:
     def measure(self, plan: Plan) -> PartMeter:
         return added(self.compared(plan, self.judge.meter))
 
-    def meters(self, plan: Plan, rival: Sequence[PartMeter] = ()) -> list[PartMeter]:
-        """For each sample, or only until it has clearly lost to the `rival`."""
-
-        def has_lost(found: list[PartMeter]) -> bool:
-            return bool(rival) and added(found).db < added(rival[: len(found)]).db - _CLEAR_LOSS_DB
-
-        return self.compared(plan, self.judge.meter, has_lost)
-
     def noise(self, sample: Sample, expected: Feed, actual: Feed) -> float:
-        """In any one sample, as shares of each part's signal in these, added up."""
+        """The error in any one sample, as the sum of its shares of each part's signal in these."""
         return float(self.judge.meter(sample, expected, actual).shares(self._signals).sum())
 
     def projection(self, sample: Sample, outputs: Feed) -> dict[str, Array]:
@@ -88,6 +84,8 @@ class Evaluator:
         if isinstance(task, Detect):
             named, size = self.conversion.named(outputs), input_size(sample.arrays[0])
             decoded = decoded_gradients(task.decoder, named, size, factors[start:], random)
-            for port, slopes in zip(self.conversion.model.outputs, decoded.values(), strict=True):
-                found[port.blob] += slopes.reshape(found[port.blob].shape)
+            for port, gradients in zip(
+                self.conversion.model.outputs, decoded.values(), strict=True
+            ):
+                found[port.blob] += gradients.reshape(found[port.blob].shape)
         return found

@@ -12,17 +12,15 @@ from .._model.parallel import each
 from .._runtime.engine import Net
 from .judge import Judge, Score
 
-_MOST_UNLIKE = 3
+_WORST_SAMPLES = 3
 
 
 @dataclass(frozen=True)
 class Verified:
-    """Attributes:
-    unlike: The samples on which the task's results differ most, the worst first.
-    """
+    """The score, and the samples on which the task's results differ most, the worst first."""
 
     score: Score
-    unlike: list[Sample]
+    worst_samples: list[Sample]
 
 
 def verify(
@@ -49,13 +47,13 @@ def verify(
             score.outputs[port.blob].simulated.add(wanted, shipped)
         return sample, score
 
-    total, unlike = None, list[tuple[float, Sample]]()
+    total, worst_samples = None, list[tuple[float, Sample]]()
     for sample, score in each(int8.engine, measure, samples):
-        unlike += [(record.difference, sample) for record in score.records]
-        unlike = sorted(unlike, key=lambda pair: -pair[0])[:_MOST_UNLIKE]
+        worst_samples += [(record.difference, sample) for record in score.records]
+        worst_samples = sorted(worst_samples, key=lambda pair: -pair[0])[:_WORST_SAMPLES]
         if total is None:
             total = score
         else:
             total.absorb(score)
     assert total is not None
-    return Verified(total, [sample for _, sample in unlike])
+    return Verified(total, [sample for _, sample in worst_samples])

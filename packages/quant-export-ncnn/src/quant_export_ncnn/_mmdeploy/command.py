@@ -20,7 +20,7 @@ from .._ncnn.ports import format_shape
 from .._ncnn.table import format_table
 from .._options import Options
 from .._pipeline.build import build
-from .._pipeline.convert import converted
+from .._pipeline.convert import open_job
 from .._report.schema import Report
 from .._scales.ppq.source import MOST_SAMPLES
 from .._support.events import Events
@@ -53,22 +53,21 @@ def write_table(job: TableJob, events: Events) -> Report:
         events.stage("Reading the configs")
         deploy = load_config(job.deploy_cfg, "deploy_cfg")
         config = load_config(job.model_cfg, "model_cfg")
-        outputs.spare(*deploy.files, *config.files)
+        outputs.protect(*deploy.files, *config.files)
         target = load_float_graph(job.ncnn_param) if job.ncnn_param else None
         if target and job.ncnn_param:
-            outputs.spare(job.ncnn_param, job.ncnn_param.with_suffix(".bin"))
+            outputs.protect(job.ncnn_param, job.ncnn_param.with_suffix(".bin"))
             require_keys(target, job.ncnn_param)
         keyed, cut, table = (Path(name, file) for file in ("keyed.onnx", "cut.onnx", "table"))
         model, files = load_onnx(job.onnx)
-        outputs.spare(*files[1:])
+        outputs.protect(*files[1:])
         # The written ONNX model computes the same, so the user may have it replace the given one.
-        Outputs({job.out_table: "--out-table"}).spare(job.onnx)
+        Outputs({job.out_table: "--out-table"}).protect(job.onnx)
         onnx = _write_graphs(model, job.onnx, keyed, cut)
         data = _tensors(job, deploy, config, onnx.inputs[0], events, outputs)
         opener = partial(open_file, cut, None, str(job.onnx))
-        with converted(
-            inner := Job(model=opener, data=data, options=job.options), lambda _: outputs, events
-        ) as given:
+        inner = Job(model=opener, data=data, options=job.options)
+        with open_job(inner, lambda _: outputs, events) as given:
             built = build(inner, given, events, partial(as_in_a_table, onnx))
         scales = Scales(built.model, built.plan)
         if target and job.ncnn_param:
@@ -116,9 +115,9 @@ def _tensors(
     else:
         loader = f"{job.dataset_type}_dataloader"
         shots = loader_photos(
-            config, loader, recipe.library == "mmpose", events.warn, outputs.spare
+            config, loader, recipe.library == "mmpose", events.warn, outputs.protect
         )
-    outputs.spare(*filter(None, [job.image_dir]), *(shot.path for shot in shots))
+    outputs.protect(*filter(None, [job.image_dir]), *(shot.path for shot in shots))
     count = min(len(shots), MOST_SAMPLES)  # As many as mmdeploy takes, but from all over the data.
 
     def read(shot: Shot) -> Array:

@@ -10,7 +10,7 @@ from .._data.fitting import Sample
 from .._errors import QuantizeError, SampleError
 from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
-from .._runtime.engine import Engine, Feed, Net
+from .._runtime.engine import Feed, Net, WorkerPool
 from .float_model import FloatModel
 from .parts import Parts
 
@@ -75,7 +75,9 @@ class FloatCheck:
         wanted += map(reference.run, samples[1:])
         reference.unload()  # To make room. It is seldom needed again.
         self._live_share = model.live_bytes / samples[0].nbytes
-        net.engine.budget.count_activations(int(self._live_share * max(x.nbytes for x in samples)))
+        net.engine.allowance.count_activations(
+            int(self._live_share * max(x.nbytes for x in samples))
+        )
         runs = list(net.engine.map(lambda x: model.run(net, x, dirty=True), samples))
         expected = list(map(self._as_in_ncnn, samples, wanted, runs))
         alike = [y for x, y in zip(samples, expected, strict=True) if x.shapes == samples[0].shapes]
@@ -103,7 +105,7 @@ class FloatCheck:
             yield sample
 
     def _check(self, sample: Sample) -> None:
-        self._net.engine.budget.count_activations(int(self._live_share * sample.nbytes))
+        self._net.engine.allowance.count_activations(int(self._live_share * sample.nbytes))
         wanted = self.reference.run(sample)
         actual = self._model.run(self._net, sample, dirty=True)
         self._compare(sample, self._as_in_ncnn(sample, wanted, actual), actual)
@@ -201,7 +203,7 @@ class Conversion:
 
 
 def prove(
-    engine: Engine,
+    engine: WorkerPool,
     model: FloatModel,
     reference: Reference,
     input_shapes: Sequence[Shape],

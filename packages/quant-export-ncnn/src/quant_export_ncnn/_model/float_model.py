@@ -19,7 +19,7 @@ from .._options import Options
 from .._passes.context import Context
 from .._passes.order import run_passes
 from .._passes.rows import in_fast_forms
-from .._runtime.engine import Engine, Feed, Net
+from .._runtime.engine import Feed, Net, WorkerPool
 from .._targets.target import TARGETS
 from .origin import Origin
 
@@ -42,10 +42,12 @@ class FloatModel:
     def output_blobs(self) -> list[str]:
         return self.graph.in_order(port.blob for port in self.outputs)
 
-    def load(self, engine: Engine) -> Net:
+    def load(self, engine: WorkerPool) -> Net:
         return engine.load_ncnn(self.param, "the float model", exact=True)
 
-    def load_variant(self, engine: Engine, graph: Graph, title: str, exact: bool = False) -> Net:
+    def load_variant(
+        self, engine: WorkerPool, graph: Graph, title: str, exact: bool = False
+    ) -> Net:
         """Its files last until the next variant with this title."""
         param = self.param.with_name(f"{title.replace(' ', '-')}.param")
         return engine.load_ncnn(write_graph(in_fast_forms(graph), param), title, exact=exact)
@@ -138,7 +140,7 @@ class FloatModel:
         )
 
 
-def require_known_types(engine: Engine, graph: Graph, complaint: str) -> None:
+def require_known_types(engine: WorkerPool, graph: Graph, complaint: str) -> None:
     if missing := engine.missing_types(layer.type for layer in graph):
         raise QuantizeError(
             f"{complaint}: {', '.join(missing)}. Export it without them, and compute them in the "

@@ -11,7 +11,7 @@ import torch
 
 from .._data.fitting import Sample
 from .._ncnn.graph import Array
-from .._runtime.engine import Engine, Net
+from .._runtime.engine import Net, WorkerPool
 from .float_model import FloatModel
 
 T = TypeVar("T")
@@ -30,9 +30,9 @@ def one_torch_thread() -> Iterator[None]:
 
 
 def each(
-    engine: Engine, work: Callable[[T], R], items: Iterable[T], extra_bytes: int = 0
+    engine: WorkerPool, work: Callable[[T], R], items: Iterable[T], extra_bytes: int = 0
 ) -> Iterator[R]:
-    """`Engine.map`, for work that uses torch."""
+    """`WorkerPool.map`, for work that uses torch."""
 
     def run(item: T) -> R:
         torch.get_num_threads()  # Only this call makes a new thread take over the setting.

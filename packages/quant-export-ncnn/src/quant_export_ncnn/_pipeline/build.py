@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image
 
 from .._inputs.job import Job
-from .._inputs.splits import Splits
+from .._inputs.splits import DataReader, Splits
 from .._int8.flow import destinations
 from .._int8.lower import lower
 from .._int8.plan import Plan
@@ -17,14 +17,9 @@ from .._int8.table import make_table
 from .._measure.device import Pair, measure_there
 from .._measure.fp16 import fp16_warning
 from .._measure.judge import Judge
-from .._measure.sensitivity import accumulated_error
-from .._measure.surprises import range_warning, resizing_cost
-from .._measure.timing import Times, time_layers, time_models
-from .._measure.verify import verify
-from .._model.conversion import Conversion
+from .._measure.range_check import range_warning
 from .._model.float_model import FloatModel
 from .._model.parallel import one_torch_thread
-from .._model.sqnr import Meter
 from .._ncnn.files import write_graph
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
@@ -37,20 +32,22 @@ from .._scales.qdq import departures
 from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
 from .._targets.releases import greatest_need
-from .choose import Chosen, choose
-from .convert import Converted
-from .judging import make_judge, pictures
-from .report import Measured, Provenance, make_report
+from .choose import Choice, choose
+from .convert import OpenJob
+from .judging import make_judge
+from .measure import Int8Model, LayerFigures, measure, measure_layers
+from .report import Provenance, Subject, make_report
 from .targeting import estimates, require_release
 
-WHOLE_ROUNDS = 5
 _DEVICE_SAMPLES = 16
 
 
 @dataclass(frozen=True)
-class Built:
-    """Attributes:
-    files: The written ones, by the names that they ship under.
+class BuildResult:
+    """The int8 model in a temporary folder, with its report.
+
+    Attributes:
+        files: The written ones, by the names that they ship under.
     """
 
     model: FloatModel
@@ -62,108 +59,98 @@ class Built:
 
 def build(
     job: Job,
-    given: Converted,
+    given: OpenJob,
     events: Events,
     restrict: Callable[[FloatModel, Plan], Plan] = lambda _, plan: plan,
-) -> Built:
-    """`restrict` may take from the first plan what another tool could not build."""
-    options, frontend, intake = job.options, given.frontend, given.intake
+) -> BuildResult:
+    """Find the scales, choose each layer's form, and write and measure the model.
+
+    `restrict` may take from the first plan what another tool could not build.
+    """
+    options, frontend, reader = job.options, given.frontend, given.reader
     require_release(given.conversion.model, options)
-    source = choose_source(frontend, job.table, options, events)
+    source = choose_source(frontend, options, events)
+    searches = source.allows_search and options.effort != "fast"
     with one_torch_thread():
-        scales = _first_scales(job, given, source, events)
+        scales = _first_scales(given, source, options, searches, events)
         conversion, model = scales.conversion, scales.conversion.model
         first = restrict(model, scales.plan)
-        searches = source.allows_search and options.effort != "fast" and bool(first.int8)
         ranges = _input_ranges(given, model, first)
-        splits = intake.split(conversion.check, source.fits_samples, searches, ranges)
-        about = splits.validation, job.task, frontend.card, intake.sources
+        searches = searches and bool(first.int8)
+        splits = reader.split(conversion.check, source.fits_samples, searches, ranges)
+        about = splits.validation, options, frontend.metadata, reader.sources
         judge, task = make_judge(conversion, *about)
-        chosen = choose(first, scales, source, judge, splits, given.shelf, options, events)
-        conversion, plan, asked = chosen.conversion, chosen.plan, scales.asked
-        model, unrotated = conversion.model, model.graph
-        differences = departures(asked, model, plan, job.exact, events.warn) if asked else {}
-        accumulated, times = _measure_layers(conversion, chosen, options)
+        chosen = choose(first, scales, source, judge, splits, given.store, options, events)
+        conversion, plan, requested = chosen.conversion, chosen.plan, scales.requested
+        model, baseline = conversion.model, conversion.floats.model.param
+        differences = (
+            departures(requested, model, plan, job.exact, events.warn) if requested else {}
+        )
+        layers = _measure_layers(chosen, options)
 
         lowered = lower(model.graph, plan)
         param = write_graph(lowered, model.param.with_name("model.param"))
         need, estimated = greatest_need(lowered, model.shapes), estimates(model, lowered)
         del lowered
-        if doubt := fp16_warning(model, plan):
-            events.warn(doubt)
-        table = make_table(unrotated, plan, first, conversion.floats.model.origins)
+        if warning := fp16_warning(model, plan):
+            events.warn(warning)
+        table = make_table(model.graph, plan, first, conversion.floats.model.origins)
         param.with_suffix(".table").write_bytes(format_table(table.rows).encode())
-        engine, baseline = conversion.net.engine, conversion.floats.model.param
-        shipped = engine.load_ncnn(param, "the int8 model")
-        with engine.load_ncnn(baseline, "the float model") as timed:  # As users load it.
-            whole = Times(*time_models(model, [timed, shipped], chosen.ranking[0], WHOLE_ROUNDS))
+        net = conversion.net.engine.load_ncnn(param, "the int8 model")
 
-        events.stage("Verifying in ncnn", splits.test_size)
+        events.stage("Verifying in ncnn", splits.test.size)
         if conversion.baseline:
             judge, task = make_judge(conversion.baseline, *about)
-        verified = verify(judge, shipped, events.count(splits.test), frontend.simulation())
-        usual, foreign = splits.validation[: len(splits.foreign.kept)], splits.foreign.kept
-        if foreign and (
-            doubt := range_warning(conversion, plan, usual, foreign, splits.test_title)
-        ):
-            events.warn(doubt)
-        devices = _on_the_device(judge, (baseline, param), shipped, splits, options, events)
-        recipe = intake.recipe.planned
-        drawn = pictures(judge, shipped, verified.unlike, recipe)
-        measured = Measured(
-            title=frontend.title,
-            inputs=frontend.inputs,
-            conversion=conversion,
-            plan=plan,
-            params=(baseline, param),
-            recipe=recipe,
-            resizing_cost=resizing_cost(judge, recipe, chosen.ranking),
-            judge=judge,
-            task=task,
-            score=verified.score,
-            input_ranges=intake.summary.ranges,
-            test_title=splits.test_title,
-            test_used_for=splits.test_used_for,
-            is_random=intake.is_random,
-            layer_samples=len(chosen.ranking),
-            sensitivity=chosen.precision.sensitivity,
-            accumulated=accumulated,
-            times=times,
-            whole=whole,
-            need=need,
-            devices=devices,
-        )
+        recipe, simulation = reader.recipe.planned, frontend.simulation()
+        whole = measure(judge, net, splits.test, layers.samples, recipe, events, simulation)
+        if others := splits.range_check.kept:
+            usual = splits.validation[: len(others)]
+            if warning := range_warning(conversion, plan, usual, others, splits.test.title):
+                events.warn(warning)
+        devices = _on_the_device(judge, (baseline, param), net, splits, options, events)
     provenance = Provenance(
+        job=job,
         scales_from=source.name,
         packages=scales.packages,
-        calibration=_calibration(scales, intake.title, chosen.steps, options),
+        calibration=_calibration(scales, reader, chosen.steps, options),
         budget=chosen.budget,
-        unrounded=asked.elsewhere if asked else None,
+        unrounded=requested.elsewhere if requested else None,
         differences=differences,
         kernels=chosen.precision.kernels,
         table=table,
-        options=options,
         estimates=estimated,
+        devices=devices,
     )
+    subject = Subject(
+        frontend.title,
+        frontend.inputs,
+        reader.summary.ranges,
+        reader.recipe.planned,
+        task,
+        baseline,
+    )
+    int8 = Int8Model(conversion, plan, param, net, need)
+    report = make_report(subject, int8, layers, whole, provenance, events)
     files = {f"model{end}": param.with_suffix(end) for end in (".param", ".bin", ".table")}
     files |= {f"float{end}": baseline.with_suffix(end) for end in (".param", ".bin")}
-    return Built(model, plan, make_report(measured, provenance, events), drawn, files)
+    return BuildResult(model, plan, report, whole.pictures, files)
 
 
-def _first_scales(job: Job, given: Converted, source: ScaleSource, events: Events) -> Scales:
-    conversion, intake = given.conversion, given.intake
-    start = empty_plan(conversion.model, job.keep_float, job.options)
-    events.stage("Calibrating" if source.fits_samples else "Taking the given scales", intake.total)
-    samples = intake.stream(conversion.check, source.fits_samples)
+def _first_scales(
+    given: OpenJob, source: ScaleSource, options: Options, searches: bool, events: Events
+) -> Scales:
+    conversion, reader = given.conversion, given.reader
+    start = empty_plan(conversion.model, options)
+    events.stage("Calibrating" if source.fits_samples else "Taking the given scales", reader.total)
+    validates = searches and options.has_free_ranges
+    samples = reader.stream(conversion.check, source.fits_samples, validates)
     scales = source.scales(conversion, start, samples)
     deque(samples, maxlen=0)  # Given scales leave them unread.
     conversion.net.engine.trim()
     return scales
 
 
-def _input_ranges(
-    given: Converted, model: FloatModel, plan: Plan
-) -> dict[str, tuple[float, float]]:
+def _input_ranges(given: OpenJob, model: FloatModel, plan: Plan) -> dict[str, tuple[float, float]]:
     """What int8 covers of each input, by name."""
     if qdq := given.frontend.onnx and given.frontend.onnx.qdq:
         return qdq.input_ranges
@@ -175,24 +162,16 @@ def _input_ranges(
     }
 
 
-def _measure_layers(
-    conversion: Conversion, chosen: Chosen, options: Options
-) -> tuple[dict[str, Meter], Mapping[str, Times]]:
-    """The error that has accumulated at each layer, and its times."""
-    model, engine, plan = conversion.model, conversion.net.engine, chosen.plan
-    int8, rounds = chosen.precision.unfused, EFFORTS[options.effort].layer_samples
-    if plan.names != chosen.precision.tried.names or plan.per_token:
-        int8.unload()
-        int8 = load_unfused(conversion, plan)
-    with int8, engine.load_ncnn(model.param, "the float model") as floats:
-        accumulated = accumulated_error(conversion, int8, chosen.ranking)
-        conversion.net.unload()  # To make room for the one that is timed.
-        sample = chosen.ranking[0]
-        times = chosen.times or time_layers(
-            model, floats, (floats, int8), plan.names, sample, rounds
-        )
-    engine.trim()
-    return accumulated, times
+def _measure_layers(chosen: Choice, options: Options) -> LayerFigures:
+    conversion, plan, trial = chosen.conversion, chosen.plan, chosen.precision
+    unfused, rounds = trial.unfused, EFFORTS[options.effort].layer_samples
+    if plan.names != trial.tried.names or plan.per_token:
+        unfused.unload()
+        unfused = load_unfused(conversion, plan)
+    found = measure_layers(
+        conversion, unfused, plan.names, chosen.ranking, trial.sensitivity, rounds
+    )
+    return replace(found, times=chosen.times or found.times)
 
 
 def _on_the_device(
@@ -205,7 +184,7 @@ def _on_the_device(
 ) -> list[DeviceEntry]:
     if options.on is None:
         return []
-    conversion, is_kept = judge.conversion, isinstance(splits.test, Sequence)
+    conversion, is_kept = judge.conversion, isinstance(splits.test.samples, Sequence)
     names = zip(conversion.model.outputs, conversion.check.reference.outputs, strict=True)
     pair = Pair(
         model=conversion.model,
@@ -217,19 +196,23 @@ def _on_the_device(
         task=judge.task,
     )
     # Evaluation data is read only once, and the validation samples show as well if the two agree.
-    samples = list(splits.test if is_kept else splits.validation)[:_DEVICE_SAMPLES]
-    title = splits.test_title if is_kept else "the validation split"
+    samples = list(splits.test.samples if is_kept else splits.validation)[:_DEVICE_SAMPLES]
+    title = splits.test.title if is_kept else "the validation split"
     events.stage("Verifying there", len(samples))
     with connect(options) as remote:
         return [measure_there(remote, pair, events.count(samples), title)]
 
 
 def _calibration(
-    scales: Scales, data: str, steps: list[SearchStep], options: Options
+    scales: Scales, reader: DataReader, steps: list[SearchStep], options: Options
 ) -> Calibration | None:
     if scales.samples is None:
         return None
     effort = options.effort if steps else "fast"
     return Calibration(
-        data=data, samples=scales.samples, method=options.method, effort=effort, steps=steps
+        data=reader.title,
+        samples=scales.samples + reader.withheld,
+        method=options.method,
+        effort=effort,
+        steps=steps,
     )

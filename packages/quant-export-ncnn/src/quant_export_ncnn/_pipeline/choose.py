@@ -6,7 +6,7 @@ from functools import cache
 
 from .._data.fitting import Sample
 from .._data.reservoir import within
-from .._data.shelf import Shelf
+from .._data.store import SampleStore
 from .._inputs.splits import Splits
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
@@ -14,8 +14,8 @@ from .._measure.judge import Judge
 from .._measure.timing import Times
 from .._model.conversion import Conversion
 from .._options import EFFORTS, Budget, Options
-from .._precision.budget import Reached, meet, reached_by
-from .._precision.detectors import spare
+from .._precision.budget import BudgetResult, measure_budget, meet
+from .._precision.detectors import float_sensitive_layers
 from .._precision.forms import per_token, with_fastest_rows, with_half_floats
 from .._precision.speed import fastest, least_work
 from .._precision.trial import Precision, select_precision
@@ -26,7 +26,7 @@ from .._support.events import Events
 from .._targets.releases import INT8_SINCE
 from .._targets.target import TARGETS
 from .._tasks.detect import Detect
-from .searching import searched
+from .searching import search_plan
 
 _RANKING_SAMPLES = 12  # Where the layers' order decides anything, it needs steadier figures.
 _RANKING_BYTES = 2**24
@@ -34,11 +34,13 @@ _FORM_SAMPLES = 16
 
 
 @dataclass(frozen=True)
-class Chosen:
-    """Attributes:
-    conversion: The float model that the plan is for.
-    ranking: The samples that each layer was measured on.
-    times: Of each layer, if the choice needed them.
+class Choice:
+    """The plan that ships, and what was learnt while choosing it.
+
+    Attributes:
+        conversion: The float model that the plan is for.
+        ranking: The samples that each layer was measured on.
+        times: Of each layer, if the choice needed them.
     """
 
     conversion: Conversion
@@ -56,30 +58,30 @@ def choose(
     source: ScaleSource,
     judge: Judge,
     splits: Splits,
-    shelf: Shelf,
+    store: SampleStore,
     options: Options,
     events: Events,
-) -> Chosen:
-    conversion, budget, steps = judge.conversion, options.budget, list[SearchStep]()
+) -> Choice:
+    conversion, budget, steps = judge.conversion, options, list[SearchStep]()
     model, target = conversion.model, TARGETS[options.target]
     by_costs = options.prefer == "speed" and target.unit is not None and options.on is None
     may_use_gemm = source.allows_search and target.has_int8_gemm and options.has(INT8_SINCE["Gemm"])
-    few = cache(lambda: Evaluator(judge, splits.validation[:_FORM_SAMPLES], shelf))
+    few = cache(lambda: Evaluator(judge, splits.validation[:_FORM_SAMPLES], store))
     if by_costs and splits.fit:  # So that the search is spent on the layers that will be int8.
         events.stage("Estimating the work")
         hoped = least_work(model, per_token(model.graph, plan) if may_use_gemm else plan, target)
         plan = replace(hoped, int8={name: plan.int8[name] for name in hoped.int8}, per_token=False)
     if splits.fit and plan.int8:
-        found = searched(plan, source, judge, splits, shelf, options, events)
+        found = search_plan(plan, source, judge, splits, store, options, events)
         judge, plan, steps = found.judge, found.plan, found.steps
         conversion, model = judge.conversion, judge.conversion.model
 
     events.stage("Checking each layer")
-    spares = source.allows_search and isinstance(judge.task, Detect)
-    ranks = budget.goals or (spares and options.effort != "fast")
+    is_detector = source.allows_search and isinstance(judge.task, Detect)
+    ranks = budget.goals or (is_detector and options.effort != "fast")
     count = _RANKING_SAMPLES if ranks else EFFORTS[options.effort].layer_samples
     ranking = within(splits.validation[:count], _RANKING_BYTES, count // 2)
-    roundings = scales.asked.roundings if scales.asked else {}
+    roundings = scales.requested.roundings if scales.requested else {}
     precision = select_precision(judge, plan, splits.validation, len(ranking), roundings, events)
     plan, times = precision.plan, None
     if may_use_gemm:
@@ -88,29 +90,31 @@ def choose(
         plan = least_work(model, plan, target)
     elif options.prefer == "speed":
         plan, times = _by_the_clock(conversion, plan, ranking[0], options, events)
-    if spares:
-        plan = spare(Evaluator(judge, splits.validation, shelf), plan, precision.sensitivity)
+    if is_detector:
+        plan = float_sensitive_layers(
+            Evaluator(judge, splits.validation, store), plan, precision.sensitivity
+        )
     if not budget.goals:
         plan = with_half_floats(model.graph, plan, few) if source.allows_search else plan
-        return Chosen(conversion, plan, steps, precision, ranking, times, [])
+        return Choice(conversion, plan, steps, precision, ranking, times, [])
 
     events.stage("Meeting the budget")
-    evaluator = Evaluator(judge, splits.budget, shelf)
+    evaluator = Evaluator(judge, splits.budget, store)
     plan, reached = meet(budget, evaluator, plan, precision.sensitivity, events)
     if source.allows_search and (halved := with_half_floats(model.graph, plan, few)) is not plan:
-        still = reached_by(halved, budget, evaluator)
+        still = measure_budget(halved, budget, evaluator)
         plan, reached = (halved, still) if still.meets(budget) else (plan, reached)
     on_test = None
-    if not splits.test_used_for and isinstance(splits.test, Sequence):
-        on_test = reached_by(plan, budget, Evaluator(judge, splits.test, shelf))
+    if not splits.test.used_for and isinstance(splits.test.samples, Sequence):
+        on_test = measure_budget(plan, budget, Evaluator(judge, splits.test.samples, store))
     entries = _entries(budget, reached, on_test, len(splits.budget))
-    return Chosen(conversion, plan, steps, precision, ranking, times, entries)
+    return Choice(conversion, plan, steps, precision, ranking, times, entries)
 
 
 def _by_the_clock(
     conversion: Conversion, plan: Plan, sample: Sample, options: Options, events: Events
 ) -> tuple[Plan, Mapping[str, Times] | None]:
-    """With the layers' times, if they are this CPU's."""
+    """The fastest plan by measurement, and the layers' times if they are this CPU's."""
     if options.on is not None:
         events.stage("Timing the layers there")
         with connect(options) as remote:
@@ -124,7 +128,7 @@ def _by_the_clock(
 
 
 def _entries(
-    budget: Budget, reached: Reached, on_test: Reached | None, samples: int
+    budget: Budget, reached: BudgetResult, on_test: BudgetResult | None, samples: int
 ) -> list[BudgetEntry]:
     return [
         BudgetEntry(

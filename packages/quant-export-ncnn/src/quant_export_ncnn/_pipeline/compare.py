@@ -8,118 +8,98 @@ import numpy as np
 from PIL import Image
 
 from .._data.dataset import Dataset
-from .._data.preprocess import Recipe
-from .._data.reservoir import SampleReservoir
-from .._data.shelf import Shelf
+from .._data.preprocess import Preprocess, Recipe
 from .._data.summary import InputSummary
-from .._errors import QuantizeError, file_errors
+from .._errors import QuantizeError, as_path, file_errors, optional_path
 from .._frontends.ncnn import NcnnFrontend, load_as_given, load_graph
-from .._inputs.job import Job
 from .._inputs.sources import Sources, find_sources
-from .._inputs.splits import Peeked
+from .._inputs.splits import PeekedDataset, TestSet
 from .._int8.plan import Int8Layer, Plan
 from .._int8.qparams import ActivationQParams
 from .._int8.qspec import INT8
-from .._measure.sensitivity import accumulated_error, layer_sensitivity
-from .._measure.surprises import resizing_cost
-from .._measure.timing import Times, time_layers, time_models
-from .._measure.verify import verify
+from .._measure.sensitivity import layer_sensitivity
 from .._model.float_model import FloatModel
 from .._model.parallel import one_torch_thread
 from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import is_int8, with_float_output
-from .._ncnn.ports import ShapeOption
+from .._options import CompareArguments, TaskOptions
 from .._report.schema import FILE_NAME, Report
-from .._runtime.engine import Engine
+from .._runtime.engine import WorkerPool
 from .._support.events import Events
 from .._support.output import Outputs
 from .._targets.releases import greatest_need
-from .build import WHOLE_ROUNDS
-from .judging import make_judge, pictures
+from .judging import make_judge
+from .measure import Int8Model, measure, measure_layers
 from .quantize import REPORT_FILES, write_folder
-from .report import Measured, Provenance, make_report
-
-_LAYER_SAMPLES = 4
+from .report import Provenance, Subject, make_report
 
 
-def compare_models(
-    params: tuple[Path, Path], shape: ShapeOption | None, out: Path, job: Job, events: Events
-) -> Report:
-    """Of the `job`, only the data and how to read and judge it count."""
+def compare_models(arguments: CompareArguments, events: Events) -> Report:
+    """The work of `compare`."""
+    floats = as_path("The float model", arguments.float_param)
+    int8, out = as_path("The int8 model", arguments.int8_param), as_path("--out", arguments.out)
+    labels = optional_path("--labels", arguments.labels)
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
-        outputs, folder = Outputs({out / file: "--out" for file in REPORT_FILES}), Path(name)
-        outputs.spare(*params)
+        protect = Outputs({out / file: "--out" for file in REPORT_FILES}).protect
+        protect(floats, int8)
         if all((out / file).exists() for file in ("model.table", FILE_NAME)):
             raise QuantizeError(f"{out} has the report of a written model. Choose another --out.")
-        with Engine(job.options.jobs) as engine, one_torch_thread():
+        with WorkerPool(arguments.jobs) as engine, one_torch_thread():
             events.stage("Reading the models")
-            frontend = NcnnFrontend(engine, params[0], shape, folder)
-            sources = find_sources(None, job.data, job.labels, frontend.card, outputs.spare, events)
-            usual = frontend.card.photos if frontend.card else None
-            recipe = Recipe(job.photos, usual, frontend.inputs, events.warn)
+            frontend = NcnnFrontend(engine, floats, arguments.shape, Path(name))
+            sources = find_sources(None, arguments.data, labels, frontend.metadata, protect, events)
+            usual = frontend.metadata.photos if frontend.metadata else None
+            recipe = Recipe(arguments, usual, frontend.inputs, events.warn)
             assert sources.eval_data is not None
-            data = Dataset(
-                sources.eval_data, frontend.inputs, recipe, events.warn, "data", outputs.spare
+            data = PeekedDataset(
+                Dataset(sources.eval_data, frontend.inputs, recipe, events.warn, "data", protect)
             )
-            measured, drawn = _measure(frontend, params, Peeked(data), recipe, job, sources, events)
-        write_folder(out, report := make_report(measured, Provenance(), events), drawn, {}, {})
+            recipe.require_used(data.title)
+            report, drawn = _compare(
+                frontend, int8, data, recipe.planned, arguments, sources, events
+            )
+        write_folder(out, report, drawn, {}, {})
     return report
 
 
-def _measure(
+def _compare(
     frontend: NcnnFrontend,
-    params: tuple[Path, Path],
-    samples: Peeked,
-    recipe: Recipe,
-    job: Job,
+    param: Path,
+    data: PeekedDataset,
+    recipe: Preprocess | None,
+    options: TaskOptions,
     sources: Sources,
     events: Events,
-) -> tuple[Measured, list[tuple[str, Image.Image]]]:
-    recipe.require_used(samples.title)
-    model, theirs, folder = frontend.given, load_graph(params[1]), frontend.given.param.parent
-    if missing := [
-        x.blob for x in (*model.inputs, *model.outputs) if x.blob not in theirs.producer
-    ]:
+) -> tuple[Report, list[tuple[str, Image.Image]]]:
+    model, theirs, first = frontend.given, load_graph(param), list(data.ahead)
+    ports = (*model.inputs, *model.outputs)
+    if missing := [port.blob for port in ports if port.blob not in theirs.producer]:
         raise QuantizeError(
-            f"{params[1]} lacks the blobs {missing} of {params[0]}. Give the float model that it "
+            f"{param} lacks the blobs {missing} of {frontend.title}. Give the float model that it "
             "was made from."
         )
     plan, replacements = _match(model, theirs, events)
-    conversion = frontend.as_read(list(samples.ahead))
-    judge, task = make_judge(conversion, list(samples.ahead), job.task, frontend.card, sources)
+    conversion = frontend.as_read(first)
+    judge, task = make_judge(conversion, first, options, frontend.metadata, sources)
     engine, summary = conversion.net.engine, InputSummary(frontend.inputs)
-    reservoir = SampleReservoir(Shelf(folder, 0), _LAYER_SAMPLES, 0)
 
-    events.stage("Comparing in ncnn", samples.total)
-    watched = reservoir.watching(summary.watching(conversion.check.watching(events.count(samples))))
-    shipped = load_as_given(engine, params[1], theirs, folder / "int8.param", exact=False)
-    verified = verify(judge, shipped, watched)
+    events.stage("Comparing in ncnn", data.total)
+    samples = summary.watching(conversion.check.watching(data))
+    net = load_as_given(engine, param, theirs, model.param.with_name("int8.param"), exact=False)
+    test = TestSet(samples=samples, title=data.title, size=data.total)
+    whole = measure(judge, net, test, first, recipe, events)
+
     events.stage("Checking each layer")
-    ranking, floats = reservoir.kept, engine.load_ncnn(model.param, "the float model")
-    int8 = model.load_variant(engine, model.graph.with_replaced(replacements), "their layers")
-    is_whole = len(replacements) == len(model.origins) - len(plan.float_reasons)
-    measured = Measured(
-        title=f"{params[1]} against {params[0]}",
-        inputs=frontend.inputs,
-        conversion=conversion,
-        plan=plan,
-        params=params,
-        recipe=recipe.planned,
-        resizing_cost=resizing_cost(judge, recipe.planned, ranking),
-        judge=judge,
-        task=task,
-        score=verified.score,
-        input_ranges=summary.ranges,
-        test_title=samples.title,
-        layer_samples=len(ranking),
-        sensitivity=layer_sensitivity(judge, int8, replacements, ranking, events),
-        accumulated=accumulated_error(conversion, int8, ranking) if is_whole else {},
-        times=time_layers(model, floats, (floats, int8), replacements, ranking[0], _LAYER_SAMPLES),
-        whole=Times(*time_models(model, [floats, shipped], ranking[0], WHOLE_ROUNDS)),
-        need=greatest_need(theirs),
-    )
-    return measured, pictures(judge, shipped, verified.unlike, recipe.planned)
+    unfused = model.load_variant(engine, model.graph.with_replaced(replacements), "their layers")
+    sensitivity = layer_sensitivity(judge, unfused, replacements, first, events)
+    layers = measure_layers(conversion, unfused, replacements, first, sensitivity, len(first))
+    if len(replacements) + len(plan.float_reasons) != len(model.origins):
+        layers = replace(layers, accumulated={})  # It lacks the errors of some layers.
+    title = f"{param} against {frontend.title}"
+    subject = Subject(title, frontend.inputs, summary.ranges, recipe, task, frontend.files[0])
+    int8 = Int8Model(conversion, plan, param, net, greatest_need(theirs))
+    return make_report(subject, int8, layers, whole, Provenance(), events), whole.pictures
 
 
 def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict[str, list[Layer]]]:

@@ -9,7 +9,7 @@ from .._frontends.files import open_file
 from .._frontends.onnx.frontend import OnnxFrontend
 from .._frontends.onnx.inspection import inspect
 from .._ncnn.ports import ShapeOption
-from .._runtime.engine import Engine
+from .._runtime.engine import WorkerPool
 
 
 def inspect_file(
@@ -18,7 +18,7 @@ def inspect_file(
     with (
         file_errors(),
         tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder,
-        Engine(1) as engine,
+        WorkerPool(1) as engine,
     ):
         frontend = open_file(path, shape, None, engine, Path(folder), ends)
         if not isinstance(frontend, OnnxFrontend):

@@ -6,7 +6,7 @@ from PIL import Image
 
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
-from .._frontends.ultralytics import Card
+from .._frontends.ultralytics import Metadata
 from .._inputs.sources import Sources
 from .._measure.judge import Judge, float_outputs
 from .._model.conversion import Conversion
@@ -23,7 +23,7 @@ def make_judge(
     conversion: Conversion,
     samples: Sequence[Sample],
     options: TaskOptions,
-    card: Card | None,
+    metadata: Metadata | None,
     sources: Sources,
 ) -> tuple[Judge, Recognized | None]:
     model, seen = conversion.model, float_outputs(conversion, samples)
@@ -35,7 +35,7 @@ def make_judge(
         if None not in shapes[port.blob] and named[0][name].squeeze().ndim == 1
     }
     evidence = Evidence(
-        sample=samples[0], seen=named, vectors=vectors, card=card, names=sources.names
+        sample=samples[0], seen=named, vectors=vectors, metadata=metadata, names=sources.names
     )
     found = recognize(options, evidence, sources.labels)
     parts = Parts(model, conversion.net, samples[0], seen)

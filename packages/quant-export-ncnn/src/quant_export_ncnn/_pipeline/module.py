@@ -4,7 +4,6 @@ import inspect
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,27 +17,27 @@ from .._data.dataset import to_array
 from .._data.files import find_files, is_array_file
 from .._data.yolo import SUFFIXES
 from .._errors import QuantizeError, as_path, file_errors, one_line, require_sizes
+from .._frontends.frontend import Opener
 from .._frontends.torch.frontend import open_float
 from .._frontends.torch.tracing import float_copy
-from .._inputs.job import Job
 from .._ncnn.graph import Array
-from .._ncnn.ports import ShapeOption, format_shapes
+from .._ncnn.ports import format_shapes
+from .._options import QuantizeArguments
 
 _LABELS = {"labels", "label", "target", "targets"}
 
 
-def with_module(
-    job: Job, given: Any, shape: ShapeOption | None, ends: tuple[Sequence[str], Sequence[str]]
-) -> Job:
-    if any(ends):
+def open_module(arguments: QuantizeArguments) -> tuple[Opener, Any]:
+    """What opens the model, and the data, of which the first item has been read."""
+    if arguments.inputs or arguments.outputs:
         raise QuantizeError("inputs and outputs cut an ONNX file. Give a submodule in their place.")
-    model = float_copy(given)
-    if job.data is None:
+    model = float_copy(arguments.model)
+    if arguments.data is None:
         raise QuantizeError("A PyTorch model needs data, also to find the shapes of its inputs.")
     with file_errors():
-        first, data = _peek(job.data)
-    arrays = _photo(job, shape) if first is None else _inputs(model, first)
-    return replace(job, data=data, model=partial(open_float, model, _one_sample(model, arrays)))
+        first, data = _peek(arguments.data)
+    arrays = _photo(arguments) if first is None else _inputs(model, first)
+    return partial(open_float, model, _one_sample(model, arrays)), data
 
 
 def _peek(data: Any) -> tuple[Any, Any]:
@@ -78,9 +77,10 @@ def _stored(path: Path) -> dict[str, Array]:
         return {key: x.whole() for key, x in by_key.items()}
 
 
-def _photo(job: Job, shape: ShapeOption | None) -> dict[str | int, Array]:
+def _photo(arguments: QuantizeArguments) -> dict[str | int, Array]:
+    shape = arguments.shape
     given = next(iter(shape.values())) if isinstance(shape, Mapping) else shape
-    if (size := given or job.photos.crop or job.photos.resize) is None:
+    if (size := given or arguments.crop or arguments.resize) is None:
         raise QuantizeError(
             "A PyTorch model does not say what size of photo it takes. Give crop=224, or "
             "shape=(1, 3, 224, 224)."
@@ -110,8 +110,10 @@ def _inputs(model: torch.nn.Module, item: Any) -> dict[str | int, Array]:
 def _one_sample(model: torch.nn.Module, arrays: Mapping[str | int, Array]) -> Any:
     """The first of a batch, of several samples that have a batch axis, or of one that lacks it."""
     failure = None
-    has_batch = all(x.ndim > 1 for x in arrays.values())
-    for where in (*(slice(1), 0) * has_batch, None):
+    indices: list[Any] = [np.newaxis]
+    if all(x.ndim > 1 for x in arrays.values()):
+        indices = [slice(1), 0, np.newaxis]
+    for where in indices:
         taken = [x[where] for x in arrays.values()]
         tensors = [torch.tensor(x.astype("f") if x.dtype.kind == "f" else x) for x in taken]
         named = {k: x for k, x in zip(arrays, tensors, strict=True) if isinstance(k, str)}

@@ -11,13 +11,14 @@ from .._errors import QuantizeError, file_errors
 from .._frontends import ultralytics
 from .._frontends.frontend import Frontend
 from .._inputs.job import Job
-from .._options import OLDEST_NCNN, Options
+from .._options import OLDEST_NCNN, Options, QuantizeArguments
 from .._report.schema import FILE_NAME, PAGE_NAME, Report, write_report
 from .._runtime.remote import connect
 from .._support import config
 from .._support.events import Events
+from .._support.option import options_of
 from .._support.output import Outputs, publish
-from .convert import converted
+from .convert import open_job
 
 MODEL_FILES = ("model.param", "model.bin", "model.table", "float.param", "float.bin")
 REPORT_FILES = (FILE_NAME, PAGE_NAME)
@@ -31,11 +32,11 @@ def quantize_into(out: Path, job: Job, events: Events) -> Report:
 
     with file_errors():
         outputs(None)  # Most faults of the folder show before the model is read.
-        job = replace(job, options=_for_the_remote(job.options, events))
-        with converted(job, outputs, events) as given:
+        narrowed = replace(job, options=_for_the_remote(job.options, events))
+        with open_job(narrowed, outputs, events) as given:
             from .build import build  # Only now, since it needs torch.
 
-            built, frontend = build(job, given, events), given.frontend
+            built, frontend = build(narrowed, given, events), given.frontend
             files = {_place(out, name, frontend): file for name, file in built.files.items()}
             write_folder(out, built.report, built.pictures, files, _texts(out, job, frontend))
     return built.report
@@ -57,7 +58,7 @@ def _for_the_remote(options: Options, events: Events) -> Options:
 
 def _place(out: Path, name: str, frontend: Frontend | None) -> Path:
     """Ultralytics loads the first .param that it finds in a folder, so there may be only one."""
-    if not (frontend and frontend.card and ultralytics.FOLDER_MARK in out.resolve().name):
+    if not (frontend and frontend.metadata and ultralytics.FOLDER_MARK in out.resolve().name):
         return out / name
     if others := [x for x in out.glob("*.param") if x.name != "model.param"]:
         raise QuantizeError(
@@ -69,14 +70,22 @@ def _place(out: Path, name: str, frontend: Frontend | None) -> Path:
 
 def _texts(out: Path, job: Job, frontend: Frontend | None) -> dict[str, str]:
     """The small files that need no measurement, by name."""
-    card = frontend and frontend.card
-    texts = {ultralytics.FILE_NAME: card.as_yaml()} if card and card.has_outputs else {}
-    if job.arguments is None:
+    metadata = frontend and frontend.metadata
+    texts = {ultralytics.FILE_NAME: metadata.as_yaml()} if metadata and metadata.has_outputs else {}
+    if not isinstance(job.options, QuantizeArguments):
         return texts
     path = out / config.FILE_NAME
-    if not (job.config and path.exists() and path.samefile(job.config)):
-        return texts | {config.FILE_NAME: config.format_config(job.arguments, out)}
-    return texts  # The user's own file is never written over.
+    if job.config and path.exists() and path.samefile(job.config):
+        return texts  # The user's own file is never written over.
+    return texts | {config.FILE_NAME: _format_config(job.options, out)}
+
+
+def _format_config(arguments: QuantizeArguments, out: Path) -> str:
+    # A config that someone else wrote must not start a command.
+    options = options_of(QuantizeArguments).values()
+    kept = [x for x in options if x.name not in ("on", "timeout", "progress")]
+    paths = [x.name for x in kept if x.about.form == "path"]
+    return config.format_config({x.name: getattr(arguments, x.name) for x in kept}, paths, out)
 
 
 def write_folder(

@@ -11,60 +11,43 @@ from quant_observers import SqnrMeter
 
 from .._data.ncnn_calls import ncnn_calls
 from .._data.preprocess import Preprocess
-from .._int8.plan import Plan
+from .._inputs.job import Job
 from .._int8.table import Table
-from .._measure.judge import Judge, Score, decibels
+from .._measure.judge import decibels
 from .._measure.kernels import KernelCheck
-from .._measure.sensitivity import LayerSensitivity
-from .._measure.timing import Times
 from .._model.conversion import Conversion
 from .._model.kinds import vector_kind
-from .._model.sqnr import Meter
 from .._ncnn import weighted as w
 from .._ncnn.graph import Layer
 from .._ncnn.ports import Input, Port
 from .._options import OLDEST_NCNN, Options
 from .._report import schema
-from .._report.advice import doubts
+from .._report.advice import result_warnings
 from .._report.usage import ncnn_usage
 from .._report.verdict import verdict
 from .._support.events import Events
-from .._targets.releases import Need
 from .._tasks.detect import DECODED, Detect, count_boxes
 from .._tasks.recognize import Recognized
+from .measure import Int8Model, LayerFigures, Measurement
 
 
-@dataclass(frozen=True, kw_only=True)
-class Measured:
-    """What any pair of a float and an int8 model has. `params` are theirs, in that order."""
+@dataclass(frozen=True)
+class Subject:
+    """The user's model and data, as the report describes them."""
 
     title: str
     inputs: Sequence[Input]
-    conversion: Conversion
-    plan: Plan
-    params: tuple[Path, Path]
-    recipe: Preprocess | None
-    resizing_cost: schema.ResizingCost | None
-    judge: Judge
-    task: Recognized | None
-    score: Score
     input_ranges: Sequence[tuple[float, float]]
-    test_title: str
-    test_used_for: Sequence[str] = ()
-    is_random: bool = False
-    layer_samples: int
-    sensitivity: Mapping[str, LayerSensitivity]
-    accumulated: Mapping[str, Meter]
-    times: Mapping[str, Times]
-    whole: Times
-    need: Need | None
-    devices: Sequence[schema.DeviceEntry] = ()
+    recipe: Preprocess | None
+    task: Recognized | None
+    float_param: Path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Provenance:
     """How we made the int8 model. The defaults are for one that another tool made."""
 
+    job: Job | None = None
     scales_from: schema.ScalesFrom | None = None
     packages: Mapping[str, str] = field(default_factory=dict)
     calibration: schema.Calibration | None = None
@@ -73,35 +56,39 @@ class Provenance:
     differences: Mapping[str, str] = field(default_factory=dict)
     kernels: Mapping[str, KernelCheck] = field(default_factory=dict)
     table: Table = field(default_factory=Table)
-    options: Options = field(default_factory=Options)
+    devices: Sequence[schema.DeviceEntry] = ()
     estimates: Mapping[str, schema.Estimate] = field(default_factory=dict)
 
 
-def make_report(measured: Measured, made: Provenance, events: Events) -> schema.Report:
-    """Its own doubts are added to the warnings of `events`, and all of those to it."""
-    model, check, recipe = (
-        measured.conversion.model,
-        measured.conversion.floats.check,
-        measured.recipe,
-    )
-    inputs = [_input_entry(measured, index) for index in range(len(model.inputs))]
+def make_report(
+    subject: Subject,
+    int8: Int8Model,
+    layers: LayerFigures,
+    whole: Measurement,
+    made: Provenance,
+    events: Events,
+) -> schema.Report:
+    """The report, with all warnings of `events`. Those about the result are added to both."""
+    model, check, recipe = int8.conversion.model, int8.conversion.floats.check, subject.recipe
+    options, test = made.job.options if made.job else Options(), whole.test
+    inputs = [_input_entry(subject, int8.conversion, index) for index in range(len(model.inputs))]
     outputs = [
-        _output_entry(measured, *x)
-        for x in zip(check.reference.outputs, model.outputs, strict=True)
+        _output_entry(whole, *x) for x in zip(check.reference.outputs, model.outputs, strict=True)
     ]
-    float_bytes, int8_bytes = (x.with_suffix(".bin").stat().st_size for x in measured.params)
+    params = subject.float_param, int8.param
+    float_bytes, int8_bytes = (x.with_suffix(".bin").stat().st_size for x in params)
     packages = {name: version(name) for name in ("quant-export-ncnn", "ncnn")}
     report = schema.Report(
         format=schema.FORMAT,
         version=schema.VERSION,
         packages={**packages, **made.packages},
-        model=measured.title,
+        model=subject.title,
         inputs=inputs,
         outputs=outputs,
-        task=_task_entry(measured),
+        task=_task_entry(subject.task, whole),
         verdict="poor",
         preprocessing=cast(schema.Preprocessing, asdict(recipe)) if recipe else None,
-        resizing_cost=measured.resizing_cost,
+        resizing_cost=whole.resizing_cost,
         ncnn_calls=ncnn_calls(recipe) if recipe else None,
         ncnn_usage=ncnn_usage(inputs, outputs),
         scales_from=made.scales_from,
@@ -116,51 +103,53 @@ def make_report(measured: Measured, made: Provenance, events: Events) -> schema.
         if made.scales_from
         else None,
         verification={
-            "data": measured.test_title,
-            "samples": measured.score.outputs[model.outputs[0].blob].samples,
-            "used_in_calibration": "the scales" in measured.test_used_for,
-            "used_for": list(measured.test_used_for),
-            "random_inputs": measured.is_random,
-            "layer_samples": measured.layer_samples,
+            "data": test.title,
+            "samples": whole.score.outputs[model.outputs[0].blob].samples,
+            "used_in_calibration": schema.SCALES in test.used_for,
+            "used_for": list(test.used_for),
+            "random_inputs": test.is_random,
+            "layer_samples": len(layers.samples),
         },
         size={
             "float_bytes": float_bytes,
             "int8_bytes": int8_bytes,
-            "half_floats": measured.plan.half_floats,
+            "half_floats": int8.plan.half_floats,
         },
-        layers=[_layer_entry(measured, made, layer) for layer in model.weighted],
+        layers=[_layer_entry(int8, layers, made, layer) for layer in model.weighted],
         table_faults=made.table.faults,
         warnings=[],
         timing={
-            "float_ms": measured.whole.float_ms,
-            "int8_ms": cast(float, measured.whole.int8_ms),
+            "float_ms": whole.times.float_ms,
+            "int8_ms": cast(float, whole.times.int8_ms),
             "layers": [
                 schema.LayerTiming(ncnn_name=name, float_ms=x.float_ms, int8_ms=x.int8_ms)
-                for name, x in measured.times.items()
+                for name, x in layers.times.items()
             ],
         },
-        target=made.options.target,
-        prefer=made.options.prefer,
+        target=options.target,
+        prefer=options.prefer,
         estimates=dict(made.estimates),
         needs_ncnn={
-            "release": measured.need.release if measured.need else OLDEST_NCNN,
-            "reason": str(measured.need) if measured.need else None,
+            "release": int8.need.release if int8.need else OLDEST_NCNN,
+            "reason": str(int8.need) if int8.need else None,
         },
-        devices=list(measured.devices),
+        devices=list(made.devices),
+        renamed_patterns={k: list(x) for k, x in made.job.renamed.items()} if made.job else {},
     )
-    for doubt in doubts(report, check.unproven) if made.scales_from else ():
-        events.warn(doubt)
-    return {**report, "verdict": verdict(report)[0], "warnings": list(events.warnings)}
+    if made.job:
+        for warning in result_warnings(report, check.unproven, made.job.exact):
+            events.warn(warning)
+    return {**report, "verdict": verdict(report).grade, "warnings": list(events.warnings)}
 
 
 def _figure(meter: SqnrMeter | None) -> float | None:
     return schema.reported_db(meter.db) if meter and (meter.signal or meter.noise) else None
 
 
-def _task_entry(measured: Measured) -> schema.TaskEntry | None:
-    if (found := measured.task) is None:
+def _task_entry(found: Recognized | None, measured: Measurement) -> schema.TaskEntry | None:
+    if found is None:
         return None
-    records = [] if measured.is_random else measured.score.records
+    records = [] if measured.test.is_random else measured.score.records
     return schema.TaskEntry(
         name=found.name,
         assumed=found.assumed,
@@ -171,8 +160,8 @@ def _task_entry(measured: Measured) -> schema.TaskEntry | None:
     )
 
 
-def _part_entries(measured: Measured, blob: str | None) -> list[schema.PartEntry]:
-    """Those of this output, or else the decoded ones."""
+def _part_entries(measured: Measurement, blob: str | None) -> list[schema.PartEntry]:
+    """The SQNR of each part of this output, or else of the decoded ones."""
     meter = measured.score.parts
     names = [(key, part.name) for key, some in measured.judge.parts.of.items() for part in some]
     parts = [*names, *((None, name) for name in DECODED)]
@@ -183,21 +172,21 @@ def _part_entries(measured: Measured, blob: str | None) -> list[schema.PartEntry
     ]
 
 
-def _input_entry(measured: Measured, index: int) -> schema.InputEntry:
-    spec, port = measured.inputs[index], measured.conversion.model.inputs[index]
+def _input_entry(subject: Subject, conversion: Conversion, index: int) -> schema.InputEntry:
+    spec, port = subject.inputs[index], conversion.model.inputs[index]
     return schema.InputEntry(
         onnx_name=spec.name,
         ncnn_name=port.blob,
-        shape=list(measured.conversion.input_shapes[index]),
+        shape=list(conversion.input_shapes[index]),
         dtype=spec.dtype,
         batch_axis=spec.batch_axis,
         ncnn_drops_axis=port.batch_axis,
         ncnn_dtype=port.dtype,
-        range=list(measured.input_ranges[index]),
+        range=list(subject.input_ranges[index]),
     )
 
 
-def _output_entry(measured: Measured, name: str, port: Port) -> schema.OutputEntry:
+def _output_entry(measured: Measurement, name: str, port: Port) -> schema.OutputEntry:
     score, conversion = measured.score.outputs[port.blob], measured.judge.conversion
     is_vector = score.agreement is not None
     return schema.OutputEntry(
@@ -214,9 +203,11 @@ def _output_entry(measured: Measured, name: str, port: Port) -> schema.OutputEnt
     )
 
 
-def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.LayerEntry:
-    name, plan = layer.name, measured.plan
-    origins, found = measured.conversion.model.origins[name], measured.sensitivity[name]
+def _layer_entry(
+    int8: Int8Model, figures: LayerFigures, made: Provenance, layer: Layer
+) -> schema.LayerEntry:
+    name, plan = layer.name, int8.plan
+    origins, found = int8.conversion.model.origins[name], figures.sensitivity[name]
     chosen, is_int8 = plan.int8.get(name), name not in plan.float_reasons
     per_token = chosen is not None and plan.per_token and layer.over_rows
     return schema.LayerEntry(
@@ -230,7 +221,7 @@ def _layer_entry(measured: Measured, made: Provenance, layer: Layer) -> schema.L
         products=found.macs,
         own_sqnr_db=_figure(found.own) if is_int8 else None,
         effect_sqnr_db=schema.reported_db(found.effect_db) if found.effect else None,
-        accumulated_sqnr_db=_figure(measured.accumulated.get(name)),
+        accumulated_sqnr_db=_figure(figures.accumulated.get(name)),
         histogram=found.histogram,
         input_scale=chosen.qparams.inv_scale if chosen and not per_token else None,
         input_range=list(chosen.qparams.range) if chosen and not per_token else None,

@@ -12,7 +12,7 @@ from .._ncnn.files import read_graph
 from .._ncnn.graph import Array, Graph
 from .._ncnn.ports import Input, Port, make_feed
 from .._report.stored import read_report
-from .._runtime.engine import Engine
+from .._runtime.engine import WorkerPool
 from .._tasks.stored import restore
 from .._tasks.task import Task
 from .quantize import FLOAT_FOLDER, MODEL_FILES, REPORT_FILES
@@ -62,7 +62,7 @@ class WrittenModel:
                 [x.blob for x in self.outputs.values()],
             )
             orders = {param: self.graph(param).in_order(blobs) for param in map(self.file, names)}
-            with Engine() as engine:
+            with WorkerPool() as engine:
                 nets = [(engine.load_ncnn(x, str(x), dirty=False), orders[x]) for x in orders]
                 for sample in samples:
                     feed = make_feed(self.inputs, sample.arrays)

@@ -8,10 +8,10 @@ from .._data.dataset import Data
 from .._errors import QuantizeError, file_errors
 from .._measure.device import Pair, measure_there
 from .._model.float_model import FloatModel
-from .._report.devices import device_doubt
+from .._report.devices import device_warning
 from .._report.html import with_devices
 from .._report.schema import FILE_NAME, PAGE_NAME, DeviceEntry, write_report
-from .._runtime.engine import Engine
+from .._runtime.engine import WorkerPool
 from .._runtime.remote import Remote
 from .._support.events import Events
 from .._support.output import Outputs, publish
@@ -28,7 +28,7 @@ def verify_folder(folder: Path, data: Data, remote: Remote, events: Events) -> D
         before, samples = params[1].stat(), written.samples(data, events.warn)
         model = FloatModel(floats, params[0], written.inputs, list(written.outputs.values()), {})
         events.stage("Connecting")
-        with remote, Engine(1) as engine:
+        with remote, WorkerPool(1) as engine:
             if (need := greatest_need(int8)) and need.release > remote.ncnn:
                 raise QuantizeError(
                     f"{remote.command!r} has ncnn {remote.ncnn}, and {params[1]} needs "
@@ -49,8 +49,8 @@ def verify_folder(folder: Path, data: Data, remote: Remote, events: Events) -> D
         if params[1].stat().st_mtime_ns != before.st_mtime_ns:
             raise QuantizeError(f"{params[1]} was written again meanwhile. Verify it once more.")
         _add_to_report(folder, entry)
-    if doubt := device_doubt(entry):
-        events.warn(doubt)
+    if warning := device_warning(entry):
+        events.warn(warning)
     return entry
 
 

@@ -26,7 +26,7 @@ _MOST_RETURNS = 24  # How many float layers are tried in int8 again.
 
 
 @dataclass(frozen=True)
-class Reached:
+class BudgetResult:
     """Attributes:
     figures: One for each goal.
     boxes: For a detector. While it loses a tenth of them, no budget is met.
@@ -44,7 +44,7 @@ class Reached:
         return self.keeps_its_boxes and all(is_within(x, self.figures[x], y) for x, y in goals)
 
 
-def reached_by(plan: Plan, budget: Budget, evaluator: Evaluator) -> Reached:
+def measure_budget(plan: Plan, budget: Budget, evaluator: Evaluator) -> BudgetResult:
     judge = evaluator.judge
 
     def compare(sample: Sample, expected: Feed, actual: Feed) -> tuple[Score, list[Feed]]:
@@ -64,7 +64,9 @@ def reached_by(plan: Plan, budget: Budget, evaluator: Evaluator) -> Reached:
         found["min_metric"] = float(budget.metric(*sides))
     # As numbers that JSON has.
     figures = {x: float(np.nan_to_num(found[x], True, -_FAR, _FAR, -_FAR)) for x in budget.goals}
-    return Reached(figures, count_boxes(score.records) if isinstance(judge.task, Detect) else None)
+    return BudgetResult(
+        figures, count_boxes(score.records) if isinstance(judge.task, Detect) else None
+    )
 
 
 def _agreement(score: Score) -> float:
@@ -96,13 +98,13 @@ def meet(
     plan: Plan,
     layers: Mapping[str, LayerSensitivity],
     events: Events,
-) -> tuple[Plan, Reached]:
-    tried: dict[frozenset[str], Reached] = {}
+) -> tuple[Plan, BudgetResult]:
+    tried: dict[frozenset[str], BudgetResult] = {}
 
     def holds(floats: Sequence[str]) -> bool:
         if frozenset(floats) not in tried:
             trial = plan.with_float(REASON, *floats)
-            tried[frozenset(floats)] = reached_by(trial, budget, evaluator)
+            tried[frozenset(floats)] = measure_budget(trial, budget, evaluator)
             events.advance()
         return tried[frozenset(floats)].meets(budget)
 
@@ -138,7 +140,7 @@ def _costs(
     return {name: sum(x[name] / max(sum(x.values()), 1) for x in parts) for name in sizes}
 
 
-def _unmet(budget: Budget, tried: Sequence[Reached], samples: int) -> str:
+def _unmet(budget: Budget, tried: Sequence[BudgetResult], samples: int) -> str:
     def best(option: str) -> float:
         figures = sorted(reached.figures[option] for reached in tried)
         return figures[-1] if is_within(option, figures[-1], figures[0]) else figures[0]

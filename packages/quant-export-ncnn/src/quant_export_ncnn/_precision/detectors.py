@@ -16,8 +16,10 @@ _ENOUGH_DB = 40  # A score then moves by about a hundredth of itself.
 _LEAST_GAIN_DB = 1.0
 
 
-def spare(evaluator: Evaluator, plan: Plan, layers: Mapping[str, LayerSensitivity]) -> Plan:
-    """Leave them float, as long as nine tenths of the weights stay int8."""
+def float_sensitive_layers(
+    evaluator: Evaluator, plan: Plan, layers: Mapping[str, LayerSensitivity]
+) -> Plan:
+    """Leave such layers float, as long as nine tenths of the weights stay int8."""
     model = evaluator.conversion.model
     sizes = {x.name: (weight_count(x), layers[x.name].macs) for x in model.weighted}
     weights, macs = (
@@ -42,6 +44,6 @@ def spare(evaluator: Evaluator, plan: Plan, layers: Mapping[str, LayerSensitivit
         room, left = room - sizes[name], left - noises[name]
     if not chosen:
         return plan
-    spared = plan.with_float(REASON, *chosen)
-    gain = evaluator.measure(spared).db - evaluator.measure(plan).db
-    return spared if gain >= _LEAST_GAIN_DB else plan
+    mixed = plan.with_float(REASON, *chosen)
+    gain = evaluator.measure(mixed).db - evaluator.measure(plan).db
+    return mixed if gain >= _LEAST_GAIN_DB else plan

@@ -1,10 +1,10 @@
-"""What a report comes to, in words: what to try next, and what to doubt."""
+"""What a report comes to, in words: what to try next, and what to warn of."""
 
 import shlex
 from collections.abc import Collection, Iterator
 
 from .._options import is_within
-from .devices import device_doubt
+from .devices import device_warning
 from .schema import LayerEntry, Report
 from .verdict import FAIR_DB, GOOD_DB, POOR_DB, verdict, worst_part
 
@@ -44,11 +44,11 @@ def next_steps(report: Report) -> Iterator[str]:
     figure, task, checked = worst_part(report)[0], report["task"], report["verification"]
     if task and not task["measures"] and not checked["random_inputs"]:
         yield "Check the preprocessing and --min-score, and give samples with something to find."
-    elif task and not checked["used_for"] and verdict(report)[1].startswith("These few"):
+    elif task and not checked["used_for"] and verdict(report).lacks_samples:
         yield "Measure on a hundred samples or more, with --eval-data."
     calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
     is_short = figure < GOOD_DB or not checked["used_for"]
-    if is_short and verdict(report)[0] != "good" and not checked["random_inputs"]:
+    if is_short and verdict(report).grade != "good" and not checked["random_inputs"]:
         if report["preprocessing"] and figure < FAIR_DB:
             yield "Check that the preprocessing below is the one that the model was trained with."
         if worst := worst_layers(report):
@@ -91,17 +91,16 @@ def next_steps(report: Report) -> Iterator[str]:
         yield "Before you ship, measure on real samples that were not used here (--eval-data)."
 
 
-def _is_exported(report: Report) -> bool:
-    """Whether it is from `export`, which has none of the command's options."""
-    check = report["float_check"]
-    return report["scales_from"] == "qdq" and check is not None and check["against"] == "PyTorch"
+def result_warnings(report: Report, unproven: Collection[str], from_export: bool) -> Iterator[str]:
+    """The warnings of a poor result.
 
-
-def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
-    """Warnings of a poor result. `unproven` are the outputs that the float check found empty."""
+    Args:
+        unproven: The outputs that the float check found empty.
+        from_export: Whether `export` wrote the model, which has none of the command's options.
+    """
     if all(layer["precision"] == "float" for layer in report["layers"]):
         yield "No layer became int8: the written model is the float one."
-    yield from filter(None, map(device_doubt, report["devices"]))
+    yield from filter(None, map(device_warning, report["devices"]))
     data = report["verification"]["data"]
     for goal in report["budget"]:
         if not goal["met"]:
@@ -123,7 +122,7 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
                 f"On {data}, the output {name} has an SQNR of only {figure:.1f} dB against the "
                 + (
                     "model's own simulation, so it depends much on single roundings."
-                    if _is_exported(report)
+                    if from_export
                     else "Q/DQ model. Check it on real samples, with --eval-data."
                 )
             )
@@ -137,11 +136,11 @@ def doubts(report: Report, unproven: Collection[str]) -> Iterator[str]:
                 f"{check['against']}, so its conversion is unproven. Use samples that the model "
                 "responds to."
             )
-        elif worst[0] < POOR_DB and verdict(report)[0] == "poor":
+        elif worst[0] < POOR_DB and verdict(report).grade == "poor":
             fix = (
                 "If it was trained, its activations may have outgrown their ranges: calibrate it "
                 "again. Otherwise sensitivity(model, data) finds the layers at fault."
-                if _is_exported(report)
+                if from_export
                 else "Check the preprocessing, then try --keep-float on the worst layers."
             )
             yield (

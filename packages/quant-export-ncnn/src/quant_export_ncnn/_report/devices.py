@@ -39,7 +39,7 @@ def describe_release(report: Report) -> str:
     return f"ncnn {needed['release']} or later, {reason}"
 
 
-def device_doubt(device: DeviceEntry) -> str | None:
+def device_warning(device: DeviceEntry) -> str | None:
     if device["matches"]:
         return None
     advice = "Try the current ncnn there, or --keep-float."

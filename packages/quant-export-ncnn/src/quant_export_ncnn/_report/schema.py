@@ -11,6 +11,10 @@ FILE_NAME, PAGE_NAME = "report.json", "report.html"
 _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
 
+SampleUse = Literal["the scales", "the search steps", "the float layers"]
+SCALES: SampleUse = "the scales"
+SEARCH_STEPS: SampleUse = "the search steps"
+FLOAT_LAYERS: SampleUse = "the float layers"
 ScalesFrom = Literal["native", "ppq", "qdq", "table"]
 Grade = Literal["good", "fair", "poor"]
 
@@ -124,7 +128,7 @@ class Samples(TypedDict):
 
 class Verification(Samples):
     used_in_calibration: bool
-    used_for: list[str]
+    used_for: list[SampleUse]
     random_inputs: bool
     layer_samples: int
 
@@ -247,6 +251,7 @@ class Report(TypedDict):
     estimates: dict[str, Estimate]
     needs_ncnn: NeededNcnn
     devices: list[DeviceEntry]
+    renamed_patterns: dict[str, list[str]]
 
 
 def reported_db(value: float) -> float:

@@ -27,7 +27,7 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Worst layers": _worst_layers(report),
         "Not as asked": _differences(report),
         "Left float": _float_layers(report),
-        "Verdict": ["{}: {}".format(*verdict(report))],
+        "Verdict": ["{0.grade}: {0.sentence}".format(verdict(report))],
         "Next": itertools.islice(next_steps(report), 1),
     }
     return _headed(sections)
@@ -263,7 +263,9 @@ def _worst_layers(report: Report) -> Iterator[str]:
     if worst:
         samples = report["verification"]["layer_samples"]
         line = f"the output's worst part when each alone is int8, on {samples} samples"
-        option = f"; to spare the first, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
+        option = (
+            f"; to keep the first float, add --keep-float {shlex.quote(worst[0][1]['ncnn_name'])}"
+        )
         yield line + option * bool(report["scales_from"])
 
 

@@ -1,6 +1,7 @@
 """Good, fair or poor: by the task's measures where there are any, and otherwise by SQNR."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from .schema import Grade, Measure, Report, TaskEntry
 
@@ -27,27 +28,44 @@ def worst_part(report: Report) -> tuple[float, str]:
     return min(parts or [(x["sqnr_db"], repr(x["onnx_name"])) for x in report["outputs"]])
 
 
-def verdict(report: Report) -> tuple[Grade, str]:
-    """A grade and a sentence."""
+class Verdict(NamedTuple):
+    """A grade, and the sentence that explains it.
+
+    Attributes:
+        lacks_samples: Whether more samples would settle the grade.
+    """
+
+    grade: Grade
+    sentence: str
+    lacks_samples: bool = False
+
+
+def verdict(report: Report) -> Verdict:
     (figure, _), task = worst_part(report), report["task"]
     if all(layer["precision"] == "float" for layer in report["layers"]):
-        return "poor", "No layer is int8: this is the float model."
+        return Verdict("poor", "No layer is int8: this is the float model.")
     if not all(device["matches"] for device in report["devices"]):
-        return "poor", "The int8 model is worse on the device than here."
+        return Verdict("poor", "The int8 model is worse on the device than here.")
     if report["verification"]["random_inputs"]:
-        return "fair", "The model was checked on random inputs only, so its accuracy is unknown."
+        return Verdict(
+            "fair", "The model was checked on random inputs only, so its accuracy is unknown."
+        )
     if task and not task["measures"] and figure >= POOR_DB:
-        return "fair", "The float model finds nothing in these samples, so its accuracy is unknown."
-    grade, sentence = _by_task(task, figure) if task and task["measures"] else _by_sqnr(figure)
-    if grade == "good" and report["verification"]["used_for"]:
-        return "fair", "The int8 model is close to the float one on the samples that shaped it."
-    return grade, sentence
+        return Verdict(
+            "fair", "The float model finds nothing in these samples, so its accuracy is unknown."
+        )
+    found = _by_task(task, figure) if task and task["measures"] else _by_sqnr(figure)
+    if found.grade == "good" and report["verification"]["used_for"]:
+        return Verdict(
+            "fair", "The int8 model is close to the float one on the samples that shaped it."
+        )
+    return found
 
 
-def _by_sqnr(figure: float) -> tuple[Grade, str]:
+def _by_sqnr(figure: float) -> Verdict:
     if figure >= FAIR_DB:
-        return ("good", _CLOSE) if figure >= GOOD_DB else ("fair", _LITTLE)
-    return "poor", _CHANGED if figure >= POOR_DB else _RUINED
+        return Verdict("good", _CLOSE) if figure >= GOOD_DB else Verdict("fair", _LITTLE)
+    return Verdict("poor", _CHANGED if figure >= POOR_DB else _RUINED)
 
 
 def _least(grades: Iterable[Grade]) -> Grade:
@@ -60,7 +78,7 @@ def _graded(measures: Iterable[Measure]) -> list[Grade]:
     return [_least(grades[index] for grades in found) for index in range(3)]
 
 
-def _by_task(task: TaskEntry, figure: float) -> tuple[Grade, str]:
+def _by_task(task: TaskEntry, figure: float) -> Verdict:
     worst, grade, best = _graded(x for x in task["measures"] if x["float_value"] is None)
     labelled = [x for x in task["measures"] if x["float_value"] is not None]
     # A few labels cannot rank two good models, so they count only as far as they are sure.
@@ -79,7 +97,9 @@ def _by_task(task: TaskEntry, figure: float) -> tuple[Grade, str]:
     if task["assumed"] and task["boxes"] is None and not labelled and figure < FAIR_DB:
         grade = _least([grade, "fair" if figure >= POOR_DB else "poor"])
     if grade == "poor":
-        return grade, _CHANGED if figure >= POOR_DB else _RUINED
+        return Verdict(grade, _CHANGED if figure >= POOR_DB else _RUINED)
     if grade == "fair" and is_open:
-        return grade, "These few samples cannot tell whether the int8 model is good enough."
-    return grade, _CLOSE if grade == "good" else _LITTLE
+        return Verdict(
+            grade, "These few samples cannot tell whether the int8 model is good enough.", True
+        )
+    return Verdict(grade, _CLOSE if grade == "good" else _LITTLE)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 from .._ncnn.graph import Array
-from .budget import MemoryBudget
+from .allowance import MemoryAllowance
 from .child import Child
 from .memory import give_back_memory
 
@@ -23,20 +23,20 @@ Feed = Mapping[str, Array]
 _WARM_CHILDREN = 2
 
 
-class Engine:
+class WorkerPool:
     """A model loads in each child when first used there, so its files must stay until `unload`.
 
     Within `map`, each thread has a child of its own. Any other thread uses the first.
     """
 
     def __init__(self, jobs: int | None = None) -> None:
-        self.budget = MemoryBudget(jobs)
+        self.allowance = MemoryAllowance(jobs)
 
     def __enter__(self) -> Self:
         self.keys = itertools.count()
         self._children = {0: Child()}
         self._here = threading.local()
-        self._threads = ThreadPoolExecutor(self.budget.most_jobs)
+        self._threads = ThreadPoolExecutor(self.allowance.most_jobs)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -55,7 +55,7 @@ class Engine:
 
     def warm_up(self, for_onnx: bool) -> None:
         """Have the children do their imports while the caller does its own."""
-        for index in range(1, min(self.budget.most_jobs, _WARM_CHILDREN)):
+        for index in range(1, min(self.allowance.most_jobs, _WARM_CHILDREN)):
             self._children[index] = Child()
         if for_onnx:  # If this fails, so will the next request, with a better message.
             self._threads.submit(self.child.ask, "ONNX Runtime", "starting", "import_onnx")
@@ -90,11 +90,11 @@ class Engine:
 
         try:
             for item in items:
-                jobs = self.budget.jobs(extra_bytes)  # A larger sample may have lowered it.
+                jobs = self.allowance.jobs(extra_bytes)  # A larger sample may have lowered it.
                 while len(busy := {x: i for x, i in busy.items() if not x.done()}) >= jobs:
                     wait(busy, return_when="FIRST_COMPLETED")
                 index = min(set(range(jobs)).difference(busy.values()))
-                self._dismiss(max([self.budget.jobs() - 1, *busy.values()]))
+                self._dismiss(max([self.allowance.jobs() - 1, *busy.values()]))
                 ahead.append(self._threads.submit(run, index, item))
                 busy[ahead[-1]] = index
                 while ahead and (ahead[0].done() or len(ahead) > jobs):
@@ -132,7 +132,7 @@ class Engine:
             dirty: Whether what ncnn leaves uninitialised in the weights holds huge values.
         """
         weights = weights or param.with_suffix(".bin")
-        self.budget.count_weights(weights.stat().st_size)
+        self.allowance.count_weights(weights.stat().st_size)
         fields = {"param": str(param), "bin": str(weights), "exact": exact}
         return Net(self, next(self.keys), title, fields | {"light": light, "dirty": dirty})
 
@@ -164,7 +164,7 @@ class _Model:
     PROGRAM: ClassVar[str]
     LOAD: ClassVar[str]
 
-    engine: Engine
+    engine: WorkerPool
     key: int
     title: str
     load_fields: Mapping[str, Any]

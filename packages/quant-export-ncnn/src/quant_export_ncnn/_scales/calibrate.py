@@ -8,11 +8,12 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from quant_observers import NonFiniteError, Observer, get_qconfig
+from quant_observers import NonFiniteError, Observer, QConfig
 
 from .._data.fitting import Sample
 from .._int8.flow import origin
-from .._int8.nearest import only_observing, round_to_nearest
+from .._int8.nearest import round_to_nearest
+from .._int8.observers import activation_observer
 from .._int8.plan import Plan
 from .._int8.qparams import symmetric
 from .._int8.qspec import INT8
@@ -21,7 +22,6 @@ from .._model.parallel import each, observe
 from .._ncnn.graph import Array
 from .._ncnn.layers import upper_limit
 from .._ncnn.weighted import STATIC_INT8
-from .._options import Method
 from .._report.schema import ScalesFrom
 from .source import ALWAYS_ZERO, Scales
 
@@ -30,14 +30,16 @@ _BATCH_VALUES, _BATCH_SAMPLES = 2**19, 32
 
 @dataclass(frozen=True)
 class Calibration:
-    method: Method
+    """The scale source that observes the samples with the observers of a `qconfig`."""
+
+    qconfig: QConfig
     name: ClassVar[ScalesFrom] = "native"
     fits_samples = allows_search = True
 
     def scales(self, conversion: Conversion, start: Plan, samples: Iterable[Sample]) -> Scales:
-        graph, qconfig = conversion.model.graph, get_qconfig("ncnn", method=self.method)
+        graph, qconfig = conversion.model.graph, self.qconfig
         layers = [x for x in graph if x.type in STATIC_INT8 and start.is_open(x)]
-        watches = {origin(graph, x.inputs[0]): _Watch(qconfig.activation()) for x in layers}
+        watches = {origin(graph, x.inputs[0]): _Watch(activation_observer(qconfig)) for x in layers}
         count = _watch(conversion, watches, samples)
         found = each(conversion.net.engine, _Watch.scale, watches.values())
         scales, plan = dict(zip(watches, found, strict=True)), start
@@ -48,9 +50,7 @@ class Calibration:
             # A range beyond a clip would waste steps, and keep the clip from being dropped.
             scale = min(scale, (upper_limit(graph.producer[blob]) or math.inf) / INT8.qmax)
             unsigned = plan.has_unsigned_input(layer, qparams := symmetric(1 / scale))
-            plan = plan.with_int8(
-                layer, round_to_nearest(layer, qparams, unsigned, None, plan.most_widening)
-            )
+            plan = plan.with_int8(layer, round_to_nearest(layer, qparams, unsigned, plan=plan))
         return Scales(plan=plan, conversion=conversion, samples=count)
 
 
@@ -58,7 +58,7 @@ class _Watch:
     """One blob's observer."""
 
     def __init__(self, observer: Observer) -> None:
-        self._observer, self._is_alive = only_observing(observer), False
+        self._observer, self._is_alive = observer, False
         self._waiting: list[Array] = []
 
     def add(self, values: Array) -> None:
@@ -93,7 +93,7 @@ class _BadBlobError(Exception):
 
 
 def _watch(conversion: Conversion, watches: Mapping[str, _Watch], samples: Iterable[Sample]) -> int:
-    """Returns the number of samples."""
+    """Show each observer its blob, and return the number of samples."""
     model, outputs = conversion.model, conversion.model.output_blobs
     count = 0
 

@@ -1,9 +1,8 @@
 """The scale source that the model and the options call for. It imports torch only when used."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._errors import QuantizeError
+from .._errors import QuantizeError, optional_path
 from .._frontends.frontend import Frontend
 from .._options import Options
 from .._support.events import Events
@@ -14,12 +13,20 @@ if TYPE_CHECKING:
 
 
 def require_one_source(
-    frontend: Frontend, table: Path | None, options: Options, has_data: bool, events: Events
+    frontend: Frontend, options: Options, has_data: bool, events: Events
 ) -> None:
-    has_scales = bool(frontend.onnx and frontend.onnx.qdq)
-    givers = [f"the Q/DQ model {frontend.title}"] * has_scales + ["--table"] * bool(table)
-    finders = ["--engine ppq"] * (options.engine == "ppq") + ["--method"] * bool(options.method)
-    if givers and len(both := givers + finders) > 1:
+    table = optional_path("--table", options.table)
+    given = {
+        f"the Q/DQ model {frontend.title}": frontend.onnx and frontend.onnx.qdq,
+        "--table": table,
+    }
+    found = {
+        "--engine ppq": options.engine == "ppq",
+        "--method": options.method,
+        "qconfig": options.qconfig,
+    }
+    givers, finders = ([name for name, value in x.items() if value] for x in (given, found))
+    if (givers or options.qconfig) and len(both := givers + finders) > 1:
         raise QuantizeError(f"The scales cannot come from {both[0]} and {both[1]}. Drop one.")
     if table and not table.is_file():
         raise QuantizeError(f"There is no table {table}. Give --table the path of a file.")
@@ -34,18 +41,21 @@ def require_one_source(
         events.warn(f"--effort has no effect, since the scales come from {(givers + finders)[0]}.")
 
 
-def choose_source(
-    frontend: Frontend, table: Path | None, options: Options, events: Events
-) -> "ScaleSource":
+def choose_source(frontend: Frontend, options: Options, events: Events) -> "ScaleSource":
+    from quant_observers import get_qconfig
+
+    from .._int8.observers import require_ncnn_grids
     from .calibrate import Calibration
     from .ppq.source import PpqScales
     from .qdq import QdqScales
     from .table import TableScales
 
-    if table:
+    if options.qconfig:
+        require_ncnn_grids(options.qconfig)
+    if table := optional_path("--table", options.table):
         return TableScales(table, events.warn)
     if frontend.onnx and frontend.onnx.qdq:
         return QdqScales(frontend.onnx.qdq, TARGETS[options.target].pads_with_values)
     if frontend.onnx and options.engine == "ppq":
         return PpqScales(frontend.onnx, options, events)
-    return Calibration(options.method or "mse")
+    return Calibration(options.qconfig or get_qconfig("ncnn", method=options.method or "mse"))

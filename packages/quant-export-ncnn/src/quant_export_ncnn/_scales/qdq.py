@@ -20,15 +20,19 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
 from .._ncnn.schema import QMAX
 from .._report.schema import ScalesFrom
-from .source import Asked, Scales
+from .source import Difference, RequestedScales, Scales
 
-_ONE_SHORT = "its input has 255 of its 256 levels, and lacks the outermost"
+_NONE = Difference("", is_grave=False)
+# A grid of 256 levels has one more than ncnn's. That is told, but is no reason to refuse.
+_ONE_SHORT = Difference("its input has 255 of its 256 levels, and lacks the outermost", False)
 
 
 @dataclass(frozen=True)
 class QdqScales:
-    """Attributes:
-    pads_with_values: As for the `Target`. If not, a shifted input is padded in float.
+    """The scale source of a Q/DQ model.
+
+    Attributes:
+        pads_with_values: As for the `Target`. If not, a shifted input is padded in float.
     """
 
     params: QdqParams
@@ -61,27 +65,33 @@ class QdqScales:
                 qparams = shared.setdefault(_key(qparams), qparams)
                 scales, weight_note = _weight_scales(layer, request.amax, qparams)
                 plan = plan.with_int8(layer, round_to_nearest(layer, qparams, scales=scales))
-                if notes := [x for x in (input_note, weight_note) if x]:
-                    differences[name] = "; ".join(notes)
+                if notes := [x for x in (input_note.text, weight_note) if x]:
+                    is_grave = input_note.is_grave or bool(weight_note)
+                    differences[name] = Difference("; ".join(notes), is_grave)
         lost = [request.node for request in left.values() if request.input]
-        asked = Asked(roundings, differences, lost, self.params.elsewhere)
-        return Scales(plan=plan, conversion=conversion, asked=asked)
+        requested = RequestedScales(roundings, differences, lost, self.params.elsewhere)
+        return Scales(plan=plan, conversion=conversion, requested=requested)
 
 
 def departures(
-    asked: Asked, model: FloatModel, plan: Plan, strict: bool, warn: Callable[[str], None]
+    requested: RequestedScales,
+    model: FloatModel,
+    plan: Plan,
+    strict: bool,
+    warn: Callable[[str], None],
 ) -> dict[str, str]:
-    """By layer, how the finished `plan` departs from what was asked. If `strict`, refuse any."""
-    floats = {k: why for k, why in plan.float_reasons.items() if k in asked.roundings}
-    differences = {**asked.differences, **{k: f"it stays float, since {floats[k]}" for k in floats}}
+    """By layer, how the finished `plan` departs from what was requested. `strict` refuses any."""
+    floats = {k: why for k, why in plan.float_reasons.items() if k in requested.roundings}
+    differences = dict(requested.differences)
+    differences |= {name: Difference(f"it stays float, since {x}") for name, x in floats.items()}
     layers = {layer.name: layer for layer in model.graph}
-    faults = [f"{model.describe(layers[k])}: {x}" for k, x in differences.items()]
-    faults += [f"{node!r}: it became no layer of its own" for node in asked.lost]
-    unrounded = [f"{name!r}: ncnn does not round there" for name in asked.elsewhere]
-    # A grid of 256 levels has one more than ncnn's. That is told, but is no reason to refuse.
-    grave = [fault for fault in faults if not fault.endswith(f": {_ONE_SHORT}")] + unrounded
+    places = {model.describe(layers[name]): x for name, x in differences.items()}
+    places |= {repr(node): Difference("it became no layer of its own") for node in requested.lost}
+    faults = [f"{place}: {x.text}" for place, x in places.items()]
+    unrounded = [f"{name!r}: ncnn does not round there" for name in requested.elsewhere]
+    grave = [f"{place}: {x.text}" for place, x in places.items() if x.is_grave] + unrounded
     if strict and grave:
-        more = f" ({len(grave) - 1} more differ too)" * (len(grave) > 1)
+        more = f" ({len(grave) - 1} more differ too)" if len(grave) > 1 else ""
         raise QuantizeError(
             f"ncnn cannot compute what the model simulates at {grave[0]}{more}. Use "
             "get_qconfig('ncnn'), or keep that layer float."
@@ -92,11 +102,11 @@ def departures(
             f"{len(unrounded)} other places, such as {(faults + unrounded)[0]}. Each has the "
             "nearest thing; the report gives the measured differences."
         )
-    return differences
+    return {name: x.text for name, x in differences.items()}
 
 
 def _input_shapes(conversion: Conversion, samples: Iterable[Sample]) -> dict[str, tuple[int, ...]]:
-    """By layer. They tell where the channels are, which the graph does not."""
+    """The shape of each layer's input. It tells where the channels are."""
     model = conversion.model
     layers = [layer for layer in model.weighted if layer.type in w.STATIC_INT8]
     states = model.states(conversion.net, next(iter(samples)), [x.inputs for x in layers])
@@ -105,8 +115,8 @@ def _input_shapes(conversion: Conversion, samples: Iterable[Sample]) -> dict[str
 
 def _qparams(
     layer: Layer, request: Request, rounding: Rounding, shape: tuple[int, ...]
-) -> tuple[ActivationQParams, str]:
-    """For an input of this `shape`, and how they depart from the model's."""
+) -> tuple[ActivationQParams, Difference]:
+    """The qparams for an input of this `shape`, and how they depart from the model's."""
     over_rows = (
         layer.type == "InnerProduct" and len(shape) == 3 and shape[2] == w.input_channels(layer)
     )
@@ -122,7 +132,7 @@ def _qparams(
             scale = float(rounding.scale.max())
             plain = shifted(1 / scale, scale / rounding.scale, 0, over_rows)
             zero_points = (-QMAX - rounding.low).astype(np.float32)
-            return replace(plain, zero_points=zero_points), _ONE_SHORT * bool(most > 2 * QMAX)
+            return replace(plain, zero_points=zero_points), _ONE_SHORT if most > 2 * QMAX else _NONE
         by_channel = False
     scale, zero_point = rounding.nearest(by_channel)
     factors = scale / rounding.scale if by_channel else np.ones(channels)
@@ -130,11 +140,11 @@ def _qparams(
     if zero_point or by_channel:
         qparams = shifted(1 / scale, factors, zero_point, over_rows)
     if count > 1 and not by_channel:
-        return qparams, "its input has one scale, not one per channel"
+        return qparams, Difference("its input has one scale, not one per channel")
     if (coarser := scale / float(rounding.scale.max())) > 1:
-        return qparams, f"its input has 8 bits, with steps {coarser:.2f} times as wide"
+        return qparams, Difference(f"its input has 8 bits, with steps {coarser:.2f} times as wide")
     lacks = rounding.low.min() + zero_point < -QMAX or rounding.high.max() + zero_point > QMAX
-    return qparams, _ONE_SHORT * bool(lacks)
+    return qparams, _ONE_SHORT if lacks else _NONE
 
 
 def _padded_in_float(layer: Layer, qparams: ActivationQParams) -> ActivationQParams:
@@ -163,7 +173,7 @@ def _weight_scales(
     is_tiny = greatest < 1e-30  # Too near the end of float32 to tell, or to matter.
     fits &= (np.abs(steps - np.rint(steps)).max(1) < 0.25) | is_tiny
     scales = np.where(greatest > 0, greatest / np.where(fits, np.maximum(amax, 1), QMAX), 1)
-    note = "its weights stop at 127 steps, not 128" * bool((amax > QMAX).any())
+    note = "its weights stop at 127 steps, not 128" if (amax > QMAX).any() else ""
     if not fits.all():
         note = "its weights are rounded again, to a symmetric grid per output channel"
     repeated = scales.repeat(w.outputs(layer) // len(amax)).astype(np.float32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .._data.fitting import Sample
 from .._frontends.onnx.qdq.rounding import Rounding
@@ -13,8 +13,15 @@ from .._report.schema import ScalesFrom
 ALWAYS_ZERO = "its input was zero on every calibration sample"
 
 
+class Difference(NamedTuple):
+    """How ncnn departs from a model with its own scales, and whether `export` must refuse that."""
+
+    text: str
+    is_grave: bool = True
+
+
 @dataclass(frozen=True)
-class Asked:
+class RequestedScales:
     """What a model with its own scales asks for, and where a plan departs from that.
 
     Attributes:
@@ -25,23 +32,25 @@ class Asked:
     """
 
     roundings: Mapping[str, Rounding]
-    differences: Mapping[str, str]
+    differences: Mapping[str, Difference]
     lost: list[str]
     elsewhere: list[str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scales:
-    """Attributes:
-    conversion: The float model that `plan` is for. It is a new one if its weights had to change.
-    samples: How many the scales were fitted to, or None if they were given.
-    packages: The versions of any that found them.
+    """The first plan, as a scale source gives it.
+
+    Attributes:
+        conversion: The float model that `plan` is for. It is new if its weights had to change.
+        samples: How many the scales were fitted to, or None if they were given.
+        packages: The versions of any that found them.
     """
 
     plan: Plan
     conversion: Conversion
     samples: int | None = None
-    asked: Asked | None = None
+    requested: RequestedScales | None = None
     packages: Mapping[str, str] = field(default_factory=dict)
 
 

@@ -1,1 +1,1 @@
-"""Better integers and scales than one calibration pass gives."""
+"""The ncnn backend of quant-observers' search, and the rotation of bottlenecks."""

@@ -22,30 +22,30 @@ _WEIGHT_POWER, _CHANNEL_POWER = 32, 8  # Of the norms that stand for a maximum.
 class Writer:
     """Attributes:
     filters: As ``[channels, taps]``.
-    slopes: The second moment of the gradient at its output, as ``[channels, channels]``.
+    gradients: The second moment of the gradient at its output, as ``[channels, channels]``.
     noise: `rounding_noise` of its input.
     """
 
     filters: Tensor
-    slopes: Tensor
+    gradients: Tensor
     noise: Tensor
 
     def error(self, matrix: Tensor, inverse: Tensor) -> Tensor:
         steps = _peak(matrix @ self.filters, _WEIGHT_POWER).square()
-        return (_diagonal(inverse.T, self.slopes) * steps).sum() * self.noise
+        return (_diagonal(inverse.T, self.gradients) * steps).sum() * self.noise
 
 
 @dataclass(frozen=True)
 class Reader:
     """Attributes:
     filters: As ``[outputs, positions in the kernel, channels]``.
-    slopes: The second moment of the gradient at its input.
+    gradients: The second moment of the gradient at its input.
     output_slopes: The squared gradient at each channel of its output.
     usual, extreme: Second moments of its input. In `extreme`, the largest values count most.
     """
 
     filters: Tensor
-    slopes: Tensor
+    gradients: Tensor
     output_slopes: Tensor
     usual: Tensor
     extreme: Tensor
@@ -56,7 +56,7 @@ class Reader:
         # The range comes from moments. Fitted to the largest values, it would clip unseen samples.
         variance = _peak(_diagonal(matrix, _damped(self.extreme)), _CHANNEL_POWER)
         step = _PEAK_SIGMAS**2 / _COHERENCE * variance / len(matrix) ** (1 / _CHANNEL_POWER)
-        of_input = step * _diagonal(inverse.T, self.slopes).sum()
+        of_input = step * _diagonal(inverse.T, self.gradients).sum()
         return (self.output_slopes * steps).sum() * noise + of_input  # type: ignore[no-any-return]
 
 
@@ -69,8 +69,8 @@ def rounding_noise(hessian: Tensor) -> Tensor:
 def best_basis(writers: Sequence[Writer], readers: Sequence[Reader]) -> Tensor | None:
     """The matrix, which keeps the size of the values. None if it promises no gain."""
     usual = torch.stack([x.usual for x in readers]).sum(0)
-    slopes = torch.stack([x.slopes for x in readers]).sum(0)
-    if not (0 < usual.trace() < torch.inf and 0 < slopes.trace() < torch.inf):
+    gradients = torch.stack([x.gradients for x in readers]).sum(0)
+    if not (0 < usual.trace() < torch.inf and 0 < gradients.trace() < torch.inf):
         return None
 
     def error(matrix: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def best_basis(writers: Sequence[Writer], readers: Sequence[Reader]) -> Tensor |
         ends: list[Writer | Reader] = [*writers, *readers]
         return torch.stack([x.error(matrix, inverse) for x in ends]).sum()
 
-    start, plain = _first_basis(usual, slopes), torch.eye(len(usual), dtype=usual.dtype)
+    start, plain = _first_basis(usual, gradients), torch.eye(len(usual), dtype=usual.dtype)
     change = plain.clone().requires_grad_()
     optimizer = torch.optim.Adam([change])
     with torch.enable_grad():
@@ -92,11 +92,11 @@ def best_basis(writers: Sequence[Writer], readers: Sequence[Reader]) -> Tensor |
     return matrix if error(matrix) < error(plain) else None
 
 
-def _first_basis(values: Tensor, slopes: Tensor) -> Tensor:
+def _first_basis(values: Tensor, gradients: Tensor) -> Tensor:
     """One in which both moments are the same, which is best for the values, turned at random."""
-    values, slopes = (_damped(x / x.trace()) for x in (values, slopes))
+    values, gradients = (_damped(x / x.trace()) for x in (values, gradients))
     root, inverse = _power(values, 0.5), _power(values, -0.5)
-    stretch = _power(inverse @ _power(root @ slopes @ root, 0.5) @ inverse, 0.5)
+    stretch = _power(inverse @ _power(root @ gradients @ root, 0.5) @ inverse, 0.5)
     drawn = torch.randn(values.shape, generator=torch.Generator().manual_seed(0), dtype=root.dtype)
     return torch.linalg.qr(drawn).Q @ stretch  # type: ignore[no-any-return]
 

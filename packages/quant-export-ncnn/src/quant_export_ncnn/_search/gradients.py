@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quant_observers.search import NoGradientError
+
 from .._data.fitting import Sample
 from .._measure.evaluator import Evaluator
 from .._ncnn.graph import Layer
@@ -18,10 +20,6 @@ _LEAST_DB = 40  # Of the mirror against ncnn.
 _EXACT_INTEGERS = 2**24
 # From a blob and its values, to what is to be called with their gradient.
 Watch = Callable[[str, Tensor], Callable[[Tensor], None]]
-
-
-class NoGradientError(Exception):
-    """The model has a layer that the mirror lacks, or computes otherwise than ncnn."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +35,13 @@ class _Layout:
 
 
 class Differentiable:
-    """Args:
-    readers: The layers whose input is watched, each with the blob that it shares with others.
-    writers: Those whose output is.
+    """The float model with a backward pass.
+
+    It raises `NoGradientError` for a layer that the mirror lacks, or computes otherwise than ncnn.
+
+    Args:
+        readers: The layers whose input is watched, each with the blob that it shares with others.
+        writers: The layers whose output is watched.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class Differentiable:
         return 6 * sum(math.prod(self._model.shapes[blob]) for blob in made)
 
     def backward(self, sample: Sample, watch: Watch) -> None:
-        """Of a random projection of the outputs, in which each part counts against its signal."""
+        """Differentiate a random projection of the outputs, in which each part counts alike."""
         anchor, tapped = torch.zeros((), requires_grad=True), dict[str, Tensor]()
 
         def tap(blob: str, x: Tensor) -> Tensor:

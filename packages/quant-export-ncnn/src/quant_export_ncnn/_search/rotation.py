@@ -7,6 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quant_observers.algorithms import Hessian
+from quant_observers.search import NoGradientError
+
 from .._data.fitting import Sample
 from .._measure.evaluator import Evaluator
 from .._model.conversion import Conversion
@@ -17,18 +20,18 @@ from .._ncnn.graph import Array
 from .._passes.rows import in_fast_forms
 from .._support.events import Events
 from .basis import Reader, Writer, best_basis, rounding_noise
-from .gradients import Differentiable, NoGradientError
-from .hessian import Hessian
+from .gradients import Differentiable
+from .layers import patches
 from .streams import Stream, find_streams, with_basis
 
 _MOST_CHANNELS, _MOST_TAPS = 512, 4096  # The time goes with their cubes.
 _GRADIENT_SAMPLES = 32
 
 
-def rotated(
+def rotate_bottlenecks(
     evaluator: Evaluator, fit: Sequence[Sample], int8: Collection[str], events: Events
 ) -> Conversion | None:
-    """One that computes the same, with the same layers. None if no stream would gain."""
+    """A float model that computes the same, with the same layers. None if no stream would gain."""
     conversion = evaluator.conversion
     model, engine = conversion.model, conversion.net.engine
     streams = [x for x in find_streams(model.graph, model.shapes) if _suits(x, int8)]
@@ -38,7 +41,7 @@ def rotated(
     # A basis suits the samples that it was fitted to too well. The ranges need others.
     fit = fit[::2]
     try:
-        slopes = _slopes(evaluator, streams, fit[:_GRADIENT_SAMPLES], events)
+        gradients = _gradient_moments(evaluator, streams, fit[:_GRADIENT_SAMPLES], events)
     except NoGradientError:
         return None
     shifts, noises = _of_writers(conversion, streams, fit, events)
@@ -46,15 +49,17 @@ def rotated(
 
     def basis(stream: Stream) -> Tensor | None:
         writers = [
-            Writer(torch.tensor(w.filters(x)).double(), slopes[x.outputs[0], True], noises[x.name])
+            Writer(
+                torch.tensor(w.filters(x)).double(), gradients[x.outputs[0], True], noises[x.name]
+            )
             for x in stream.writers
             if x.name in int8
         ]
         readers = [
             Reader(
                 torch.tensor(w.filters(x)).double().view(w.outputs(x), stream.channels, -1).mT,
-                slopes[x.inputs[0], True],
-                slopes[x.outputs[0], False],
+                gradients[x.inputs[0], True],
+                gradients[x.outputs[0], False],
                 *moments[x.inputs[0]],
             )
             for x in stream.readers
@@ -80,7 +85,7 @@ def _suits(stream: Stream, int8: Collection[str]) -> bool:
     return is_small and any(layer.name in int8 for layer in stream.readers)
 
 
-def _slopes(
+def _gradient_moments(
     evaluator: Evaluator, streams: Sequence[Stream], samples: Sequence[Sample], events: Events
 ) -> dict[tuple[str, bool], Tensor]:
     """The gradients' second moments: by a blob, and whether it is the square or its diagonal."""
@@ -120,18 +125,21 @@ def _of_writers(
 ) -> tuple[dict[str, Array], dict[str, Tensor]]:
     """The shift that centres each output, by its blob, and each `rounding_noise`, by name."""
     writers = [x for stream in streams for x in stream.writers]
-    hessians = {x.inputs[0]: Hessian(x, len(samples), torch.device("cpu")) for x in writers}
+    hessians = {
+        x.inputs[0]: Hessian(torch.tensor(w.filters(x))[None], len(samples)) for x in writers
+    }
+    by_input = {x.inputs[0]: x for x in writers}
     shifts = {x.outputs[0]: np.zeros(w.outputs(x)) for x in writers}
     centred = {x.outputs[0] for stream in streams if stream.may_shift for x in stream.writers}
 
     def see(_: Sample, blob: str, x: Array) -> None:
         if blob in hessians:
-            hessians[blob].update(x)
+            hessians[blob].update(patches(by_input[blob], torch.from_numpy(x)))
         if blob in centred:
             shifts[blob] += x.mean((0, 2, 3)) / len(samples)
 
     observe(conversion.model, conversion.net, events.over(samples), {*hessians, *centred}, see)
-    squares = ((x.name, hessians.pop(x.inputs[0]).moments.square()[0]) for x in writers)
+    squares = ((x.name, hessians.pop(x.inputs[0]).square()[0]) for x in writers)
     return shifts, {name: rounding_noise(square.double()) for name, square in squares}
 
 

@@ -13,13 +13,13 @@ from .._errors import QuantizeError, one_line
 from .text import read_text
 
 FILE_NAME = "quant-ncnn.toml"
-_VERSION = 1
-_PATHS = {"model", "out", "data", "eval_data", "labels", "table", "float_param", "int8_param"}
-_PATHS |= {"onnx", "deploy_cfg", "model_cfg", "out_onnx", "out_table", "image_dir", "ncnn_param"}
+VERSION = 2  # In version 1, `keep-float` may hold the names that pnnx gave the layers.
 
 
-def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """By the options' names in Python."""
+def read_config(
+    path: Path, known: Collection[str], paths: Collection[str]
+) -> tuple[int | None, dict[str, Any]]:
+    """The file's version, and its options by their names in Python. `paths` are among `known`."""
     try:
         given = tomllib.loads(read_text(path))
     except (ValueError, OSError) as error:
@@ -27,9 +27,9 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
             f"Cannot read the config {path}: {one_line(getattr(error, 'strerror', error))}. It is "
             "TOML, with lines such as effort = \"fast\" and data = 'C:\\photos'."
         ) from None
-    if (version := given.pop("version", _VERSION)) != _VERSION:
+    if (version := given.pop("version", None)) not in (None, *range(1, VERSION + 1)):
         raise QuantizeError(
-            f"{path} has version {version!r}, and this release reads {_VERSION}. Upgrade "
+            f"{path} has version {version!r}, and this release reads up to {VERSION}. Upgrade "
             "quant-export-ncnn."
         )
     options = {}
@@ -42,10 +42,10 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
             )
         if name in options:
             raise QuantizeError(f"{path} has {key!r} twice. Remove one.")
-        if name in _PATHS and not (isinstance(value, str) and value.strip()):
+        if name in paths and not (isinstance(value, str) and value.strip()):
             raise QuantizeError(f"{key!r} in {path} needs a path in quotes; got {value!r}.")
-        options[name] = _resolved(path.parent, value) if name in _PATHS else value
-    return options
+        options[name] = _resolved(path.parent, value) if name in paths else value
+    return version, options
 
 
 def _resolved(folder: Path, path: str) -> str:
@@ -54,19 +54,20 @@ def _resolved(folder: Path, path: str) -> str:
     return os.path.normpath(joined) if is_plain else str(joined)
 
 
-def format_config(options: Mapping[str, Any], folder: Path) -> str:
-    """For a file in `folder`. What only Python can give is named in a comment."""
-    fields, missing = {"version": _VERSION}, []
+def format_config(options: Mapping[str, Any], paths: Collection[str], folder: Path) -> str:
+    """The text of a file in `folder`. What only Python can give is named in a comment."""
+    fields, missing = {"version": VERSION}, []
     for name, value in options.items():
         if value is None or value is False or (isinstance(value, list | tuple) and not value):
             continue
-        plain = _relative(value, folder) if name in _PATHS else _plain(value)
+        plain = _relative(value, folder) if name in paths else _plain(value)
         if plain is None:
             missing.append(name)
         else:
             fields[name.replace("_", "-")] = plain
     head = f"# To repeat the run: quant-ncnn quantize --config {FILE_NAME}\n"
-    head += f"# It was also given, in Python: {', '.join(missing)}\n" * bool(missing)
+    if missing:
+        head += f"# It was also given, in Python: {', '.join(missing)}\n"
     return head + tomli_w.dumps(fields)
 
 

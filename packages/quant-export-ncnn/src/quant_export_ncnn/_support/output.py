@@ -29,7 +29,7 @@ def _require_writable(file: Path, option: str) -> None:
 
 
 class Outputs:
-    """The files that a command will write. Each file that it reads is shown to `spare`."""
+    """The files that a command will write. Each file that it reads is shown to `protect`."""
 
     def __init__(self, options: Mapping[Path, str]) -> None:
         """`options` has the option that names each file."""
@@ -37,7 +37,8 @@ class Outputs:
             _require_writable(path, option)
         self._existing = {path: option for path, option in options.items() if path.exists()}
 
-    def spare(self, *inputs: Path) -> None:
+    def protect(self, *inputs: Path) -> None:
+        """Refuse to go on if one of these would be written over."""
         for output, option in self._existing.items():
             for given in inputs:
                 if given.exists() and output.samefile(given):

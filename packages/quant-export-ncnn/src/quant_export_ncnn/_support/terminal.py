@@ -68,6 +68,9 @@ class ProgressDisplay(Events):
             self._progress.stop()
 
 
-def say(label: str, message: str) -> None:
-    style = "bold yellow" if label == "Warning" else "bold red"
+def say_warning(message: str) -> None:
+    say("Warning", message, "bold yellow")
+
+
+def say(label: str, message: str, style: str = "bold red") -> None:
     plain_console(stderr=True).print(Text.assemble((f"{label}: ", style), printable(message)))

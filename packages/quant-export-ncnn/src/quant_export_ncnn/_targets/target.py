@@ -10,7 +10,7 @@ from .._options import TargetName
 
 # Where Winograd could overflow, a filter gives up half a bit at most before the layer gives up
 # Winograd, which is about twice as fast on CPUs without dot-product instructions.
-USUAL_WIDENING = 2**0.5
+USUAL_SCALE_RATIO = 2**0.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +33,12 @@ class Target:
     is_arm: bool = True
     has_fp16: bool = False
     has_int8_winograd: bool = True
-    widening_for_speed: float = USUAL_WIDENING
+    widening_for_speed: float = USUAL_SCALE_RATIO
 
-    def most_widening(self, for_speed: bool) -> float:
+    def max_scale_ratio(self, for_speed: bool) -> float:
         if not self.has_int8_winograd:
             return 1.0
-        return self.widening_for_speed if for_speed else USUAL_WIDENING
+        return self.widening_for_speed if for_speed else USUAL_SCALE_RATIO
 
     @cached_property
     def costs(self) -> Mapping[str, float]:

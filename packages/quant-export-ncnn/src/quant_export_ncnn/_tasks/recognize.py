@@ -9,7 +9,7 @@ import numpy as np
 from .._data.fitting import Sample
 from .._data.preprocess import as_planes, input_size
 from .._errors import QuantizeError
-from .._frontends.ultralytics import Card
+from .._frontends.ultralytics import Metadata
 from .._ncnn.graph import Array
 from .._ncnn.ports import format_shape
 from .._options import TaskName, TaskOptions
@@ -59,7 +59,7 @@ class Evidence:
     sample: Sample
     seen: Sequence[Outputs]
     vectors: Mapping[str, str]
-    card: Card | None
+    metadata: Metadata | None
     names: Sequence[str]
 
 
@@ -83,8 +83,8 @@ def recognize(options: TaskOptions, model: Evidence, labels: Labels | None) -> R
 def _assume(options: TaskOptions, model: Evidence) -> tuple[TaskName | None, str | None]:
     if options.decode:
         return "detect", "decode= is given"
-    if model.card and model.card.has_outputs:
-        return model.card.task, "the model's metadata says so"
+    if model.metadata and model.metadata.has_outputs:
+        return model.metadata.task, "the model's metadata says so"
     if layout := _layout(model):
         if layout.boxes != layout.scores:
             return "detect", f"{layout.boxes!r} holds boxes and {layout.scores!r} their scores"
@@ -105,9 +105,9 @@ def _assume(options: TaskOptions, model: Evidence) -> tuple[TaskName | None, str
 def _layout(model: Evidence) -> Layout | None:
     if as_planes(model.sample.arrays[0]) is None:
         return None
-    card, size = model.card, input_size(model.sample.arrays[0])
+    metadata, size = model.metadata, input_size(model.sample.arrays[0])
     return find_layout(
-        model.seen, size, *((len(card.names), card.kpt_shape) if card else (None, None))
+        model.seen, size, *((len(metadata.names), metadata.kpt_shape) if metadata else (None, None))
     )
 
 
@@ -148,7 +148,7 @@ def _detector(name: TaskName, options: TaskOptions, model: Evidence) -> Detect |
         min_score=_MIN_SCORE if options.min_score is None else options.min_score,
         nms_iou=usual_iou if options.nms_iou is None else options.nms_iou,
         names=model.names,
-        is_ultralytics=model.card is not None,
+        is_ultralytics=model.metadata is not None,
     )
 
 

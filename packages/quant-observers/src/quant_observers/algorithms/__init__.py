@@ -5,11 +5,12 @@ and each position of the kernel.
 """
 
 from ._clips import best_clip, candidate_clips
-from ._equalize import ChannelStats, InputQParams, tap_scales
+from ._equalize import ChannelStats, tap_scales
 from ._gptq import bias_correction, gptq_round
 from ._grid_errors import grid_errors
 from ._hessian import Hessian, patch_sums, patches
 from ._pixels import PixelLevels
+from ._qparams import InputQParams
 from ._tf32 import without_tf32
 
 __all__ = [

@@ -1,10 +1,11 @@
 """What each channel of an input held, and the zero point and channel scales that suit that."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from ._qparams import InputQParams
 
 # A channel's extremes on few samples are too narrow for others, most of all where they are small.
 _MARGIN, _FLOOR, _USUAL = 1.25, 1 / 64, 0.75
@@ -13,19 +14,6 @@ _POWERS = (0.25, 0.5, 0.75, 1)  # From leaving channels as they are to filling t
 _SHIFT_SHARES = (0.9, 0.75, 0.5)
 _LEFT_OVER = 0.5  # Of the weights' rounding error, once they make up for each other.
 _LEAST_BENEFIT = 1.15  # For less, a layer that applies it is not worth its time.
-
-
-@dataclass(frozen=True, eq=False)
-class InputQParams:
-    """``q = round(x * channel_scale / scale) + zero_point``, from ``-qmax`` to ``qmax``.
-
-    Attributes:
-        channel_scale: float32 ``[channels]``, at least 1, on the CPU. None stands for 1.
-    """
-
-    scale: float
-    zero_point: int = 0
-    channel_scale: Tensor | None = None
 
 
 class ChannelStats:
@@ -63,7 +51,7 @@ class ChannelStats:
         tight: bool = False,
         qmax: int = 127,
     ) -> InputQParams:
-        """Those that clip nothing of a magnitude up to `clip`.
+        """The qparams that clip nothing of a magnitude up to `clip`.
 
         Args:
             readers: The filters of each layer that reads the input, as ``[groups, outputs per
@@ -74,7 +62,7 @@ class ChannelStats:
             tight: Whether each channel gets only a fixed margin over the extremes that it showed.
         """
         if not any(self.amax):
-            return InputQParams(clip / qmax)
+            return InputQParams(clip / qmax, qmin=-qmax, qmax=qmax)
         most, usual = self._quantiles()
         is_positive = bool(most[1].max() >= most[0].max())
         bounds = most * _MARGIN
@@ -86,10 +74,10 @@ class ChannelStats:
             other = min(clip, _MARGIN * float(most[int(not is_positive)].max()))
             shift = int((clip - other) / (clip + other) * qmax)  # Dividing first keeps 1 exact.
             shift = shift if qmax + shift >= qmax * _LEAST_BENEFIT else 0
-        plain = InputQParams(clip / (qmax + shift), sign * shift)
+        plain = InputQParams(clip / (qmax + shift), sign * shift, None, -qmax, qmax)
         is_depthwise = all(len(x) > 1 and x.shape[2] == 1 for x in readers)
-        powers = (1,) * cross_layer if is_depthwise else _POWERS * smoothquant
-        if not powers or not readers:
+        powers = (1,) if is_depthwise else _POWERS
+        if not readers or not (cross_layer if is_depthwise else smoothquant):
             return plain
         shares = _SHIFT_SHARES if 0 < shift < qmax and not is_depthwise else ()
         tried = []
@@ -97,7 +85,10 @@ class ChannelStats:
             scale = clip / (qmax + less)
             needed = torch.maximum(long / (qmax + less), short / max(qmax - less, 0.5)) / scale
             full = 1 / (needed + _FLOOR).clamp(max=1).where(most.any(0), 1)
-            tried += [InputQParams(scale, sign * less, (full**power).float()) for power in powers]
+            tried += [
+                InputQParams(scale, sign * less, (full**power).float(), -qmax, qmax)
+                for power in powers
+            ]
         each = (self._noises(filters, [plain, *tried]) for filters in readers)
         before, *noises = map(sum, zip(*each, strict=True))
         return (

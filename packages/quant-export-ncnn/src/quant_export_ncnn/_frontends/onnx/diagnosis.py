@@ -8,7 +8,7 @@ from ..._model.sqnr import Meter
 from ..._ncnn.files import write_graph
 from ..._ncnn.graph import tidy
 from ..._ncnn.ports import make_feed
-from ..._runtime.engine import Engine
+from ..._runtime.engine import WorkerPool
 from .converter import Converter
 from .lower.lowering import fits_ncnn
 from .lower.tensor import Tensor
@@ -18,7 +18,7 @@ _LEAST_DB = 60.0
 
 
 def first_difference(
-    engine: Engine, converter: Converter, sample: Sample
+    engine: WorkerPool, converter: Converter, sample: Sample
 ) -> tuple[ir.Node, float] | None:
     """The node that makes it, and its SQNR."""
     lowering = converter.lower(sample, [sample])

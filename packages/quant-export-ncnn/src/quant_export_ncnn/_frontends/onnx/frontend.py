@@ -12,11 +12,11 @@ from ..._model.conversion import Conversion, Reference, prove
 from ..._model.float_model import FloatModel, optimize
 from ..._ncnn.ports import Input, Shape, common_shape, format_shapes
 from ..._options import Options
-from ..._runtime.engine import Engine
+from ..._runtime.engine import WorkerPool
 from ..._support.events import Events
 from ..._targets.releases import greatest_need
 from ..frontend import Run
-from ..ultralytics import Card
+from ..ultralytics import Metadata
 from .converter import Converter
 from .read.session import Session
 from .read.sizes import other_sizes
@@ -25,7 +25,7 @@ from .read.source import OnnxSource
 
 @dataclass(frozen=True)
 class OnnxFrontend:
-    engine: Engine
+    engine: WorkerPool
     onnx: OnnxSource
 
     @property
@@ -41,8 +41,8 @@ class OnnxFrontend:
         return self.onnx.files
 
     @property
-    def card(self) -> Card | None:
-        return self.onnx.card
+    def metadata(self) -> Metadata | None:
+        return self.onnx.metadata
 
     def convert(
         self, samples: Sequence[Sample], param: Path, options: Options, events: Events
@@ -118,7 +118,7 @@ def convert_onnx(
     return conversion
 
 
-def _locate(engine: Engine, source: OnnxSource, sample: Sample) -> str:
+def _locate(engine: WorkerPool, source: OnnxSource, sample: Sample) -> str:
     from .diagnosis import first_difference  # It imports torch.
 
     if not (found := first_difference(engine, Converter(source), sample)):

@@ -14,7 +14,7 @@ from ..._data.fitting import Sample
 from ..._model.conversion import Conversion
 from ..._ncnn.graph import Array
 from ..._options import Options
-from ..._runtime.engine import Engine
+from ..._runtime.engine import WorkerPool
 from ..._support.events import Events
 from ..frontend import Run
 from ..onnx.frontend import OnnxFrontend, convert_onnx
@@ -32,7 +32,7 @@ class TorchModel:
         self._traced = trace(model, example, dynamic_shapes, folder)
         self.example = self._traced.example
 
-    def open(self, engine: Engine, folder: Path) -> "TorchFrontend":
+    def open(self, engine: WorkerPool, folder: Path) -> "TorchFrontend":
         traced = self._traced
         engine.warm_up(for_onnx=True)
         return TorchFrontend(
@@ -40,7 +40,7 @@ class TorchModel:
         )
 
 
-def open_float(model: nn.Module, example: Any, engine: Engine, folder: Path) -> "FloatFrontend":
+def open_float(model: nn.Module, example: Any, engine: WorkerPool, folder: Path) -> "FloatFrontend":
     engine.warm_up(for_onnx=True)
     traced = trace_float(model, example, folder)
     return FloatFrontend(engine, load_source(traced.float_path, None, folder, traced.title), traced)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant_observers import ObserverError, Quantizer, QuantSpec
+from quant_observers import ObserverError, Quantizer, QuantizerTraits, QuantSpec
 
 from ..._errors import QuantizeError, one_line
 from ..._support.extras import require_extra
@@ -152,7 +152,7 @@ def _settle(model: nn.Module, run: Any) -> None:
         reached.append(name)
         _require_ncnn_grid(name, quantizer)
         try:
-            if not getattr(quantizer, "for_weight", False):
+            if not QuantizerTraits.of(quantizer).for_weight:
                 quantizer.enable_observer(False)
                 quantizer.calculate_qparams()
         except ObserverError as error:
@@ -161,7 +161,7 @@ def _settle(model: nn.Module, run: Any) -> None:
             ) from error
 
     def after(name: str, quantizer: Any, _: Any, output: Tensor) -> None:
-        if getattr(quantizer, "for_weight", False):
+        if QuantizerTraits.of(quantizer).for_weight:
             weights.setdefault(name, []).append(output)
 
     hooks = []
@@ -197,10 +197,11 @@ def _require_ncnn_grid(name: str, quantizer: Any) -> None:
     spec = getattr(quantizer, "spec", None)
     if not isinstance(spec, QuantSpec):
         return  # Its Q/DQ nodes will tell.
+    traits = QuantizerTraits.of(quantizer)
     faults = {
-        "a scale per token": getattr(quantizer, "per_token", False),
-        "a float input for int8 weights": getattr(quantizer, "weight_only", False),
-        "a scale per channel": spec.axis is not None and not getattr(quantizer, "for_weight", True),
+        "a scale per token": traits.per_token,
+        "a float input for int8 weights": traits.weight_only,
+        "a scale per channel": spec.axis is not None and not traits.for_weight,
     }
     if found := [fault for fault, present in faults.items() if present]:
         raise QuantizeError(f"{name!r} has {found[0]}, which ncnn cannot run. {_USE_PRESET}")

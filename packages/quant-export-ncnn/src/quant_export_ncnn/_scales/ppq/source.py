@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._data.fitting import Sample
 from ..._data.reservoir import SampleReservoir
-from ..._data.shelf import Shelf
+from ..._data.store import SampleStore
 from ..._errors import QuantizeError, describe_exit
 from ..._frontends.onnx.read.source import OnnxSource
 from ..._int8.nearest import rescaled, with_inv_scales
@@ -42,8 +42,10 @@ class PpqScales:
     fits_samples, allows_search = True, False
 
     def scales(self, conversion: Conversion, start: Plan, samples: Iterable[Sample]) -> Scales:
-        reservoir = SampleReservoir(Shelf(self.source.copy.parent, 0), MOST_SAMPLES, _MOST_BYTES)
-        kept, jobs = reservoir.drawn(samples), conversion.net.engine.budget.most_jobs
+        reservoir = SampleReservoir(
+            SampleStore(self.source.copy.parent, 0), MOST_SAMPLES, _MOST_BYTES
+        )
+        kept, jobs = reservoir.drawn(samples), conversion.net.engine.allowance.most_jobs
         self.events.stage("Running ppq")
         by_node = Device(self.options.device, self.events.warn).run(
             lambda device: _run(self.source, kept, self.options, str(device), jobs), QuantizeError

@@ -47,18 +47,18 @@ def _gemm(op: Op) -> Value:
 @rule("Einsum")
 def _einsum(op: Op) -> Value:
     given, arrow, wanted = op.get("equation").replace(" ", "").partition("->")
-    spare = "".join(x for x in string.ascii_letters if x not in given)
+    unused = "".join(x for x in string.ascii_letters if x not in given)
     texts, most = given.split(","), 0
     terms: list[_Term] = []
     for x, text in zip(op.inputs, texts, strict=True):
         count = x.ndim - len(text.replace("...", ""))
         most = max(most, count)
-        terms.append((x, letters := text.replace("...", spare[:count][::-1])))
+        terms.append((x, letters := text.replace("...", unused[:count][::-1])))
         if len(set(letters)) < len(letters):
             raise UnsupportedError(f"takes a diagonal, in {op.get('equation')!r}")
     if not arrow:
         wanted = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
-    wanted = wanted.replace("...", spare[:most][::-1])
+    wanted = wanted.replace("...", unused[:most][::-1])
     while len(terms) > 1:
         a, b, *terms = terms
         terms.insert(0, _contracted(a, b, wanted + "".join(letters for _, letters in terms)))

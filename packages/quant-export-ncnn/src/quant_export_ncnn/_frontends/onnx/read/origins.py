@@ -39,7 +39,8 @@ def as_filters(node: ir.Node, weight: Array) -> Array:
 
 
 def _constant_inputs(node: ir.Node) -> Iterator[tuple[str, Array]]:
-    for value in node.inputs:
+    # What follows is a bias.
+    for value in node.inputs[: 3 if node.op_type in ("LSTM", "GRU", "RNN") else 2]:
         while value and (maker := value.producer()) and maker.op_type in _REARRANGING_OPS:
             value = maker.inputs[0]
         tensor = ir.convenience.get_const_tensor(value) if value else None

@@ -11,14 +11,14 @@ from ...._model.conversion import Reference
 from ...._ncnn.graph import Array
 from ...._ncnn.ports import format_shapes
 from ...._runtime.child import RefusedError
-from ...._runtime.engine import Engine
+from ...._runtime.engine import WorkerPool
 from .source import OnnxSource, write_plain_copy
 
 _RUNTIME = "ONNX Runtime"
 
 
 class Session:
-    def __init__(self, engine: Engine, source: OnnxSource, as_given: bool) -> None:
+    def __init__(self, engine: WorkerPool, source: OnnxSource, as_given: bool) -> None:
         """It runs the user's own file, or else the copy that is converted."""
         self.engine, self.source = engine, source
         for path, self._title in _as_given(source) if as_given else [(source.copy, _RUNTIME)]:

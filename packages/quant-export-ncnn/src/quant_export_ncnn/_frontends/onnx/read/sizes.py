@@ -17,7 +17,7 @@ _FAR: Sequence[_Rule] = (
     lambda size, _: size // 2,
 )
 # Odd sizes and another aspect ratio where the model allows them: rounding shows there.
-_UNLIKE: Sequence[_Rule] = (
+_DISTINCT: Sequence[_Rule] = (
     lambda size, position: (size + 10 * (2 * position + 1)) | 1,
     lambda size, position: size + 32 * (2 * position + 1),
     lambda size, position: size + 64 * (2 * position + 1),
@@ -44,8 +44,8 @@ def other_sizes(
         far = first(free_axes, _FAR)
     if not far:
         return []
-    unlike = first(free_axes, _UNLIKE, far)
-    return [far, unlike] if unlike else [far]
+    distinct = first(free_axes, _DISTINCT, far)
+    return [far, distinct] if distinct else [far]
 
 
 def _resized(sample: Sample, groups: Sequence[_Axes], rule: _Rule) -> Sample:

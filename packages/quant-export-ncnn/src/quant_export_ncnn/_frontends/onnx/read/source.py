@@ -17,7 +17,7 @@ from ...._model.origin import Origin
 from ...._ncnn.graph import Array
 from ...._ncnn.ports import ShapeOption
 from ...._support import limits
-from ...ultralytics import Card, card_in_onnx
+from ...ultralytics import Metadata, card_in_onnx
 from ..qdq.constants import DEQUANTIZE, QUANTIZE
 from ..qdq.strip import QdqParams, strip
 from .cutting import Cut, cut_model
@@ -56,7 +56,7 @@ class OnnxSource:
     signature: Signature
     origins: list[Origin]
     qdq: QdqParams | None
-    card: Card | None
+    metadata: Metadata | None
 
     def feed(self, sample: Sample) -> list[Array]:
         """The sample, repeated to fill a fixed batch."""
@@ -74,12 +74,12 @@ def load_source(
 ) -> OnnxSource:
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
-    card = None if cut.inputs else card_in_onnx(model.metadata_props, path)
-    card = card.without_outputs() if card and cut.outputs else card
-    if card and any(
+    metadata = None if cut.inputs else card_in_onnx(model.metadata_props, path)
+    metadata = metadata.without_outputs() if metadata and cut.outputs else metadata
+    if metadata and any(
         value.shape is None or value.shape.is_dynamic() for value in model.graph.inputs
     ):
-        shape = shape or card.shape
+        shape = shape or metadata.shape
     try:
         normalize(model)
         if cut:
@@ -103,7 +103,7 @@ def load_source(
         signature=signature,
         origins=origins,
         qdq=qdq,
-        card=card,
+        metadata=metadata,
     )
 
 

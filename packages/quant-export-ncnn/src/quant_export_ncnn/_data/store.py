@@ -15,7 +15,7 @@ T = TypeVar("T")
 K = TypeVar("K")
 
 
-class Shelf:
+class SampleStore:
     def __init__(self, folder: Path, allowance: int) -> None:
         self._folder, self._room = folder, allowance
 

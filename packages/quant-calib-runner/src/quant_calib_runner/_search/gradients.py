@@ -1,7 +1,4 @@
-"""Ranges chosen by what clipping and rounding each input does to the model's outputs.
-
-The range of least error in the input itself clips rare large values, which may be the signal.
-"""
+"""The gradients of a model's outputs at its rounded inputs, which rate their grids."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -11,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quant_observers.algorithms import grid_errors
+from quant_observers.algorithms import InputQParams
 
 from .._kept import count_of
 from .._trial import Trial, is_value
-from .grids import Grid
-from .layers import Input, by_channel, hooked, identity
+from .layers import TorchSite, hooked, identity
 
 _PROBES = 2  # Backward passes for each batch.
 
@@ -24,13 +20,9 @@ _PROBES = 2  # Backward passes for each batch.
 class _Errors:
     """What each of an input's grids would add to the outputs, in `total`."""
 
-    def __init__(self, site: Input, grids: Sequence[Grid]) -> None:
-        like = site.quantizers[0].observed_scale
-        steps = torch.broadcast_tensors(*(grid.steps(like).flatten() for grid in grids))  # type: ignore[no-untyped-call]
-        self._after, self._steps = site.after, torch.stack(steps)
-        self._low = self._steps * like.new_tensor([[grid.low] for grid in grids])
-        self._high = self._steps * like.new_tensor([[grid.high] for grid in grids])
-        self.total = like.new_zeros(len(grids))
+    def __init__(self, site: TorchSite, grids: Sequence[InputQParams]) -> None:
+        self._rate = site.rate(grids)
+        self.total = site.quantizers[0].observed_scale.new_zeros(len(grids))
         self._last: tuple[Any, Tensor, Tensor] | None = None
 
     def tap(self, anchor: Tensor, samples: int, x: Tensor) -> Tensor:
@@ -38,24 +30,22 @@ class _Errors:
         if self._last is None or self._last[0] != identity(x):
             self._last = identity(x), x, (y := x + anchor)
             if y.requires_grad:
-                values = by_channel(x.detach().float(), self._after, samples)
-                rate = grid_errors(values, self._steps, self._low, self._high)
-                y.register_hook(partial(self._add, samples, rate))  # type: ignore[no-untyped-call]
+                y.register_hook(partial(self._add, self._rate(x, samples)))  # type: ignore[no-untyped-call]
         return self._last[2]
 
     def forget(self) -> None:
         self._last = None
 
-    def _add(self, samples: int, rate: Callable[[Tensor], Tensor], grad: Tensor) -> None:
-        self.total += rate(by_channel(grad.float(), self._after, samples))
+    def _add(self, rate: Callable[[Tensor], Tensor], gradient: Tensor) -> None:
+        self.total += rate(gradient)
 
 
 def rate_grids(
     trial: Trial,
     batches: Sequence[Any],
-    candidates: Mapping[Input, Sequence[Grid]],
+    candidates: Mapping[TorchSite, Sequence[InputQParams]],
     signals: Sequence[float],
-) -> dict[Input, list[float]]:
+) -> dict[TorchSite, Tensor]:
     """The error of each grid, for each input that the outputs have a gradient for.
 
     `signals` has the energy of each output, against which its error counts.
@@ -86,5 +76,4 @@ def rate_grids(
             ]
             more = probe < _PROBES - 1
             torch.autograd.grad([*outputs], anchor, signs, retain_graph=more, allow_unused=True)
-    rated = {site: x.total for site, x in errors.items() if x.total.isfinite().all()}
-    return {site: total.tolist() for site, total in rated.items() if total.any()}
+    return {site: x.total.cpu() for site, x in errors.items() if x.total.any()}

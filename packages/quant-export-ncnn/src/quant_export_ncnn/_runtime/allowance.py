@@ -13,7 +13,7 @@ _CHILD_BYTES, _FORMS, _COPIES = 2**26, 4, 20
 _MANY_JOBS, _MANY_JOBS_BYTES = 8, 3 * 2**29
 
 
-class MemoryBudget:
+class MemoryAllowance:
     """Attributes:
     most_jobs: What `--jobs` or the cores allow.
     limit: The bytes that this process and its children may use.

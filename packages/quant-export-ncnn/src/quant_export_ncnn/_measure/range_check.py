@@ -1,4 +1,4 @@
-"""Two ways in which the model may meet other inputs than it was calibrated on."""
+"""Checks for inputs that differ from the calibration data: in their range, or by resizing."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ def range_warning(
     others: Sequence[Sample],
     title: str,
 ) -> str | None:
-    """If the `others` go well beyond the ranges that hold the `usual` samples."""
+    """A warning if the `others` go well beyond the ranges that hold the `usual` samples."""
     model = conversion.model
     readers = {x.inputs[0]: x for x in model.graph if x.name in plan.int8}
 

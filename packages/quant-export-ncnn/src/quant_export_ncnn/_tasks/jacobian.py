@@ -21,7 +21,7 @@ def decoded_gradients(
 ) -> dict[str, Array]:
     """Of a random projection of what `Detect.energies` compares, each part times its factor.
 
-    A candidate depends only on its own cell, so one decoding gives a channel's slopes in all cells.
+    A candidate depends only on its own cell, so one decoding gives a channel's slope in all cells.
     They are zero in an output that has no axes for the candidates.
     """
     outputs = {name: x.copy() for name, x in outputs.items()}
@@ -43,12 +43,12 @@ def decoded_gradients(
     for name, x in outputs.items():
         if not (shape := _around_cells(x.shape, len(start.scores))):
             continue
-        values, slopes = x.reshape(shape), found[name].reshape(shape)
+        values, jacobian = x.reshape(shape), found[name].reshape(shape)
         for outer, inner in np.ndindex(shape[0], shape[2]):
             old = values[outer, rows, inner]
             step = _STEP * (float(np.abs(old).mean()) or 1)
             values[outer, rows, inner] = old + step
-            slopes[outer, rows, inner] = moved(decoder.candidates(outputs, size)) / step
+            jacobian[outer, rows, inner] = moved(decoder.candidates(outputs, size)) / step
             values[outer, rows, inner] = old
     return {name: np.nan_to_num(x, posinf=0, neginf=0) for name, x in found.items()}
 

@@ -1,0 +1,23 @@
+"""The search for better integers, zero points, channel scales, ranges and biases.
+
+quant-calib-runner runs it on PyTorch models and quant-export-ncnn in ncnn, each with a `Backend`.
+"""
+
+from ._acceptance import improves, worst_db
+from ._backend import Backend, Candidates, NoGradientError, Product, State
+from ._site import Site
+from ._steps import SearchResult, SearchStep, search
+
+__all__ = [
+    "Backend",
+    "Candidates",
+    "NoGradientError",
+    "Product",
+    "SearchResult",
+    "SearchStep",
+    "Site",
+    "State",
+    "improves",
+    "search",
+    "worst_db",
+]

@@ -1,0 +1,70 @@
+"""Whether a step is kept, from its errors and its rival's on the same validation samples.
+
+Errors are as from `Backend.measure`. There are few samples, so a difference counts only as far as
+it stands out from its standard error.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+_LEAST_GAIN_DB = 0.05
+_CLEAR_LOSS_DB = 1.5
+_FAR = 1e30  # Stands for no noise, or for no end of it.
+
+
+def _shares(totals: Tensor) -> Tensor:
+    """The noise over the signal. A part without signal has no scale, and counts as 0."""
+    signals, noises = totals.unbind(-2)
+    return (noises / signals).where(signals > 0, 0).nan_to_num(_FAR, _FAR)
+
+
+def _worst(totals: Tensor) -> Tensor:
+    return -10 * _shares(totals).amax(-1).clamp(min=1 / _FAR).log10()
+
+
+def _overall(totals: Tensor) -> Tensor:
+    return -10 * _shares(totals).sum(-1).clamp(min=1 / _FAR).log10()
+
+
+def worst_db(errors: Tensor) -> float:
+    """The SQNR of the worst part."""
+    share = float(_shares(errors.sum(0)).max())
+    return -10 * math.log10(share) if share else math.inf
+
+
+def _gain(new: Tensor, old: Tensor, figure: Callable[[Tensor], Tensor]) -> tuple[float, float]:
+    """The gain in decibels, and its standard error by the jackknife."""
+    count, gain = len(new), float(figure(new.sum(0)) - figure(old.sum(0)))
+    if count < 2:
+        return gain, 0.0
+    others = 1 - torch.eye(count, dtype=new.dtype, device=new.device)
+    left_out = [figure(torch.tensordot(others, x.nan_to_num(_FAR, _FAR), 1)) for x in (new, old)]
+    return gain, float((left_out[0] - left_out[1]).std()) * (count - 1) / math.sqrt(count)
+
+
+def improves(new: Tensor, old: Tensor) -> bool:
+    """Whether the worst part clearly gains; or the others do, and that one stays as it is."""
+    gain, error = _gain(new, old, _worst)
+    if abs(gain) > (margin := max(error, _LEAST_GAIN_DB)):
+        return gain > margin
+    gain, error = _gain(new, old, _overall)
+    return gain > max(error, _LEAST_GAIN_DB)
+
+
+def loses_at_most(new: Tensor, old: Tensor, allowed_db: float) -> bool:
+    """Whether the worst part loses no more than this, or than chance explains."""
+    gain, error = _gain(new, old, _worst)
+    return gain >= -max(allowed_db, min(error, _CLEAR_LOSS_DB))
+
+
+def gain_so_far(new: Tensor, old: Tensor) -> float:
+    """The gain of the worst part on the samples that `new` has."""
+    return float(_worst(new.sum(0)) - _worst(old[: len(new)].sum(0)))
+
+
+def has_lost(new: Tensor, old: Tensor) -> bool:
+    """Whether the first samples show such a loss that the others need not be run."""
+    return gain_so_far(new, old) < -_CLEAR_LOSS_DB
