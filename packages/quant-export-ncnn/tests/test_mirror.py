@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from quant_export_ncnn import quantize
-from quant_export_ncnn._search import ranges
+from quant_export_ncnn._search.backend import NcnnBackend
 from quant_export_ncnn._search.gradients import Differentiable
 from toys import noise
 
@@ -67,14 +67,14 @@ def test_the_gradient_is_torchs_own(name, out, monkeypatch):
     torch.manual_seed(0)
     model, samples, found = MODELS[name]().eval(), noise(8, 3, 12, 12), []
 
-    def at_the_input(evaluator, fit, candidates, events):
-        site, sample = next(iter(candidates)), fit[0]
+    def at_the_input(backend, candidates, split):
+        site, sample, evaluator = next(iter(candidates)), backend._fit[0], backend._evaluator
         mirrored = Differentiable(evaluator, {site.layers[0].name: site.blob}, sample)
         mirrored.backward(sample, lambda *_: found.append)
         found.append(sample)
         return {}
 
-    monkeypatch.setattr(ranges, "_by_gradients", at_the_input)
+    monkeypatch.setattr(NcnnBackend, "rate_by_gradients", at_the_input)
     quantize(model, samples, out, jobs=1)
     actual, sample = found
     y = model(x := torch.tensor(sample.arrays[0], requires_grad=True))

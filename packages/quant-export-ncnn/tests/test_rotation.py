@@ -10,13 +10,10 @@ from hypothesis import strategies as st
 
 import toys
 from quant_export_ncnn import quantize
-from quant_export_ncnn._measure.judge import PartMeter
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._options import EFFORTS
 from quant_export_ncnn._search import mirror
 from quant_export_ncnn._search.basis import Reader, Writer, best_basis
-from quant_export_ncnn._search.steps import STEPS
 from quant_export_ncnn._search.streams import find_streams, with_basis
 from toys import Toy, noise, unseen_sqnr
 
@@ -154,13 +151,3 @@ def test_without_gradients_nothing_is_rotated(path, tmp_path, monkeypatch):
     monkeypatch.delitem(mirror._RULES, "BinaryOp")
     quantize(bottlenecks(path), DATA, tmp_path, effort="best")
     assert STEP not in steps(json.loads((tmp_path / "report.json").read_text()))
-
-
-@pytest.mark.parametrize(
-    ("effort", "loss", "stays"),
-    [("default", 0.4, True), ("default", 0.6, False), ("best", 0.9, True), ("best", 1.1, False)],
-)
-def test_only_the_range_search_may_lose_and_only_so_much(effort, loss, stays):
-    old, new = (PartMeter(np.ones(1), np.array([10 ** (x / 10 - 3)])) for x in (0, loss))
-    staying = [step.name for step in STEPS if step.stays(new, old, EFFORTS[effort])]
-    assert staying == ["range search"] * stays

@@ -20,9 +20,8 @@ from quant_export_ncnn._int8.plan import Plan
 from quant_export_ncnn._int8.qparams import ActivationQParams
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
-from quant_export_ncnn._search import mirror, ranges
-from quant_export_ncnn._search.equalize import Shaping, Site
-from quant_export_ncnn._search.hessian import patches
+from quant_export_ncnn._search import backend, mirror
+from quant_export_ncnn._search.layers import patches
 from toys import Toy, noise, unseen_sqnr
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
@@ -77,22 +76,12 @@ def test_any_order_gives_the_same_bytes_and_vulkan_gets_no_pad_values(path, tmp_
     assert pads == [{None, "1.27000000e+02"}, {None}]
 
 
-def test_an_input_that_is_never_negative_gets_every_step_whatever_its_range():
-    layer = Layer("InnerProduct", "fc", ["x"], ["y"], {0: 1, 2: 2}, {"weight": np.ones(2)})
-    site = Site("x", [layer])
-    site.observe(np.array([[0, 1]], np.float32))
-    grids = [
-        site.qparams(clip, Shaping(asymmetric=True)) for clip in np.geomspace(1, 9, 999).tolist()
-    ]
-    assert {grid.zero_point for grid in grids} == {127}
-
-
 @pytest.mark.parametrize("has_gradients", [True, False])
 def test_a_rare_large_value_that_carries_the_signal_is_not_clipped(
     has_gradients, path, tmp_path, monkeypatch
 ):
     if has_gradients:
-        monkeypatch.delattr(ranges, "_by_trials")
+        monkeypatch.delattr(backend, "rate_by_trials")
     else:
         monkeypatch.delitem(mirror._RULES, "Pooling")
     toy, samples = Toy((1, 1, 256, 256)), noise(20, 1, 256, 256)

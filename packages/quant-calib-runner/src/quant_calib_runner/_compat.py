@@ -34,7 +34,10 @@ def read(
     kwargs: dict[str, Any],
     own: Older,
 ) -> Older:
-    """`names` are those of their parameters after the data, and `own` has our arguments."""
+    """Read NVIDIA's arguments.
+
+    `names` are those of their parameters after the data, and `own` has our arguments.
+    """
     if unknown := [key for key in kwargs if key not in names or key in names[: len(args)]]:
         raise TypeError(f"{function}() got an unexpected keyword argument {unknown[0]!r}")
     if len(args) > len(names):

@@ -26,7 +26,7 @@ def sensitivity(
     num_batches: int | None = None,
     forward: Forward | None = None,
 ) -> dict[str, float]:
-    """By layer, the SQNR in dB of the model's worst output when that layer alone is quantized.
+    """The SQNR in dB of the model's worst output with each layer alone quantized, by layer.
 
     The layer that does the most harm comes first. The model is calibrated, and is not changed. It
     runs once per layer and batch.

@@ -16,7 +16,7 @@ _MATRICES = (nn.Linear, nn.LSTM, nn.GRU, nn.MultiheadAttention)
 
 @dataclass(frozen=True)
 class Dynamic:
-    """As in torch, it is for matrix products with a weight, and needs no calibration."""
+    """The config for torch's dynamic quantization of matrix products, without calibration."""
 
     per_token = dynamic = True
 

@@ -12,7 +12,7 @@ _LAYERS = (nn.Linear, nn.modules.conv._ConvNd, nn.Embedding, nn.EmbeddingBag)
 
 
 def _hooked(layer: nn.Module) -> dict[str, Any]:
-    """By the name of each tensor that one of torch's older hooks computes, what removes that."""
+    """What removes each of torch's older hooks, by the name of the tensor that it computes."""
     found: dict[str, Any] = {}
     for hook in layer._forward_pre_hooks.values():
         if isinstance(hook, prune.BasePruningMethod):
@@ -25,7 +25,7 @@ def _hooked(layer: nn.Module) -> dict[str, Any]:
 
 
 def computed_names(layer: nn.Module) -> list[str]:
-    """Those that `fold` can turn into parameters."""
+    """The names of the tensors that `fold` can turn into parameters."""
     if not isinstance(layer, _LAYERS):
         return []
     return [*_hooked(layer), *(layer._modules.get("parametrizations") or ())]  # type: ignore[misc]

@@ -75,7 +75,7 @@ def _check(survey: Survey, unreached: str) -> None:
 
 
 def _plan(handler: Prepared, survey: Survey) -> tuple[Manifest, list[Int8Weight]]:
-    """This changes nothing that the model computes, so that an error loses nothing."""
+    """Plan the conversion without changing the model's result, so that an error loses nothing."""
     manifest = Manifest(
         requested=sorted(handler.requested),
         output_dtypes=[str(dtype).removeprefix("torch.") for dtype in handler.output_dtypes],
@@ -183,7 +183,7 @@ class _Weights:
 
 
 def _channel_scale(op: Candidate, name: str, what: str) -> Tensor | None:
-    """That of the input which the weight multiplies."""
+    """The channel scale of the input that the weight multiplies."""
     inputs = {
         k: q.channel_scale for k, q in quantizers_of(op.module).items() if k not in op.weights
     }

@@ -11,7 +11,7 @@ _LEAST_SCALE = torch.tensor(2.0**-126, dtype=torch.float32, device="cpu")
 
 
 def token_scales(x: Tensor, qmax: int) -> Tensor:
-    """For float32 values. The scales have 1 for their last dimension, and none is zero."""
+    """The scale of each token of float32 values. Its last dimension is 1, and none is zero."""
     return torch.add(_LEAST_SCALE, x.abs().amax(-1, True), alpha=1 / qmax)
 
 

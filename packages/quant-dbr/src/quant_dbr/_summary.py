@@ -86,7 +86,7 @@ def summary(model: nn.Module) -> Summary:
 
 
 def _row(model: nn.Module, op: str | Key, precision: Any, *details: str) -> tuple[str, Row]:
-    """With the path of its module."""
+    """An op's row of the summary, with the path of its module."""
     detail = "; ".join(filter(None, details))
     if isinstance(op, Key):
         return op.path, Row(op.label, op.op, precision, detail)
@@ -117,7 +117,12 @@ def _simulated(handler: Prepared, survey: Survey) -> Iterator[tuple[str, Row]]:
         chain = (handler.chains or {}).get(op.name)
         fused = _fused(chain.steps if chain else ())
         yield _row(
-            handler.root, op.key or op.name, "int8", "simulated", _PER_TOKEN * per_token, fused
+            handler.root,
+            op.key or op.name,
+            "int8",
+            "simulated",
+            _PER_TOKEN if per_token else "",
+            fused,
         )
 
 
@@ -125,7 +130,11 @@ def _converted(handler: Converted, unit: Unit) -> tuple[str, Row]:
     key = None if unit.is_layer else Key.parse(unit.name)
     module = handler.by_key[key] if key else handler.root.get_submodule(unit.name)
     per_token = any(module.get_submodule(f"{n}_quantizer").grid.per_token for n in unit.inputs)  # type: ignore[union-attr]
-    details = (_PER_TOKEN * per_token, _fused(unit.fused or ()), "int8 output" * unit.hands_on)
+    details = (
+        _PER_TOKEN * per_token,
+        _fused(unit.fused or ()),
+        "int8 output" if unit.hands_on else "",
+    )
     return _row(handler.root, key or unit.name, "int8", _route(module, key, unit), *details)
 
 

@@ -39,12 +39,12 @@ def one_line(text: object, limit: int = 400) -> str:
 
 
 def listed(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:
-    more = [f"and {len(items) - most} more"] * (len(items) > most)
+    more = [f"and {len(items) - most} more"] if len(items) > most else []
     return separator.join([*items[:most], *more])
 
 
 def as_path(option: str, given: str | os.PathLike[str]) -> Path:
-    """To `Path`, an empty text is the working directory, but it comes from an unset variable."""
+    """An option's path. An empty one is refused, since it comes from an unset variable."""
     if not os.fspath(given).strip():
         raise QuantizeError(f"{option} is empty. Give a path; the working directory is '.'.")
     return Path(given)

@@ -24,7 +24,7 @@ class Factory(functools.partial[Any]):
 
 
 class TorchAoNames:
-    """For a class with a `spec`."""
+    """A mixin that gives a class with a `spec` the attributes of torch.ao's."""
 
     spec: QuantSpec
     is_dynamic = False

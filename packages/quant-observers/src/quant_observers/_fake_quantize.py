@@ -325,7 +325,7 @@ class FakeQuantize(TorchAoNames, Stateful):
         return any(self._buffers[name] is not None for name in _FITTED)
 
     def _set_fitted(self, **tensors: Tensor | None) -> None:
-        """Those that are not given become None."""
+        """Set the fitted tensors. Those that are not given become None."""
         for name in _FITTED:
             old, new = self._buffers[name], tensors.get(name)
             if new is None:

@@ -30,7 +30,7 @@ def least_error_qparams(values: Distribution, spec: QuantSpec, widest: float) ->
 
 
 def _errors(values: Distribution, scales: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
-    """For each scale, the least error over all zero points, and the zero point that gives it."""
+    """The least error of each scale over all zero points, and the zero point that gives it."""
     if spec.symmetric:
         errors = _errors_by_steps(values.positive, scales, spec.qmax - middle(spec))[:, -1]
         return errors, torch.full_like(errors, middle(spec))

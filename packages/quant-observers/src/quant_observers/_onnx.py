@@ -50,7 +50,7 @@ def quantize_dequantize(x: Tensor, scale: Tensor, zero_point: Tensor, spec: Quan
 
 
 class _Traced(torch.autograd.Function):
-    """For ``dynamo=False``."""
+    """The Q/DQ nodes for ``dynamo=False``."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec) -> Tensor:
@@ -66,7 +66,7 @@ class _Traced(torch.autograd.Function):
 def quantize_clip_dequantize(
     x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec, channel_scale: Tensor | None
 ) -> Tensor:
-    """For a fitted input. Its integers are clipped, since their limits suit every channel."""
+    """The nodes for a fitted input. Its integers are clipped, at limits that suit all channels."""
     axis, zero_point = None, zero_point.to(spec.dtype)
     if channel_scale is None:
         scale, zero_point = scale.reshape(()), zero_point.reshape(())

@@ -93,7 +93,7 @@ class MultiheadAttention(QuantLayer, nn.MultiheadAttention):
         return {name: getattr(self, name) for name in names}
 
     def _heads(self, inputs: list[Tensor]) -> list[Tensor]:
-        """From ``[batch, tokens, features]`` to ``[batch, heads, tokens, head_dim]``."""
+        """Turn ``[batch, tokens, features]`` into ``[batch, heads, tokens, head_dim]``."""
         learned_tokens = (None, self.bias_k, self.bias_v)
         projected = []
         for index, x in enumerate(self.project(*inputs)):

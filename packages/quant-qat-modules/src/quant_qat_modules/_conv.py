@@ -24,7 +24,7 @@ class ConvLayer(QuantLayer, _ConvNd):
     corrects_bias = True
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        """`output_size` is for transposed convolutions."""
+        """Convolve. `output_size` is for transposed convolutions."""
         filters = self._quantized("weight", self._filters())
         return self._convolve(input, filters, self._corrected(self.bias, filters), output_size)
 
@@ -45,7 +45,7 @@ class ConvLayer(QuantLayer, _ConvNd):
         return self._swap_channels(self.weight)
 
     def _swap_channels(self, weight: Tensor) -> Tensor:
-        """From the layer's layout to filters, and back: the swap is its own inverse."""
+        """Turn a weight from the layer's layout to filters, or back again."""
         if not self.transposed:
             return weight
         if self.groups == 1:

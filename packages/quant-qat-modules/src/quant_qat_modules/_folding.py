@@ -57,7 +57,7 @@ class FoldingLayer(ConvLayer):
 
     @classmethod
     def from_float(cls, module: nn.Module, qconfig: QConfig | None = None) -> Self:
-        """From ``Sequential(conv, bn)``, with which it shares the parameters and statistics.
+        """Build it from ``Sequential(conv, bn)``, whose parameters and statistics it shares.
 
         A BatchNorm in eval mode beside a convolution in training mode counts as frozen.
         """
@@ -132,7 +132,7 @@ class FoldingLayer(ConvLayer):
         return self
 
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        """`output_size` is for transposed convolutions."""
+        """Convolve and normalize. `output_size` is for transposed convolutions."""
         if self.freeze_bn or not self.bn.training:
             filters, folded_bias = self._folded()
             bias = self._corrected(folded_bias, filters)

@@ -96,7 +96,7 @@ class QuantLayer(nn.Module):
         return ["input"]
 
     def _weights(self) -> dict[str, Tensor]:
-        """By name, each with its output channels first."""
+        """The weights by name, each with its output channels first."""
         return {"weight": self.weight}  # type: ignore[dict-item]
 
     def _deployed_weights(self) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ def input_quantizer(qconfig: QConfig, device: torch.device | None) -> Quantizer:
 
 
 def weight_quantizer(qconfig: QConfig, weight: Tensor) -> Quantizer:
-    """For a `weight` with its output channels first. Its values may not be set yet."""
+    """A quantizer for a `weight` with its output channels first, whose values may be unset."""
     quantizer = _as_quantizer(qconfig.weight(), weight.device)
     if isinstance(quantizer, FakeQuantize):
         if quantizer.spec.axis not in (None, 0):

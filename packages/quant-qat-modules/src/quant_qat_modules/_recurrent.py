@@ -18,7 +18,7 @@ class _Recurrent(QuantLayer, nn.RNNBase):
     """Every weight matrix and the input of every layer are quantized. The state stays float."""
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        """As the float layer's: ``(output, state)`` for a tensor or a `PackedSequence`."""
+        """Return ``(output, state)`` for a tensor or a `PackedSequence`, as in torch.nn."""
         states = None if hx is None else list(hx) if self.mode == "LSTM" else [hx]
         output: Tensor | PackedSequence
         if isinstance(input, PackedSequence):
@@ -74,7 +74,7 @@ class _Recurrent(QuantLayer, nn.RNNBase):
     def _run(
         self, x: Tensor, states: list[Tensor], batch_sizes: Tensor | None
     ) -> tuple[Tensor, list[Tensor]]:
-        """`x` has time first, or is packed."""
+        """Run the layers on `x`, which has time first or is packed."""
         directions = 1 + self.bidirectional
         per_layer = len(self._flat_weights_names) // self.num_layers
         weights = {name: self._quantized(name, w) for name, w in self._weights().items()}

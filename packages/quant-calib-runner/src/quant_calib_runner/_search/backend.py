@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from quant_observers.search import NoGradientError, SearchStep, Site, State, search
+from quant_observers.search import NoGradientError, SearchStep, Site, Split, State, search
 
 from .._errors import warn
 from .._kept import count_of
 from .._trial import Comparison, Trial
 from .gradients import rate_grids
 from .layers import find_sites, hooked
-from .splits import split
+from .splits import split_batches
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +32,7 @@ def search_model(
 ) -> list[SearchStep]:
     """Leave the model in the best state that is found, and return what was tried."""
     with trial.started():
-        fit, validation = split(trial, batches, KEPT_SAMPLES) if batches else ([], [])
+        fit, validation = split_batches(trial, batches, KEPT_SAMPLES) if batches else ([], [])
         if not validation or not trial.sites:
             warn(
                 "Nothing was searched. That needs quantizers that round, and two batches or more, "
@@ -72,7 +72,7 @@ class TorchBackend:
         self._applied = state
 
     def observe(
-        self, sites: Sequence[Site], see: Callable[[Site, Tensor, int], None], few: bool = False
+        self, sites: Sequence[Site], see: Callable[[Site, Tensor, int], None], split: Split
     ) -> None:
         def show(site: Site, x: Tensor) -> None:
             see(site, x, count_of(batch))
@@ -80,14 +80,14 @@ class TorchBackend:
         wanted = set(sites)
         self._trial.round(())
         with hooked({x.quantizers[0]: partial(show, x) for x in self.sites if x in wanted}):
-            for batch in self._fit:
+            for batch in self._batches(split):
                 self._trial.run(batch)
 
-    def rate_by_gradients(self, candidates: Mapping[Site, Any]) -> dict[Site, Tensor]:
+    def rate_by_gradients(self, candidates: Mapping[Site, Any], split: Split) -> dict[Site, Tensor]:
         grids = {site: candidates[site] for site in self.sites if site in candidates}
         why = "its outputs have no gradient"
         try:
-            if errors := rate_grids(self._trial, self._fit, grids, self._signals):
+            if errors := rate_grids(self._trial, self._batches(split), grids, self._signals):
                 return dict(errors.items())
         except RuntimeError as error:
             why = str(error).partition("\n")[0]
@@ -97,7 +97,7 @@ class TorchBackend:
         )
         raise NoGradientError
 
-    def rate_by_trials(self, candidates: Mapping[Site, Any]) -> dict[Site, Tensor]:
+    def rate_by_trials(self, candidates: Mapping[Site, Any], split: Split) -> dict[Site, Tensor]:
         """Nothing, since a module cannot be run from one of its layers on."""
         return {}
 
@@ -116,6 +116,9 @@ class TorchBackend:
 
     def show(self, stage: str) -> None:
         self._show(stage)
+
+    def _batches(self, split: Split) -> list[Any]:
+        return self._validation if split == "validation" else self._fit
 
 
 def _errors(exact: Sequence[Tensor], actual: Sequence[Tensor], samples: int) -> list[Tensor]:

@@ -37,7 +37,7 @@ class TorchSite(Site):
     products: list[TorchProduct]
 
     def pixel_grid(self, steps: Tensor, blacks: Tensor) -> InputQParams | None:
-        """Its zero points are whole. That leaves a constant error, which a bias can take off."""
+        """A grid with whole zero points. A bias can take off the constant error that is left."""
         spec = self.quantizers[0].spec
         is_corrected = self.products and all(x.corrects_bias for x in self.products)
         if spec.bits != 8 or not (self.is_affine or self.may_shift) or not is_corrected:

@@ -10,7 +10,7 @@ _CHUNK = 4  # Samples in one run, which keeps a backward pass small.
 _SAME_DB = 25  # Far below what another batch size does even in bfloat16, far above a wrong cut.
 
 
-def split(trial: Trial, batches: Sequence[Any], most: int) -> tuple[list[Any], list[Any]]:
+def split_batches(trial: Trial, batches: Sequence[Any], most: int) -> tuple[list[Any], list[Any]]:
     """Three quarters and one quarter of `most` samples, in small batches if the model allows."""
     size = max(min(_CHUNK, sum(map(count_of, batches)) // 8), 1)
     largest = max(batches, key=count_of)

@@ -24,7 +24,7 @@ def assemble(
     weights: Sequence[Int8Weight],
     corrections: Mapping[str, Tensor] | None = None,
 ) -> None:
-    """In place. Without the biases' `corrections`, it makes room for them to be loaded."""
+    """Put the int8 ops in place. Without `corrections`, make room for them to be loaded."""
     handler = Converted(model, manifest)
     for entry in manifest.replaced:
         parameter = model.get_parameter(entry.names[0])

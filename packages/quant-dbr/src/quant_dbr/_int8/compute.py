@@ -21,7 +21,10 @@ UNTRACKED = "the run has a way to write to a tensor without its version changing
 def linear(
     x: Tensor, grid: Grid, weight: Int8Weight, bias: Any, rows: tuple[int, int] | None = None
 ) -> Tensor:
-    """Only with the `rows` of the weight from the first to before the second, if they are given."""
+    """A linear layer in int8.
+
+    Only with the `rows` of the weight from the first to before the second, if they are given.
+    """
     with torch._C.DisableTorchFunction():
         x = resolved(x)
         shape = x.shape
@@ -52,7 +55,10 @@ def convolve(
     fusion: Fusion | None,
     extra_padding: Sequence[int] = (),
 ) -> Tensor | Work:
-    """With a `fusion`, and inside a model, the result may be channels-last or still to be done."""
+    """A convolution in int8.
+
+    With a `fusion`, and inside a model, the result may be channels-last or still to be done.
+    """
     with torch._C.DisableTorchFunction():
         if type(x) is Pending:
             x = x.work if x.value is None else x.value
@@ -91,7 +97,10 @@ def convolve(
 
 
 def _integers(x: Tensor, grid: Grid, features: int = 0) -> tuple[Tensor, Tensor | None]:
-    """In rows of so many `features`, if any. Kept, since several layers may read one input."""
+    """The rounded input.
+
+    In rows of so many `features`, if any. Kept, since several layers may read one input.
+    """
     run = CURRENT.run
     # A tensor from inference mode does not tell whether it has been written to.
     if run is None or x.is_inference() or UNTRACKED in run.notes:
@@ -114,7 +123,7 @@ def _job(q: Tensor, grid: Grid, weight: Int8Weight, form: Form, fusion: Fusion) 
 
 
 def conv_form(weight: Int8Weight, options: dict[str, Any]) -> tuple[Form, list[int]]:
-    """From a convolution's arguments. Also the padding that only one side has, as for `pad`."""
+    """The form of a convolution, and the padding that only one side has, as for `pad`."""
     sizes = weight.values.shape[2:]
 
     def each(name: str) -> tuple[int, ...]:
@@ -156,7 +165,10 @@ def look_up_bags(indices: Tensor, weight: Int8Weight, dtype: torch.dtype, **opti
 
 
 def _output_shape(q: Tensor, filters: Tensor, form: Form) -> torch.Size | None:
-    """None if there is nothing to compute, or the input does not suit the filters."""
+    """The result's shape.
+
+    None if there is nothing to compute, or the input does not suit the filters.
+    """
     shape, sizes = q.shape, filters.shape
     if len(shape) != len(sizes) or shape[1] != sizes[1] * form.groups or q.device != filters.device:
         return None

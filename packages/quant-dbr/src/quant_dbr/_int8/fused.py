@@ -83,7 +83,7 @@ _GLOBAL_HOOKS = (
 
 
 def speed_up(module: nn.Module) -> None:
-    """If it is a stock activation or sequence."""
+    """Let a stock activation or sequence be fused."""
     module.__class__ = _FUSING.get(type(module), type(module))
     if type(module).forward is nn.Sequential.forward and "forward" not in vars(module):
         vars(module).update({"forward": functools.partial(_run_sequence, module), _SEQUENCE: True})

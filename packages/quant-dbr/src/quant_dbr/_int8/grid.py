@@ -25,7 +25,7 @@ def _constant(value: float, dtype: torch.dtype = torch.float32) -> Tensor:
 
 @dataclass(frozen=True)
 class Grid:
-    """On uint8, which is what the kernels take: a signed grid is moved up by 128.
+    """An input's grid on uint8, which the kernels take. A signed one is moved up by 128.
 
     One without any steps stands for an input that stays float.
     """

@@ -23,7 +23,7 @@ class Form(NamedTuple):
 
 
 class Kernel:
-    """For one set of filters. A linear one takes ``[tokens, features]``."""
+    """An int8 kernel for one set of filters. A linear one takes ``[tokens, features]``."""
 
     def __init__(self, filters: Tensor, form: Form) -> None:
         self.form = form
@@ -38,7 +38,7 @@ class Kernel:
         return epilogue.finish_(y, output)
 
     def sums(self, q: Tensor, zero_point: int) -> Tensor:
-        """As float32."""
+        """The sums of the integer products, as float32."""
         raise NotImplementedError
 
 
@@ -62,7 +62,8 @@ def in_float(x: Tensor, weight: Tensor, bias: Tensor | None, form: Form) -> Tens
     if form.kind == "linear":
         return functional.linear(x, weight, bias)
     options: dict[str, Any] = form._asdict()
-    name = f"conv{'_transpose' * (options.pop('kind') == 'transposed')}{len(form.stride)}d"
+    kind = "conv_transpose" if options.pop("kind") == "transposed" else "conv"
+    name = f"{kind}{len(form.stride)}d"
     if form.kind == "conv":
         del options["output_padding"]
     return getattr(functional, name)(x, weight, bias, **options)  # type: ignore[no-any-return]

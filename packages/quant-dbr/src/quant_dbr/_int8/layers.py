@@ -89,7 +89,7 @@ class Int8EmbeddingBag(nn.EmbeddingBag):
 
 
 class _Trained:
-    """In front of a layer of quant-qat-modules, whose weight scales no longer move."""
+    """A mixin for a layer of quant-qat-modules whose weight scales no longer move."""
 
     def train(self: Any, mode: bool = True) -> Any:
         return nn.Module.train(self, mode)

@@ -43,17 +43,19 @@ class Replaced:
 
 @dataclass
 class Manifest:
-    """Attributes:
-    weights: The shape of each int8 weight. Tied weights are one.
-    float_layers: By path, why each stays float.
-    closed: The paths of the modules that are left alone.
-    floats: By key, why each call stays float.
-    float_weights: By name, why each weight that is in no other list is stored as floats.
-    norms: The paths of the BatchNorms that are folded.
-    computed: The paths of the layers whose computed weights are folded.
-    corrected: The names of the units whose biases are corrected.
-    equalized: The numbers of the weights that have channel scales, each with how many.
-    shifted: The numbers of those that have channel shifts too.
+    """Which ops of a converted model are int8, and why the others are not.
+
+    Attributes:
+        weights: The shape of each int8 weight. Tied weights are one.
+        float_layers: By path, why each stays float.
+        closed: The paths of the modules that are left alone.
+        floats: By key, why each call stays float.
+        float_weights: By name, why each weight that is in no other list is stored as floats.
+        norms: The paths of the BatchNorms that are folded.
+        computed: The paths of the layers whose computed weights are folded.
+        corrected: The names of the units whose biases are corrected.
+        equalized: The numbers of the weights that have channel scales, each with how many.
+        shifted: The numbers of those that have channel shifts too.
     """
 
     requested: list[str]

@@ -97,7 +97,10 @@ class OneDnn(Kernel):
 
 
 class OneDnnLinear(OneDnn):
-    """Without VNNI this packs its weights in every call, and the convolution is faster."""
+    """oneDNN's linear kernel.
+
+    Without VNNI this packs its weights in every call, and the convolution is faster.
+    """
 
     def _multiply(self, q: Tensor, grid: Grid, weighing: Any, after: Any) -> Tensor:
         if q.shape not in self._packed.by_shape:

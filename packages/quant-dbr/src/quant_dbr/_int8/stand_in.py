@@ -41,7 +41,10 @@ class Source:
 
 
 class StandIn(Tensor):
-    """Its views are stand-ins too. Any other op is given the dequantized values."""
+    """A tensor that stands for an int8 weight.
+
+    Its views are stand-ins too. Any other op is given the dequantized values.
+    """
 
     source: Source
     outline: Tensor  # On the meta device.

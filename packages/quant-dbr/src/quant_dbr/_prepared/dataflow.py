@@ -32,8 +32,10 @@ class _Value:
 
 
 class Dataflow:
-    """Attributes:
-    needs_plain_layout: Whether the model's result depends on how its tensors lie in memory.
+    """Follows tensors from op to op while the example runs.
+
+    Attributes:
+        needs_plain_layout: Whether the model's result depends on how its tensors lie in memory.
     """
 
     def __init__(self, model: nn.Module) -> None:

@@ -29,13 +29,15 @@ from .usage import Usage
 
 
 class Prepared(Handler):
-    """Attributes:
-    layers: By path, why a stock layer stays float, or nothing.
-    closed: By path, why a module is left alone.
-    missed: The calls that first ran when nothing was observing.
-    called: For each module and kind, the layers and keys that it called, in order.
-    chains: By layer path or key, what follows each convolution. None if nothing is to be fused.
-    dataflow: Only during the example run, in which everything is float.
+    """The handler of a prepared model, which observes and simulates its functional ops.
+
+    Attributes:
+        layers: By path, why a stock layer stays float, or nothing.
+        closed: By path, why a module is left alone.
+        missed: The calls that first ran when nothing was observing.
+        called: For each module and kind, the layers and keys that it called, in order.
+        chains: By layer path or key, what follows each convolution. None if nothing is to be fused.
+        dataflow: Only during the example run, in which everything is float.
     """
 
     def __init__(self, root: nn.Module, rules: Rules, output_dtypes: Sequence[torch.dtype]) -> None:
@@ -146,7 +148,7 @@ class Prepared(Handler):
         return self
 
     def _follow_weights(self) -> None:
-        """As the layers do: an export runs no observers."""
+        """Bring the weights' scales up to date, since an export runs no observers."""
         for key, site in self.sites():
             if key.weight and isinstance(quantizer := site.weight_quantizer, FakeQuantize):
                 try:
@@ -244,7 +246,7 @@ def _describe(site: nn.Module, call: Call) -> None:
 
 
 def _parameters(arguments: Any) -> list[Tensor]:
-    """Those that are parameters, or views of one."""
+    """The tensors that are parameters, or views of one."""
     return [
         x
         for x in tensors(arguments)

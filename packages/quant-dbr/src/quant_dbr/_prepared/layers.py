@@ -24,7 +24,7 @@ NO_INT8_FORM = (nn.RNN, nn.RNNCell, nn.LSTMCell, nn.GRUCell, nn.Bilinear)
 
 
 def class_of(layer: nn.Module) -> type[nn.Module]:
-    """As it was before it was watched or parametrized."""
+    """The module's class from before it was watched or parametrized."""
     kind = original_class(layer)
     return kind.__bases__[0] if stock_class(layer) is not type(layer) else kind
 

@@ -57,6 +57,6 @@ def made_by(qconfig: QConfig, channels: int = 1) -> tuple[nn.Module, nn.Module]:
 
 
 def quantizers_of(module: nn.Module) -> dict[str, Any]:
-    """Those of a layer or site, by the name of what they round."""
+    """The quantizers of a layer or site, by the name of what they round."""
     members = {**vars(module), **module._modules}.items()
     return {n.removesuffix("_quantizer"): q for n, q in members if n.endswith("_quantizer")}

@@ -112,7 +112,7 @@ class Rules:
                 )
 
     def report_unmatched(self, targets: Sequence[Target]) -> None:
-        """Only a warning: the op may be in a branch that the example did not take."""
+        """Warn of unused rules. Their op may be in a branch that the example did not take."""
         kinds = [_name(k) for target in targets for k in (*target.kinds, *target.around)]
         names = [name for target in targets for name in target.names]
         orders = [str(Rule("module_name_object_type_order", t.order, None)) for t in targets]

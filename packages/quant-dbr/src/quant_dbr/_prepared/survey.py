@@ -43,13 +43,15 @@ class Candidate:
 
 
 class Survey:
-    """Attributes:
-    int8: The ops that are ready.
-    float_layers: By path, the reason for each.
-    floats: By key, the reason for each functional call.
-    float_weights: By name, the reason for each weight that those two do not explain.
-    replaced: For each parameter that int8 replaces: all its names, and those that lose it.
-    computed: The paths of the int8 layers whose weights have yet to be folded.
+    """The ops of a prepared model, sorted into those that can be int8 and the others.
+
+    Attributes:
+        int8: The ops that are ready.
+        float_layers: By path, the reason for each.
+        floats: By key, the reason for each functional call.
+        float_weights: By name, the reason for each weight that those two do not explain.
+        replaced: For each parameter that int8 replaces: all its names, and those that lose it.
+        computed: The paths of the int8 layers whose weights have yet to be folded.
     """
 
     def __init__(self, handler: Prepared) -> None:

@@ -38,7 +38,7 @@ def guarded(method: Callable[..., Any], name: str) -> Callable[..., Any] | None:
 
 
 def refuse_tracing(by_proxies: bool) -> None:
-    """For a converted model, whose kernels have no form in a graph."""
+    """Refuse to trace a converted model, whose kernels have no form in a graph."""
     by_jit = getattr(torch.jit, "is_tracing", bool)()
     if by_proxies or by_jit or torch.compiler.is_exporting():
         raise DbrError(

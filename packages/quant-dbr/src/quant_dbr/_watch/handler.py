@@ -44,7 +44,7 @@ class Handler(nn.Module):
         self.training = root.training
 
     def forward(self, x: Any) -> Any:
-        """For code that chains all the modules that it finds in `_modules`."""
+        """Pass the input on, for code that chains all the modules in `_modules`."""
         return x
 
     def handle(self, run: Run, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

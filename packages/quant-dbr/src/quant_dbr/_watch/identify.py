@@ -26,9 +26,11 @@ class Stored(NamedTuple):
 
 
 class Identity(NamedTuple):
-    """Attributes:
-    why_float: Why the call cannot be int8, whatever the config.
-    weight_first: Whether the weight is the left operand of a product.
+    """What a call computes, and with which weight.
+
+    Attributes:
+        why_float: Why the call cannot be int8, whatever the config.
+        weight_first: Whether the weight is the left operand of a product.
     """
 
     key: Key
@@ -39,7 +41,10 @@ class Identity(NamedTuple):
 def identify(
     call: Call, path: str, position: str, find: Callable[[Tensor], Stored | None]
 ) -> Identity | None:
-    """None for a call that computes nothing worth naming, such as a sum of indices."""
+    """Tell what a call computes.
+
+    None for a call that computes nothing worth naming, such as a sum of indices.
+    """
     op, here = call.op, Key(path, call.op.name, position)
     if op.kind == "float":
         return Identity(here, op.why_float)
@@ -60,7 +65,9 @@ def identify(
     if op.kind == "matmul" and stored is None:
         weight, stored, weight_first = left, find(left), True
         if stored is None:
-            return Identity(here, "it has a vector operand" * (min(left.ndim, right.ndim) < 2))
+            return Identity(
+                here, "it has a vector operand" if min(left.ndim, right.ndim) < 2 else ""
+            )
     if stored is None:
         return Identity(here, _COMPUTED)
 

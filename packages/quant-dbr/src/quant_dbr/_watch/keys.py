@@ -36,7 +36,7 @@ class View:
         return parameter.as_strided(sizes[:dims], sizes[dims:], parameter.storage_offset() + offset)
 
     def swap(self, weight: Tensor) -> Tensor:
-        """From the call's layout to filters, and back."""
+        """Turn a weight from the call's layout to filters, or back."""
         if not self.swapped:
             return weight
         if self.groups == 1:
@@ -44,7 +44,9 @@ class View:
         return weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)  # type: ignore[no-untyped-call,no-any-return]
 
     def __str__(self) -> str:
-        parts = ["T"] * self.swapped + [f"g{self.groups}"] * (self.groups != 1)
+        parts = ["T"] if self.swapped else []
+        if self.groups != 1:
+            parts.append(f"g{self.groups}")
         return ",".join([*parts, *map(str, self.window)])
 
     @classmethod
@@ -78,7 +80,7 @@ class Key:
 
     @property
     def label(self) -> str:
-        """For people."""
+        """The key in words."""
         if not self.weight:
             return f"{self.path} at {self.position}".lstrip()
         part = f"[from {self.view.window[0]}]" if self.view.window else ""

@@ -16,7 +16,7 @@ from .commands import app
 
 
 class _Stopped(BaseException):
-    """Not KeyboardInterrupt, which typer would swallow without a word."""
+    """A signal ended the run. typer would swallow a KeyboardInterrupt without a word."""
 
 
 @contextlib.contextmanager

@@ -63,5 +63,5 @@ class Fetched(Sequence[T]):
         return found() if callable(found) else Fetched(found)
 
     def where(self, keeps: Callable[[int], bool]) -> "Fetched[T]":
-        """By position."""
+        """The items at the positions that `keeps` accepts."""
         return Fetched([x for index, x in enumerate(self._fetchers) if keeps(index)])

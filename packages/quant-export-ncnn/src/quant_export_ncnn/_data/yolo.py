@@ -18,10 +18,12 @@ MOST_TO_CALIBRATE, MOST_TO_MEASURE = 256, 1000
 
 @dataclass(frozen=True)
 class YoloDataset:
-    """Attributes:
-    train: The photos to calibrate on; None if they were not asked for.
-    val: Those to measure on.
-    class_folders: For a classifier, the folder with the classes of those.
+    """The photos and class names that an Ultralytics dataset lists.
+
+    Attributes:
+        train: The photos to calibrate on; None if they were not asked for.
+        val: Those to measure on.
+        class_folders: For a classifier, the folder with the classes of those.
     """
 
     train: PhotoList | None
@@ -57,7 +59,7 @@ def class_names(given: Any, path: Path) -> list[str]:
 def read_dataset(
     path: Path, with_train: bool, reading: Callable[..., None], warn: Callable[[str], None]
 ) -> YoloDataset:
-    """Its `download` script is never run."""
+    """Read a data.yaml. Its `download` script is never run."""
     if not path.is_file():
         raise QuantizeError(f"There is no dataset file {path}. Give the path of a .yaml file.")
     reading(path)
@@ -91,7 +93,7 @@ def read_class_dataset(folder: Path, warn: Callable[[str], None]) -> YoloDataset
 
 
 def label_file(photo: Path) -> Path:
-    """In `labels` in place of the last `images` of its path, or else beside it."""
+    """A photo's label file: under `labels` for the last `images` of its path, or beside it."""
     before, found, after = str(photo.absolute()).rpartition(f"{os.sep}images{os.sep}")
     return (Path(before or os.sep, "labels", after) if found else photo).with_suffix(".txt")
 

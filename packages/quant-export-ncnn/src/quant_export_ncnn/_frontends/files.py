@@ -40,7 +40,7 @@ def open_file(
     folder: Path,
     ends: tuple[Sequence[str], Sequence[str]] = ((), ()),
 ) -> Frontend:
-    """`ends` are the names of `--inputs` and `--outputs`."""
+    """The front end for a model file. `ends` are the names of `--inputs` and `--outputs`."""
     path = model_in(path)
     suffix = path.suffix.lower()
     engine.warm_up(for_onnx=suffix != ".param")

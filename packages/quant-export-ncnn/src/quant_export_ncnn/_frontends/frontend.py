@@ -31,7 +31,7 @@ class Frontend(Protocol):
 
     @property
     def files(self) -> Sequence[Path]:
-        """Those of the user's that the model was read from."""
+        """The user's files that the model was read from."""
 
     @property
     def onnx(self) -> OnnxSource | None:
@@ -47,7 +47,7 @@ class Frontend(Protocol):
         """Write the float ncnn model to `param` and its .bin, and check it on `samples`."""
 
     def simulation(self) -> Run | None:
-        """For a model with its own scales, what runs it with all its rounding."""
+        """What runs a model that has its own scales with all its rounding."""
 
 
 # Reads the model. It may write to the folder, which lasts as long as the engine.

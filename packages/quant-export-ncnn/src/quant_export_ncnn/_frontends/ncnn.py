@@ -47,8 +47,10 @@ def load_float_graph(param: Path) -> Graph:
 
 
 class NcnnFrontend:
-    """Attributes:
-    given: The model as we read it, before any rewrite.
+    """The `Frontend` of a float ncnn model.
+
+    Attributes:
+        given: The model as we read it, before any rewrite.
     """
 
     onnx = None
@@ -88,7 +90,7 @@ class NcnnFrontend:
         pairs = list(zip(self.given.graph, names, strict=True))
         # A layer that needs another name for the table keeps its old one for options and report.
         origins = {
-            name: [Origin(layer.name)] * (name != layer.name)
+            name: [Origin(layer.name)] if name != layer.name else []
             for layer, name in pairs
             if layer.type in w.WEIGHTED
         }
@@ -175,7 +177,7 @@ def _input(graph: Graph, source: Layer, given: tuple[int, ...] | None) -> Input:
 
 
 def _sizes(graph: Graph, source: Layer, given: tuple[int, ...] | None) -> Shape:
-    """With a batch axis of 1 in front."""
+    """The shape of an input, with a batch axis of 1 in front."""
     if given:
         return given if given[0] == 1 and len(given) not in (1, 3) else (1, *given)
     if stated := stated_sizes(source):

@@ -19,11 +19,13 @@ FOLDER_MARK = "_ncnn_model"  # Ultralytics takes a folder with this in its name 
 
 @dataclass(frozen=True, kw_only=True)
 class Metadata:
-    """Attributes:
-    task: None for one that we have no measure for, such as oriented boxes.
-    size: Height and width.
-    fields: All of the metadata.
-    has_outputs: Whether the model still ends as Ultralytics expects.
+    """What Ultralytics records of a model's task, classes and input.
+
+    Attributes:
+        task: None for one that we have no measure for, such as oriented boxes.
+        size: Height and width.
+        fields: All of the metadata.
+        has_outputs: Whether the model still ends as Ultralytics expects.
     """
 
     task: TaskName | None
@@ -35,13 +37,13 @@ class Metadata:
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        """Of the input. A classifier takes any size, but the others have their anchors built in."""
+        """The input's shape. A classifier takes any size; others have their anchors built in."""
         channels = self.fields.get("channels", 3)
         return None if self.task == "classify" else (1, channels, *self.size)
 
     @property
     def photos(self) -> PhotoOptions:
-        """As its predictor does it. OpenCV resizes as ncnn does, and torchvision as Pillow."""
+        """Its predictor's preprocessing. OpenCV resizes as ncnn does, and torchvision as Pillow."""
         if self.task == "classify":
             return PhotoOptions(resize=max(self.size), crop=self.size, std=255)
         return PhotoOptions(letterbox=True, std=255, resample="ncnn")
@@ -50,7 +52,7 @@ class Metadata:
         return replace(self, has_outputs=False)
 
     def as_yaml(self) -> str:
-        """For the folder of the int8 model, which takes one photo at a time, at one size."""
+        """The metadata of the int8 model, which takes one photo at a time, at one size."""
         arguments = {**(self.fields.get("args") or {}), "batch": 1, "dynamic": False}
         fields = {**self.fields, "batch": 1, "args": arguments}
         return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)

@@ -17,8 +17,10 @@ from .._tasks.label_files import Labels, read_labels, yolo_labels
 
 @dataclass(frozen=True)
 class Sources:
-    """Attributes:
-    names: Of the model's classes, where anything tells them.
+    """The samples and labels that the options stand for.
+
+    Attributes:
+        names: Of the model's classes, where anything tells them.
     """
 
     data: Data | None

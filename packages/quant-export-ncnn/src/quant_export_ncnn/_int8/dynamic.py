@@ -13,7 +13,7 @@ from .qspec import INT8_PER_CHANNEL
 
 
 def as_dynamic(layer: Layer, inv_scales: Sequence[Array] = ()) -> Layer:
-    """With these `inv_scales` for its `TABLE_ROLES`, or else with scales that clip nothing."""
+    """The layer in int8, with `inv_scales` for its `TABLE_ROLES` or scales that clip nothing."""
     layer, arrays = with_a_by_row(layer), {}
     constants = [role for role in ("weight_a", "weight_b") if role in layer.arrays]
     for index, role in enumerate(TABLE_ROLES.get(layer.type) or constants):

@@ -22,7 +22,7 @@ def destinations(graph: Graph, blob: str) -> list[Layer | None]:
 
 
 def renamed_from(graph: Graph, changed: Iterable[str], suffix: str) -> Graph:
-    """These blobs, and those that they are passed on to, no longer hold what their names say.
+    """Rename these blobs and those that they are passed on to, since their values change.
 
     An application that extracts one then gets an error, and not other values.
     """

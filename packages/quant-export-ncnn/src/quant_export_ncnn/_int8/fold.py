@@ -30,7 +30,10 @@ def _offsets(qparams: ActivationQParams, factors: Array) -> Array:
 
 
 def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
-    """`by_reader` has the qparams with channel scales, by the name of the layer that they feed."""
+    """Scale and shift the inputs that need it.
+
+    `by_reader` has the qparams with channel scales, by the name of the layer that they feed.
+    """
     layers, changed = {layer.name: [layer] for layer in graph}, list[str]()
     for layer in graph:
         for blob in layer.outputs:

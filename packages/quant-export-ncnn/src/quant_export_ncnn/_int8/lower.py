@@ -31,7 +31,7 @@ def lower(graph: Graph, plan: Plan) -> Graph:
 
 
 def unfused(graph: Graph, plan: Plan) -> Graph:
-    """It computes what `lower` gives, and each blob means what it does in float."""
+    """A graph that computes what `lower` gives, in which each blob means what it does in float."""
     found, names = {}, set(plan.names)
     for layer in (x for x in graph if x.name in names):
         chosen, [*before, int8] = plan.int8.get(layer.name), _padded_int8(layer, plan)
@@ -78,7 +78,7 @@ def _handing_on_int8(graph: Graph, layer: Layer) -> Layer:
 
 
 def _is_clipped_anyway(graph: Graph, layer: Layer) -> bool:
-    """By the rounding of each reader. ARM's fast depthwise kernel takes a ReLU, and no clip."""
+    """Whether each reader's rounding clips too. ARM's fast depthwise kernel takes no clip."""
     if (limit := upper_limit(layer)) is None:
         return False
     inv_scales = map(_input_inv_scale, destinations(graph, layer.outputs[0]))

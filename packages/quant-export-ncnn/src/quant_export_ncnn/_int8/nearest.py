@@ -55,7 +55,7 @@ def with_inv_scales(layer: Layer, of_input: float, of_filters: Array) -> Int8Lay
 
 
 def rescaled(inv_scales: Array, amax: Array, filters: Array) -> Array:
-    """For `filters`, what gives the integers that `inv_scales` give multiples of them.
+    """The scales that give `filters` the integers that `inv_scales` give multiples of them.
 
     `amax` has the greatest magnitudes in those multiples. A folded BatchNorm makes such pairs.
     """

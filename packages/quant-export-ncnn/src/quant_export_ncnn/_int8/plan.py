@@ -71,7 +71,7 @@ class Plan:
 
     @property
     def names(self) -> list[str]:
-        """Of all int8 layers."""
+        """The names of all int8 layers."""
         return [*self.int8, *self.dynamic]
 
     def is_open(self, layer: Layer) -> bool:

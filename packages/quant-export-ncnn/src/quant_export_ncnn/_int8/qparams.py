@@ -36,7 +36,7 @@ class ActivationQParams:
         return bool(self.zero_point) or self.zero_points is not None
 
     def inv_scales(self, x: Array) -> Array:
-        """Of each channel, to broadcast over `x`, which has a batch axis."""
+        """The inverse scale of each channel, to broadcast over `x`, which has a batch axis."""
         if self.channel_scale is None:
             return np.array(self.inv_scale, np.float32)
         after = 0 if self.over_rows else x.ndim - 2
@@ -78,14 +78,14 @@ class ActivationQParams:
 
 
 def symmetric(inv_scale: float) -> ActivationQParams:
-    """As ncnn stores it, in float32."""
+    """The qparams of one scale, in float32 as ncnn stores it."""
     return ActivationQParams(float(np.float32(inv_scale)))
 
 
 def shifted(
     inv_scale: float, factors: Array, zero_point: int, over_rows: bool
 ) -> ActivationQParams:
-    """With positive `factors`, and a zero point of either sign."""
+    """The qparams for positive channel `factors`, and a zero point of either sign."""
     factors = factors.astype(np.float32) * np.float32(-1 if zero_point < 0 else 1)
     return ActivationQParams(float(np.float32(inv_scale)), factors, abs(zero_point), over_rows)
 

@@ -23,10 +23,12 @@ _LOSES_PARAMS = {
 
 @dataclass
 class Table:
-    """Attributes:
-    rows: The inverse scales, by key.
-    differences: By layer, how ncnn2int8's model would depart from the plan.
-    faults: What ncnn2int8 would break in this model, whatever the table.
+    """The contents of model.table, and where it falls short of the plan.
+
+    Attributes:
+        rows: The inverse scales, by key.
+        differences: By layer, how ncnn2int8's model would depart from the plan.
+        faults: What ncnn2int8 would break in this model, whatever the table.
     """
 
     rows: dict[str, Array] = field(default_factory=dict)
@@ -37,7 +39,7 @@ class Table:
 def make_table(
     graph: Graph, plan: Plan, plain: Plan, written: Collection[str] | None = None
 ) -> Table:
-    """For the int8 layers of `plan`, with their scales in `plain`, from before any search.
+    """The table of the int8 layers of `plan`, with their scales in `plain`, before any search.
 
     `written` are the layers of float.param, if that is not `graph`.
     """

@@ -31,11 +31,13 @@ _BLOBS_AT_ONCE, _WRONG_DB = 32, 15.0
 
 @dataclass(frozen=True, kw_only=True)
 class Pair:
-    """Attributes:
-    params: The float and the int8 one.
-    floats, int8: Those, loaded here.
-    names: The user's name of each output blob.
-    named: Gives the outputs those names, and the shapes of the user's model.
+    """The float and the int8 model that are sent to a device.
+
+    Attributes:
+        params: The float and the int8 one.
+        floats, int8: Those, loaded here.
+        names: The user's name of each output blob.
+        named: Gives the outputs those names, and the shapes of the user's model.
     """
 
     model: FloatModel

@@ -44,7 +44,7 @@ class Evaluator:
         compare: Callable[[Sample, Feed, Feed], R],
         gives_up: Callable[[list[R]], bool] = lambda _: False,
     ) -> list[R]:
-        """For each sample, what `compare` makes of it and its float and int8 outputs.
+        """What `compare` makes of each sample and its float and int8 outputs.
 
         Only for the first few, if it `gives_up` after those.
         """

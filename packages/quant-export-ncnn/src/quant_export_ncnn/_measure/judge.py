@@ -37,12 +37,12 @@ class PartMeter:
 
     @property
     def db(self) -> float:
-        """Of the worst part."""
+        """The SQNR of the worst part."""
         return decibels(self.shares().max())
 
     @property
     def overall_db(self) -> float:
-        """With the shares of all parts added up, so that each counts alike, however small."""
+        """The SQNR with the shares of all parts added up, so that each counts alike."""
         return decibels(self.shares().sum())
 
 
@@ -57,9 +57,11 @@ def added(meters: Iterable[PartMeter]) -> PartMeter:
 
 @dataclass
 class Score:
-    """Attributes:
-    outputs: By blob.
-    records: The task's, for each sample.
+    """The accuracy of a model on some samples.
+
+    Attributes:
+        outputs: By blob.
+        records: The task's, for each sample.
     """
 
     parts: PartMeter
@@ -103,7 +105,7 @@ class Judge:
 
 
 def float_outputs(conversion: Conversion, samples: Sequence[Sample]) -> list[Feed]:
-    """For a few samples of the size of the first, from which parts and tasks are told."""
+    """The outputs for a few samples of the size of the first, which tell parts and tasks."""
     first = samples[0]
     seen = [conversion.model.run(conversion.net, first)]
     count = min(_SEEN_SAMPLES, _SEEN_BYTES // sum(x.nbytes for x in seen[0].values()))

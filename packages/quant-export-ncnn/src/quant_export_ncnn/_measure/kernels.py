@@ -41,7 +41,7 @@ def check_kernels(
     samples: Sequence[Sample],
     roundings: Mapping[str, Rounding],
 ) -> dict[str, KernelCheck]:
-    """`int8` is the `unfused` model."""
+    """Compare each layer of the `unfused` model `int8` with its simulation."""
     model, floats, engine = conversion.model, conversion.net, int8.engine
     layers = [layer for layer in model.graph if layer.name in plan.int8]
     checks = {layer.name: KernelCheck() for layer in layers}
@@ -89,7 +89,10 @@ def check_kernels(
 
 
 def _as_asked(values: Array, layer: Layer, roundings: Mapping[str, Rounding]) -> Array | None:
-    """None where the scales belong to an axis other than the layer's channels."""
+    """The input as the model rounds it.
+
+    None where the scales belong to an axis other than the layer's channels.
+    """
     rounding, axis = roundings[layer.name], -1 if layer.type == "InnerProduct" else 1
     if len(rounding.scale) not in (1, values.shape[axis]):
         return None

@@ -9,10 +9,12 @@ from .._tasks.simple import cosine_similarity
 
 @dataclass
 class OutputScore:
-    """Attributes:
-    simulated: Against the model with its own quantizers.
-    matches: For each sample where the output is a vector, whether its top-1 is float's.
-    cosines: For those, the cosine of its angle with float's.
+    """The accuracy of one output on some samples.
+
+    Attributes:
+        simulated: Against the model with its own quantizers.
+        matches: For each sample where the output is a vector, whether its top-1 is float's.
+        cosines: For those, the cosine of its angle with float's.
     """
 
     meter: Meter = field(default_factory=Meter)

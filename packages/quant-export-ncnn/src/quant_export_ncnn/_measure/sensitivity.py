@@ -28,10 +28,12 @@ _MASKED = 1e30  # An attention mask, which would stretch a histogram to no purpo
 
 @dataclass
 class LayerSensitivity:
-    """Attributes:
-    macs: How many multiplications it makes, roughly.
-    own: The layer's output in int8, from its float input.
-    effect: The model's outputs when only this layer is int8.
+    """What one layer's int8 form costs in accuracy.
+
+    Attributes:
+        macs: How many multiplications it makes, roughly.
+        own: The layer's output in int8, from its float input.
+        effect: The model's outputs when only this layer is int8.
     """
 
     macs: int
@@ -47,12 +49,12 @@ class LayerSensitivity:
 
     @property
     def effect_db(self) -> float:
-        """On the part that suffers most."""
+        """The SQNR of the part that suffers most."""
         return self.effect.db if self.effect else math.inf
 
     @property
     def histogram(self) -> Histogram | None:
-        """Of its input."""
+        """The histogram of its input."""
         values, weights = np.concatenate(self.outlines, 1)
         if not values.size:
             return None
@@ -63,7 +65,7 @@ class LayerSensitivity:
 def layer_sensitivity(
     judge: Judge, int8: Net, names: Collection[str], samples: Sequence[Sample], events: Events
 ) -> dict[str, LayerSensitivity]:
-    """For every layer with weights. Those with these `names` are tried as in the unfused `int8`.
+    """Measure each layer with weights. Those with these `names` are tried as in `int8`.
 
     After the first few samples, only the layers that cause a real share of the error go on.
     """
@@ -121,7 +123,7 @@ def _measured(
 def accumulated_error(
     conversion: Conversion, int8: Net, samples: Sequence[Sample]
 ) -> dict[str, Meter]:
-    """At the output of each layer with weights, in the `unfused` model `int8`."""
+    """The error at the output of each layer with weights, in the `unfused` model `int8`."""
     model = conversion.model
     names = {layer.outputs[0]: layer.name for layer in model.weighted}
 

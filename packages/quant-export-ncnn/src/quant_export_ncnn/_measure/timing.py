@@ -21,7 +21,7 @@ def _milliseconds(nets: Any, *arguments: Any) -> list[float]:
 
 
 def time_models(model: FloatModel, nets: Nets, sample: Sample, rounds: int) -> list[float]:
-    """In milliseconds."""
+    """The time of each model, in milliseconds."""
     return _milliseconds(nets, model.feed(sample), model.output_blobs, rounds)
 
 

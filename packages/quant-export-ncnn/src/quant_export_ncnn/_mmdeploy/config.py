@@ -25,7 +25,7 @@ class Config:
     files: Sequence[Path] = ()
 
     def get(self, *keys: str) -> Any:
-        """None where any of the keys is missing."""
+        """The value under these keys, or None where any is missing."""
         found: Any = self.values
         for key in keys:
             if isinstance(found, list | tuple) and found:  # mmagic has a dataloader a test set.
@@ -71,7 +71,7 @@ def kind_of(entry: Any) -> str:
 
 
 def datasets(dataset: Any) -> list[Mapping[str, Any]]:
-    """Those within any wrappers, such as `ConcatDataset` and `RepeatDataset`."""
+    """The datasets within any wrappers, such as `ConcatDataset` and `RepeatDataset`."""
     if not isinstance(dataset, Mapping):
         return []
     inner = dataset.get("datasets") or [dataset.get("dataset")]

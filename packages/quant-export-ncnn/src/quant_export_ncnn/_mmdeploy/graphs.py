@@ -26,7 +26,7 @@ def _initializer(graph: ir.Graph, name: str, array: Array) -> ir.Value:
 
 
 def table_filters(node: ir.Node) -> Array | None:
-    """Its weights, if onnx2ncnn makes a layer of it that a table can make int8."""
+    """A node's weights, if onnx2ncnn makes a layer of it that a table can make int8."""
     if node.op_type not in ("Conv", "Gemm", "MatMul") or len(node.inputs) < 2:
         return None
     weight, get = _constant(node.inputs[1]), node.attributes

@@ -21,7 +21,7 @@ from .matching import match_nodes
 
 
 def as_in_a_table(onnx: ir.Graph, model: FloatModel, plan: Plan) -> Plan:
-    """Only what a table can say, so that it is this which gets measured."""
+    """The plan with only what a table can say, so that it is this which gets measured."""
     eligible = {node.outputs[0].name for node in onnx if table_filters(node) is not None}
     start, table = replace(plan, int8={}, dynamic={}), make_table(model.graph, plan, plan)
     for name, origins in model.origins.items():

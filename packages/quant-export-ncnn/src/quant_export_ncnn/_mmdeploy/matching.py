@@ -14,7 +14,7 @@ _LEAST_COSINE = 1 - 1e-6
 
 
 def match_nodes(graph: Graph, onnx: ir.Graph) -> dict[str, ir.Node]:
-    """By the name of each layer that a table can make int8, the node with the same filters."""
+    """The node with the same filters, by the name of each layer that a table can make int8."""
     left = {node: filters for node in onnx if (filters := table_filters(node)) is not None}
     matches = {}
     for layer in (x for x in graph if x.type in w.STATIC_INT8 and "weight" in x.arrays):

@@ -72,7 +72,10 @@ def _linear(op: _Parts, x: Any, weight: Any, bias: Any = None) -> ir.Value:
 
 
 def _attention(op: _Parts, node: ir.Node) -> None:
-    """Its inputs are the queries, keys and values, and then four weights, each with its bias."""
+    """Spell out mmdeploy's attention.
+
+    Its inputs are the queries, keys and values, and then four weights, each with its bias.
+    """
     width, heads = (node.attributes[key].as_int() for key in ("embed_dim", "num_heads"))
     q, k, v = (
         op("Reshape", _linear(op, x, *node.inputs[3 + 2 * i : 5 + 2 * i]), [0, 0, heads, -1])
@@ -86,7 +89,7 @@ def _attention(op: _Parts, node: ir.Node) -> None:
 
 
 def _adaptive_pool(op: _Parts, x: Any, sizes: Any) -> None:
-    """For each axis, a product with a matrix of its bins, which the graph makes from the shape."""
+    """Spell out adaptive pooling, as a product with a matrix of bins for each axis."""
     given = ir.convenience.get_const_tensor(sizes)
     if given is not None and (given.numpy() == 1).all():
         op("GlobalAveragePool", x)

@@ -27,7 +27,9 @@ def loader_photos(
     warn: Callable[[str], None],
     reading: Callable[..., None] = lambda *_: None,
 ) -> list[Shot]:
-    """With `boxes`, one for each annotated person. Paths start at the working directory.
+    """The photos of a config's dataloader.
+
+    With `boxes`, one for each annotated person. Paths start at the working directory.
 
     `reading` is shown each annotation file.
     """

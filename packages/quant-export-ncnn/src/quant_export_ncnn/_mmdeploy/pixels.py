@@ -39,7 +39,7 @@ def resize(pixels: Array, size: Size, interpolation: str, backend: str) -> Array
 
 
 def pad(pixels: Array, size: Size, value: float | Array) -> Array:
-    """At the right and the bottom, to at least `size`."""
+    """Pad at the right and the bottom, to at least `size`."""
     width, height = size_of(pixels)
     _require_sane(size)
     padded = np.empty((max(height, size[1]), max(width, size[0]), pixels.shape[2]), pixels.dtype)

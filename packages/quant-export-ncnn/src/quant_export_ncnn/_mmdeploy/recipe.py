@@ -82,7 +82,7 @@ def _is_for_the_input(entry: Any) -> bool:
 
 
 def _stretch(photo: Photo, size: Size) -> None:
-    """For a pipeline whose own crop or padding ends at another size."""
+    """Resize the result of a pipeline whose own crop or padding ends at another size."""
     if px.size_of(photo.pixels) != size:
         photo.pixels = px.resize(photo.pixels, size, "bilinear", "cv2")
 

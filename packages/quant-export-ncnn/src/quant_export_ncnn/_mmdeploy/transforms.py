@@ -14,9 +14,11 @@ from .pixels import Size, size_of
 
 @dataclass
 class Photo:
-    """Attributes:
-    pixels: BGR, as OpenCV reads them.
-    box: What a pose model is to look at: left, top, right, bottom.
+    """A photo on its way through a config's pipeline.
+
+    Attributes:
+        pixels: BGR, as OpenCV reads them.
+        box: What a pose model is to look at: left, top, right, bottom.
     """
 
     pixels: Array

@@ -144,7 +144,7 @@ class FloatCheck:
                     figure >= _LEAST_UNSTABLE_DB
                     and noises[index] <= _NEARLY * self._instability(sample, expected, blob)[index]
                 ):
-                    where = f", in its part {parts[index].name}," * bool(parts[index].name)
+                    where = f", in its part {parts[index].name}," if parts[index].name else ""
                     finding = f"{name!r}{where} has an SQNR of only {figure:.1f} dB"
                     raise self._mismatch(sample, finding)
                 self.worst_sqnr_db = min(self.worst_sqnr_db, figure)
@@ -153,7 +153,7 @@ class FloatCheck:
         self.checked += 1
 
     def _instability(self, sample: Sample, expected: Feed, blob: str) -> Array:
-        """For each part, the noise that nudging the input gives the reference itself."""
+        """The noise in each part that nudging the input gives the reference itself."""
         random = np.random.default_rng(0)
         nudged = tuple(
             x * (1 + _NUDGE * random.standard_normal(x.shape, "f")) if x.dtype.kind == "f" else x
@@ -196,7 +196,7 @@ class Conversion:
         return self.baseline or self
 
     def named(self, outputs: Feed) -> dict[str, Array]:
-        """With the names and shapes that they have in the user's model."""
+        """The outputs with the names and shapes that they have in the user's model."""
         pairs = zip(self.check.reference.outputs, self.model.outputs, strict=True)
         shapes = self.check.output_shapes
         return {name: port.from_ncnn(outputs[port.blob], shapes[port.blob]) for name, port in pairs}

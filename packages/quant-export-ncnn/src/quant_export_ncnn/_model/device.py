@@ -18,7 +18,7 @@ class Device:
         self._asked, self._warn = asked, warn
 
     def run(self, work: Callable[[torch.device], R], *errors: type[Exception]) -> R:
-        """If `work` fails on a GPU, with torch's errors or these, it and all later work move."""
+        """Run `work`. If it fails on a GPU, with torch's errors or these, all work moves."""
         name = self._asked or ("cuda" if torch.cuda.is_available() else "cpu")
         caught: tuple[type[Exception], ...] = (RuntimeError, AssertionError, ImportError, *errors)
         if name != "cpu":

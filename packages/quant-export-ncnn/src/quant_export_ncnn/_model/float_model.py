@@ -48,7 +48,7 @@ class FloatModel:
     def load_variant(
         self, engine: WorkerPool, graph: Graph, title: str, exact: bool = False
     ) -> Net:
-        """Its files last until the next variant with this title."""
+        """Load a rewritten graph. Its files last until the next variant with this title."""
         param = self.param.with_name(f"{title.replace(' ', '-')}.param")
         return engine.load_ncnn(write_graph(in_fast_forms(graph), param), title, exact=exact)
 
@@ -60,7 +60,7 @@ class FloatModel:
         return net.run(self.feed(sample), self.output_blobs, sample.name, dirty)
 
     def states(self, net: Net, sample: Sample, needs: Sequence[Collection[str]]) -> Iterator[Feed]:
-        """For each of `needs` in turn, those blobs. One run gives all, and holds few at a time."""
+        """The blobs of each of `needs` in turn. One run gives all, and holds few at a time."""
         last_use = {blob: index for index, blobs in enumerate(needs) for blob in blobs}
         feed, held = self.feed(sample), dict[str, Array]()
         walk = net.walk(feed, self.graph.in_order(last_use.keys() - feed.keys()), sample.name)
@@ -72,7 +72,7 @@ class FloatModel:
             held = {blob: x for blob, x in held.items() if last_use.get(blob, 0) > index}
 
     def measured(self, net: Net, sample: Sample) -> "FloatModel":
-        """With its `shapes` and `peaks`."""
+        """The model with its `shapes` and `peaks`."""
         made = [
             blob for x in self.graph if x.type not in ("Split", "MemoryData") for blob in x.outputs
         ]

@@ -14,7 +14,7 @@ _FEATURES = {"Normalize", "LayerNorm", "RMSNorm", "BatchNorm", "TanH", "ReLU", "
 
 
 def vector_kind(graph: Graph, blob: str, name: str) -> Literal["scores", "embedding"]:
-    """By its `name`, or else by its last layer."""
+    """What a vector output holds, by its `name` or else by its last layer."""
     if _EMBEDDING_NAMES.search(name):
         return "embedding"
     if _SCORE_NAMES.search(name):

@@ -23,9 +23,11 @@ _MOST_GROUPS, _LEAST_RATIO = 4, 30
 
 @dataclass(frozen=True)
 class Part:
-    """Attributes:
-    name: Where it lies in the output. It is empty for an output of one part.
-    branch: The index of its branch.
+    """A stretch of an output whose SQNR counts for itself.
+
+    Attributes:
+        name: Where it lies in the output. It is empty for an output of one part.
+        branch: The index of its branch.
     """
 
     name: str
@@ -33,8 +35,10 @@ class Part:
 
 
 class Parts:
-    """Attributes:
-    of: The parts, by output blob, in the order of the model's `output_blobs`.
+    """The division of a model's outputs into parts.
+
+    Attributes:
+        of: The parts, by output blob, in the order of the model's `output_blobs`.
     """
 
     def __init__(self, model: FloatModel, net: Net, sample: Sample, seen: Sequence[Feed]) -> None:
@@ -55,7 +59,7 @@ class Parts:
             ]
 
     def energies(self, sample: Sample, blob: str, values: Array) -> Array:
-        """For each part of this output, the sum of the squares of its `values`."""
+        """The sum of the squares of the `values` in each part of this output."""
         labels, axes = self.labels(sample, blob, values.shape), list(range(values.ndim))
         kept = [axis for axis in axes if labels.shape[axis] > 1]
         with np.errstate(all="ignore"):
@@ -135,14 +139,14 @@ def _by_size(sizes: Array) -> Array:
 
 
 def _name(mask: Array) -> str:
-    """As an index into the ncnn blob, such as ``[4:84]``."""
+    """A part's name, as an index into the ncnn blob such as ``[4:84]``."""
     spans = []
     for axis in range(1, mask.ndim):
         used = np.flatnonzero(mask.any(tuple(x for x in range(mask.ndim) if x != axis)))
         runs = np.split(used, np.flatnonzero(np.diff(used) > 1) + 1)
         texts = [f"{run[0]}:{run[-1] + 1}" for run in runs[:3] if len(run)]
         whole = len(used) == mask.shape[axis]
-        spans.append(":" if whole else " and ".join(texts) + " and more" * (len(runs) > 3))
+        spans.append(":" if whole else " and ".join(texts) + (" and more" if len(runs) > 3 else ""))
     while spans and spans[-1] == ":":
         spans.pop()
     return f"[{', '.join(spans)}]" if spans else ""

@@ -10,7 +10,7 @@ from .._ncnn.graph import Array
 
 class Meter(SqnrMeter):
     def add(self, expected: Array, actual: Array) -> "Meter":
-        """Where the shapes differ, everything counts as lost."""
+        """Add a pair of arrays. Where the shapes differ, everything counts as lost."""
         actual = actual if actual.shape == expected.shape else np.zeros_like(expected)
         self.update(torch.from_numpy(expected), torch.from_numpy(actual))
         return self

@@ -51,7 +51,7 @@ def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Ar
 
 
 def with_half_weights(layer: Layer) -> Layer:
-    """To be stored as fp16, where its float weights fit. ncnn widens them as it loads."""
+    """The layer stored as fp16, where its float weights fit. ncnn widens them as it loads."""
     halves = {
         role: array.astype(np.float16)
         for role, _, tagged in slots(layer)

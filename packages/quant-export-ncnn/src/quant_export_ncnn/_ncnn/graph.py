@@ -130,7 +130,7 @@ def with_blobs_renamed(graph: Graph, names: Mapping[str, str]) -> Graph:
 
 
 def part_of(graph: Graph, names: Collection[str]) -> Graph:
-    """These layers, with an `Input` named "from+<blob>" for each blob that another gives them."""
+    """A graph of these layers, with an `Input` "from+<blob>" for each blob from outside."""
     kept = [layer for layer in graph if layer.name in names]
     given = (blob for x in kept for blob in x.inputs if graph.producer[blob].name not in names)
     return Graph([*(Layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *kept])
@@ -175,7 +175,7 @@ def uniquely_named(layers: Iterable[Layer]) -> Graph:
 
 
 def tidy(layers: Iterable[Layer], outputs: Collection[str]) -> Graph:
-    """After an edit: drop what no output needs, and put a `Split` behind each shared blob."""
+    """Drop what no output needs, and put a `Split` behind each shared blob."""
     readings: Counter[str] = Counter()
     kept = []
     for layer in reversed(list(layers)):
@@ -195,7 +195,7 @@ def tidy(layers: Iterable[Layer], outputs: Collection[str]) -> Graph:
         made = {x: f"{x}_shared" if x in copies and x in outputs else x for x in layer.outputs}
         wired.append(replace(layer, inputs=inputs, outputs=tuple(made.values())))
         for blob in filter(copies.__contains__, layer.outputs):
-            branches = (*copies[blob], *[blob] * (blob in outputs))
+            branches = (*copies[blob], blob) if blob in outputs else tuple(copies[blob])
             wired.append(Layer("Split", f"split+{blob}", (made[blob],), branches))
     return Graph(wired)
 

@@ -20,7 +20,7 @@ DYNAMIC_INT8 = frozenset({"Gemm", "SDPA", *TABLE_ROLES})
 
 
 def weight_rows(layer: Layer, role: str) -> Array:
-    """With a row for each scale."""
+    """A layer's weights, with a row for each scale."""
     count = 1
     if layer.type in w.RECURRENT:
         count = layer.arrays["weight_hidden"].size // w.outputs(layer)
@@ -34,7 +34,10 @@ def is_int8(layer: Layer) -> bool:
 
 
 def as_int8(layer: Layer, **arrays: Array) -> Layer:
-    """`arrays` are the integer weights and the inverse scales, by role."""
+    """The layer in its int8 form.
+
+    `arrays` are the integer weights and the inverse scales, by role.
+    """
     return layer.with_arrays(**arrays).with_params(int8_scale_term=2)
 
 

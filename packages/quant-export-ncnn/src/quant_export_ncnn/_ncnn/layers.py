@@ -20,7 +20,7 @@ def passes_int8(layer: Layer) -> bool:
 
 
 def _clip_limits(layer: Layer) -> tuple[float, ...]:
-    """Those of a `Clip`, on its own or fused. Any other layer has none."""
+    """The limits of a `Clip`, on its own or fused. Any other layer has none."""
     if layer.type in w.STATIC_INT8 and w.activation(layer)[0] == "clip":
         return w.activation(layer)[1]
     return (layer.number("min"), layer.number("max")) if layer.type == "Clip" else ()

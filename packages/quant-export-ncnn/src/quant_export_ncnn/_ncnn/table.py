@@ -43,10 +43,12 @@ def format_table(rows: Mapping[str, Array]) -> str:
 
 @dataclass
 class Rows:
-    """Attributes:
-    lines: The number of each key's line.
-    struck: The keys of the rows that a # takes out.
-    faults: What is wrong, by row.
+    """A table as it was read.
+
+    Attributes:
+        lines: The number of each key's line.
+        struck: The keys of the rows that a # takes out.
+        faults: What is wrong, by row.
     """
 
     inv_scales: dict[str, Array] = field(default_factory=dict)

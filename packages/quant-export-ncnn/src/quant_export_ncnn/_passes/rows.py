@@ -26,7 +26,10 @@ _MOST_BIAS = 2**12  # Well within fp16.
 
 
 def in_fast_forms(graph: Graph, per_token: bool = False) -> Graph:
-    """If `per_token`, int8 layers round each row by its own range, and not by their scale."""
+    """Write linear layers over rows in the forms that ncnn runs fastest.
+
+    If `per_token`, int8 layers round each row by its own range, and not by their scale.
+    """
 
     def parts(layer: Layer) -> Iterator[Layer]:
         if "input_inv_scale" not in layer.arrays:
@@ -75,7 +78,7 @@ def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
 
 
 def _as_convolution(layer: Layer) -> Iterator[Layer]:
-    """It computes the very same integers, between two transpositions."""
+    """A 1 x 1 convolution between two transpositions, which computes the very same integers."""
     names = (*PARAMS[layer.type], "featmask")
     params = {name: layer.get(name) for name in names if layer.has(name) or name == "bias_term"}
     convolution = new_layer("Convolution", layer.name, (), (), kernel_w=1, **params)

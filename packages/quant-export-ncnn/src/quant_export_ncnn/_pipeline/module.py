@@ -91,7 +91,7 @@ def _photo(arguments: QuantizeArguments) -> dict[str | int, Array]:
 
 
 def _inputs(model: torch.nn.Module, item: Any) -> dict[str | int, Array]:
-    """By name or by position. What `forward` does not need, such as a label, is left out."""
+    """An item's inputs, by name or by position, without such extras as a label."""
     parameters = inspect.signature(model.forward).parameters
     if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping | tuple):
         item = item[0]

@@ -55,7 +55,7 @@ def verify_folder(folder: Path, data: Data, remote: Remote, events: Events) -> D
 
 
 def _add_to_report(folder: Path, entry: DeviceEntry) -> None:
-    """In place of an earlier one for that device. All else stays, whichever release wrote it."""
+    """Put in a device's entry, in place of an earlier one. All else stays as it was written."""
     report, page = json.loads((folder / FILE_NAME).read_bytes()), folder / PAGE_NAME
     same = entry["command"], entry["gpu"], entry["fp16"]
     others = (x for x in report.get("devices", ()) if (x["command"], x["gpu"], x["fp16"]) != same)

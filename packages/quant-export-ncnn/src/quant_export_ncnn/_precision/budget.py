@@ -27,9 +27,11 @@ _MOST_RETURNS = 24  # How many float layers are tried in int8 again.
 
 @dataclass(frozen=True)
 class BudgetResult:
-    """Attributes:
-    figures: One for each goal.
-    boxes: For a detector. While it loses a tenth of them, no budget is met.
+    """What a plan reaches of the goals of a budget.
+
+    Attributes:
+        figures: One for each goal.
+        boxes: For a detector. While it loses a tenth of them, no budget is met.
     """
 
     figures: Mapping[str, float]
@@ -146,7 +148,9 @@ def _unmet(budget: Budget, tried: Sequence[BudgetResult], samples: int) -> str:
         return figures[-1] if is_within(option, figures[-1], figures[0]) else figures[0]
 
     found = ", ".join(f"{best(x):.4g} for {x} {bound:g}" for x, bound in budget.goals.items())
-    boxes = ", and a tenth of the boxes were lost" * all(not x.keeps_its_boxes for x in tried)
+    boxes = (
+        ", and a tenth of the boxes were lost" if all(not x.keeps_its_boxes for x in tried) else ""
+    )
     return (
         f"The budget cannot be met with any layer in int8. The best on {samples} samples was "
         f"{found}{boxes}. Ask for less, or ship the float model."

@@ -60,7 +60,10 @@ class _Costs:
         return estimate(lower(graph or self.graph, plan), self._shapes, self._target)
 
     def change(self, int8: frozenset[str], flipped: frozenset[str]) -> float:
-        """Only the layers around those count: what they give and take, and who shares it."""
+        """The work that flipping some layers adds.
+
+        Only the layers around those count: what they give and take, and who shares it.
+        """
         part = self._around(self._around(flipped))
         return self._work_of_part(part, (int8 ^ flipped) & part) - self._work_of_part(
             part, int8 & part
@@ -108,7 +111,7 @@ def least_work(model: FloatModel, plan: Plan, target: Target) -> Plan:
 def fastest(
     conversion: Conversion, plan: Plan, sample: Sample, remote: Remote | None = None
 ) -> tuple[Plan, dict[str, Times]]:
-    """On this CPU or the remote one, with the layers' times there.
+    """The fastest plan on this CPU or the remote one, with the layers' times there.
 
     The plans are timed whole as well, since a layer alone pays for what its neighbours would do.
     """

@@ -22,9 +22,11 @@ _LEAST_DYNAMIC_DB = 30.0
 
 @dataclass(frozen=True)
 class Precision:
-    """Attributes:
-    plan: Without the layers that ncnn miscomputes, and with the dynamic ones that do no harm.
-    tried: The plan that `unfused` is of, with every layer that was tried in int8.
+    """The result of trying each layer in int8.
+
+    Attributes:
+        plan: Without the layers that ncnn miscomputes, and with the dynamic ones that do no harm.
+        tried: The plan that `unfused` is of, with every layer that was tried in int8.
     """
 
     plan: Plan

@@ -23,7 +23,7 @@ def worst_layers(report: Report) -> list[tuple[float, LayerEntry]]:
 
 
 def slower_layers(report: Report) -> list[tuple[float, LayerEntry]]:
-    """Those that int8 slows, by the milliseconds that it adds."""
+    """The layers that int8 slows, by the milliseconds that it adds."""
     pairs = zip(report["timing"]["layers"], report["layers"], strict=True)
     added = [((t["int8_ms"] or 0) - (t["float_ms"] or 0), x) for t, x in pairs]
     slower = [(ms, x) for ms, x in added if ms > 0 and x["precision"] == "int8"]
@@ -31,7 +31,7 @@ def slower_layers(report: Report) -> list[tuple[float, LayerEntry]]:
 
 
 def int8_share(report: Report) -> float:
-    """Of the weights."""
+    """The share of the weights that are int8."""
     int8 = sum(x["weights"] for x in report["layers"] if x["precision"] == "int8")
     return int8 / max(sum(x["weights"] for x in report["layers"]), 1)
 

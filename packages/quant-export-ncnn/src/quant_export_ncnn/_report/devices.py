@@ -13,7 +13,7 @@ def estimated_speed(report: Report, target: str) -> float:
 
 
 def describe_estimate(report: Report) -> str | None:
-    """For the report's target; or without one, for phones if a target would help there."""
+    """The estimate for the report's target; or for phones, if a target would help there."""
     if not any(x["precision"] == "int8" for x in report["layers"]) or not report["estimates"]:
         return None
     target = _PHONES if report["target"] == "cpu" else report["target"]
@@ -28,9 +28,9 @@ def describe_estimate(report: Report) -> str | None:
             if speed < _WORTHWHILE
             else None
         )
-    return line + "; --prefer speed would choose layers for it" * (
-        speed < _WORTHWHILE and report["prefer"] != "speed"
-    )
+    if speed < _WORTHWHILE and report["prefer"] != "speed":
+        return line + "; --prefer speed would choose layers for it"
+    return line
 
 
 def describe_release(report: Report) -> str:

@@ -36,7 +36,7 @@ def write_page(report: Report, pictures: Sequence[tuple[str, Image.Image]], fold
 
 
 def with_devices(page: bytes, entries: Sequence[DeviceEntry]) -> bytes:
-    """Before the first section. The rest stays, since its pictures cannot be made again."""
+    """The page with the devices put in. The rest stays, since its pictures cannot be made again."""
     head, _, rest = page.partition(_START)
     before, heading, after = (head + rest.partition(_END)[2]).partition(b"<h2>")
     section = _START + _render("devices.html.jinja", entries=entries) + _END if entries else b""

@@ -30,7 +30,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def migrate_keep_float(patterns: Sequence[str], folders: Sequence[Path]) -> dict[str, list[str]]:
-    """For each pattern that means a layer by its former name, the nodes of all that it means.
+    """The nodes that each pattern means, for the patterns that use a layer's former name.
 
     The first of the `folders` that has a sound report decides. A later run replaces that report
     and keeps the config, so the new report records the result.

@@ -34,7 +34,7 @@ def summarize(report: Report) -> list[tuple[str, str]]:
 
 
 def summarize_table(report: Report) -> list[tuple[str, str]]:
-    """Only what holds for the model that ncnn2int8 will make too."""
+    """The summary of what holds for the model that ncnn2int8 will make too."""
     return _headed(
         {
             "Input": _inputs(report),
@@ -55,9 +55,8 @@ def summarize_device(device: DeviceEntry) -> list[tuple[str, str]]:
 
 def describe_device(device: DeviceEntry) -> Iterator[str]:
     unit = f"Vulkan on {device['gpu']}" if device["gpu"] else "one thread"
-    yield f"{device['machine']}, ncnn {device['ncnn']}, {unit}" + ", fp16 off" * (
-        not device["fp16"]
-    )
+    mode = unit if device["fp16"] else f"{unit}, fp16 off"
+    yield f"{device['machine']}, ncnn {device['ncnn']}, {mode}"
     for measure in device["measures"]:
         yield "{} {} ({})".format(measure["name"], *describe_measure(measure))
     for output in device["outputs"]:
@@ -108,7 +107,7 @@ def describe_measure(measure: Measure) -> tuple[str, str]:
 def describe_decoded(report: Report) -> str:
     parts = report["task"]["parts"] if report["task"] else []
     figures = [f"{x['name']} {x['sqnr_db']:.1f} dB" for x in parts if x["sqnr_db"] is not None]
-    return f"once decoded: {', '.join(figures)}" * bool(figures)
+    return f"once decoded: {', '.join(figures)}" if figures else ""
 
 
 def describe_resizing(report: Report) -> str | None:
@@ -139,7 +138,7 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
         steps.append(f"short side {recipe['resize']}")
     if recipe["height"] or recipe["width"]:
         steps.append(f"{recipe['fit']} to {recipe['height'] or '?'}x{recipe['width'] or '?'}")
-    steps += ["resized as ncnn does"] * (recipe["resample"] == "ncnn")
+    steps += ["resized as ncnn does"] if recipe["resample"] == "ncnn" else []
     for name, values in (("mean", recipe["mean"]), ("std", recipe["std"])):
         steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
     return ", ".join(steps)
@@ -212,7 +211,7 @@ def readable_size(size: int) -> str:
 
 
 def readable_number(value: float, digits: int = 4) -> str:
-    """With so many significant digits, and no exponent for anything that people count."""
+    """A number with so many significant digits, and no exponent for what people count."""
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e9 else f"{value:.{digits}g}"
 
 

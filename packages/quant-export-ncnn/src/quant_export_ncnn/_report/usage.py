@@ -30,7 +30,7 @@ def ncnn_usage(
         cpp.append(f"ex.input({name}, {x}); // {_as_mat(entry)}, of {entry['ncnn_dtype']}.")
     for index, output in enumerate(outputs):
         name, axis, y = _quoted(output), output["ncnn_drops_axis"], f"y{index}"
-        batch = f"batch_index={axis}" * _is_batched(output)
+        batch = f"batch_index={axis}" if _is_batched(output) else ""
         python.append(f"{y} = ex.extract({name})[1].numpy({batch}).copy()")
         cpp.append(f"ncnn::Mat {y}; if (ex.extract({name}, {y})) return 1; // {_as_mat(output)}.")
     return {"cpp": cpp, "python": python}

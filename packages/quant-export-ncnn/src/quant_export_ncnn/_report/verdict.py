@@ -14,7 +14,7 @@ _RUINED = "The int8 model is probably not usable."
 
 
 def worst_part(report: Report) -> tuple[float, str]:
-    """Its SQNR, and what to call it."""
+    """The SQNR of the worst part of any output, and what to call that part."""
     parts = [
         (part["sqnr_db"], f"{output['onnx_name']!r} {part['name']}".strip())
         for output in report["outputs"]

@@ -14,10 +14,12 @@ _MANY_JOBS, _MANY_JOBS_BYTES = 8, 3 * 2**29
 
 
 class MemoryAllowance:
-    """Attributes:
-    most_jobs: What `--jobs` or the cores allow.
-    limit: The bytes that this process and its children may use.
-    share: The part of that for all jobs together.
+    """The memory that the jobs may use, and how many fit in it.
+
+    Attributes:
+        most_jobs: What `--jobs` or the cores allow.
+        limit: The bytes that this process and its children may use.
+        share: The part of that for all jobs together.
     """
 
     def __init__(self, jobs: int | None) -> None:

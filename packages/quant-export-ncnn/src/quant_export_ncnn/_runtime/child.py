@@ -29,9 +29,11 @@ class RefusedError(QuantizeError):
 
 
 class Child:
-    """Attributes:
-    loaded: The keys of the models that it holds.
-    lock: Held for each request.
+    """A worker process, which runs ncnn and ONNX Runtime.
+
+    Attributes:
+        loaded: The keys of the models that it holds.
+        lock: Held for each request.
     """
 
     def __init__(self) -> None:

@@ -77,7 +77,7 @@ class WorkerPool:
             child.ask("ncnn", "freeing memory", "trim")
 
     def map(self, work: Callable[[T], R], items: Iterable[T], extra_bytes: int = 0) -> Iterator[R]:
-        """In parallel, but started and returned in order, so that no sum depends on the jobs.
+        """Work in parallel, but start and return in order, so that no sum depends on the jobs.
 
         `extra_bytes` is what `work` needs beside a run of the model.
         """
@@ -110,7 +110,7 @@ class WorkerPool:
             self._children.pop(index).close()
 
     def missing_types(self, types: Iterable[str]) -> list[str]:
-        """Those of the layer types that this ncnn does not have."""
+        """The layer types among these that this ncnn does not have."""
         reply = self.child.ask("ncnn", "starting", "missing_types", types=sorted(set(types)))
         return list(reply.fields["types"])
 
@@ -124,7 +124,7 @@ class WorkerPool:
         light: bool = True,
         dirty: bool = True,
     ) -> Net:
-        """With ncnn's default options, or if `exact`, with plain float32 arithmetic.
+        """Load a model with ncnn's default options, or if `exact`, with plain float32.
 
         Args:
             weights: By default, the .bin beside `param`.
@@ -208,7 +208,10 @@ class Net(_Model):
     def run(
         self, feed: Feed, outputs: Sequence[str], sample: str, dirty: bool = False
     ) -> dict[str, Array]:
-        """With `dirty` memory, which is slower, a read of uninitialised values shows."""
+        """Run the model.
+
+        With `dirty` memory, which is slower, a read of uninitialised values shows.
+        """
         fields = {"key": self.key, "inputs": list(feed), "outputs": outputs, "dirty": dirty}
         with self._asking("run_ncnn", list(feed.values()), sample, **fields) as arrays:
             return {blob: x.copy() for blob, x in zip(outputs, arrays, strict=True)}

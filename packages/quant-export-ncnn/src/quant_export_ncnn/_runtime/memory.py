@@ -17,5 +17,5 @@ def give_back_memory() -> None:
 
 
 def use_dirty_memory(dirty: bool) -> None:
-    """As ``MALLOC_PERTURB_=1`` does: each float of new memory is then -1.7e38, never 0."""
+    """Fill new memory as ``MALLOC_PERTURB_=1`` does: each float is then -1.7e38, never 0."""
     _call("mallopt", _M_PERTURB, int(dirty))

@@ -25,7 +25,7 @@ def run_program(
     command: Sequence[str],
     folder: Path,
 ) -> tuple[int, str]:
-    """Its exit code, and all that it printed."""
+    """Run a program, and return its exit code and all that it printed."""
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(

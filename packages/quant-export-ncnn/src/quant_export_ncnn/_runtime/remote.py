@@ -46,10 +46,12 @@ def _words(command: str) -> list[str]:
 
 
 class Remote:
-    """Attributes:
-    ncnn: The release that is installed there, such as 20240410.
-    machine: Its architecture, as `uname -m` gives it.
-    gpu: The name of its Vulkan device, if that was asked for.
+    """A connection to ncnn on another machine.
+
+    Attributes:
+        ncnn: The release that is installed there, such as 20240410.
+        machine: Its architecture, as `uname -m` gives it.
+        gpu: The name of its Vulkan device, if that was asked for.
     """
 
     def __init__(
@@ -176,7 +178,7 @@ class Remote:
         return reply, found
 
     def load_ncnn(self, param: Path, title: str) -> RemoteNet:
-        """On one thread, and otherwise with ncnn's default options."""
+        """Load a model there, on one thread and otherwise with ncnn's default options."""
         for name, path in (("param", param), ("bin", param.with_suffix(".bin"))):
             with path.open("rb") as file:
                 for _ in range(path.stat().st_size // _CHUNK_BYTES + 1):
@@ -234,6 +236,6 @@ class RemoteNet:
 
 
 def connect(options: Options) -> Remote:
-    """To enter. A connection is made for each use, since an idle one may drop."""
+    """A connection to enter. One is made for each use, since an idle one may drop."""
     assert options.on is not None
     return Remote(options.on, options.timeout, vulkan=options.target == "vulkan")

@@ -80,7 +80,7 @@ class Wire:
         return Message(fields, arrays)
 
     def _places(self, layouts: Sequence[tuple[str, Sequence[int]]]) -> list[Array]:
-        """For such arrays in the shared memory, which only grows. Empty without any."""
+        """The places for such arrays in the shared memory, which only grows."""
         sizes = [np.dtype(dtype).itemsize * math.prod(shape) for dtype, shape in layouts]
         *starts, end = itertools.accumulate((x + -x % _ALIGNMENT for x in sizes), initial=0)
         if self._shared is None or not end:

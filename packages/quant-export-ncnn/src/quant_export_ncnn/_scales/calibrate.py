@@ -73,7 +73,7 @@ class _Watch:
             self._flush()
 
     def scale(self) -> float | None:
-        """None if the blob was always zero."""
+        """The observer's scale, or None if the blob was always zero."""
         self._flush()
         return float(self._observer.calculate_qparams()[0]) if self._is_alive else None
 
@@ -89,7 +89,7 @@ def _require_finite(values: Array) -> None:
 
 
 class _BadBlobError(Exception):
-    """Its arguments are the sample and the blob."""
+    """A blob is not finite. The arguments are the sample and the blob."""
 
 
 def _watch(conversion: Conversion, watches: Mapping[str, _Watch], samples: Iterable[Sample]) -> int:

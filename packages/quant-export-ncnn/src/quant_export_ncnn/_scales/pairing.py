@@ -38,7 +38,7 @@ class Misfit(NamedTuple):
 
 
 def weight_matrices(layer: Layer) -> list[Array]:
-    """For each of the layer's weight rows in a table, the weights with a row for each scale."""
+    """The weights of each of the layer's rows in a table, with a row for each scale."""
     if layer.type in w.STATIC_INT8 and "weight" in layer.arrays:
         count = w.groups(layer) if layer.type == "ConvolutionDepthWise" else w.outputs(layer)
         return [layer.arrays["weight"].reshape(count, -1)]
@@ -46,7 +46,7 @@ def weight_matrices(layer: Layer) -> list[Array]:
 
 
 def pair_rows(graph: Graph, rows: Mapping[str, Array]) -> dict[str, str]:
-    """By a layer's name, the name that it has in the table. `rows` has each name's first row."""
+    """The name that each layer has in the table. `rows` has each name's first row."""
     layers = [(layer, len(found[0])) for layer in graph if (found := weight_matrices(layer))]
     ranked = []
     for position, (layer, count) in enumerate(layers):
@@ -65,7 +65,7 @@ def pair_rows(graph: Graph, rows: Mapping[str, Array]) -> dict[str, str]:
 
 
 def unseen_factors(layer: Layer, inv_scales: Array) -> Array:
-    """For each filter, what we folded into it that the tool which made this row had not."""
+    """The factor that we folded into each filter, and the tool that made this row had not."""
     candidates = _expected_scales(layer)
     return min(candidates, key=lambda pair: _misfit(inv_scales, pair[1]).total)[0]
 

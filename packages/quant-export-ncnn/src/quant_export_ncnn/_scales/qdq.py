@@ -80,7 +80,7 @@ def departures(
     strict: bool,
     warn: Callable[[str], None],
 ) -> dict[str, str]:
-    """By layer, how the finished `plan` departs from what was requested. `strict` refuses any."""
+    """How the finished `plan` departs from the request, by layer. `strict` refuses any."""
     floats = {k: why for k, why in plan.float_reasons.items() if k in requested.roundings}
     differences = dict(requested.differences)
     differences |= {name: Difference(f"it stays float, since {x}") for name, x in floats.items()}

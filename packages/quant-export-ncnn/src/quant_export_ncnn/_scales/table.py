@@ -100,7 +100,7 @@ def _read_by_scales(text: str, model: FloatModel, start: Plan) -> _Reading:
 
 
 def _matrices(layer: Layer, name: str) -> dict[str, Array]:
-    """By the key of each of the layer's rows, a matrix with a row for each of its scales."""
+    """A matrix with a row for each scale, by the key of each of the layer's rows."""
     weights = {weight_key(name, i): x for i, x in enumerate(weight_matrices(layer))}
     has_input_row = weights and layer.type in w.STATIC_INT8
     return weights | ({name: np.ones((1, 1))} if has_input_row else {})
@@ -120,7 +120,10 @@ def _keys(model: FloatModel, names: Mapping[str, str]) -> list[str]:
 
 
 def plan_from_rows(rows: Rows, names: Mapping[str, str], model: FloatModel, plan: Plan) -> Plan:
-    """`names` has each layer's name in the table. What does not fit is added to `rows.faults`."""
+    """The plan that a table gives.
+
+    `names` has each layer's name in the table. What does not fit is added to `rows.faults`.
+    """
     for layer in (x for x in model.graph if x.name in names and plan.is_open(x)):
         matrices = _matrices(layer, names[layer.name])
         if not matrices:
@@ -168,7 +171,7 @@ def _is_usable(inv_scales: Array) -> Array:
 
 
 def _typical_amax(layer: Layer, inv_scales: Array) -> float:
-    """In steps. An upper quartile, since tools give dead filters any scale."""
+    """The upper quartile of the filters' peaks in steps. Tools give dead filters any scale."""
     amax = np.abs(w.filters(layer)).max(1).astype(np.float64) * inv_scales
     return float(np.quantile(amax[amax > 0], 0.75)) if amax.any() else INT8.qmax
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quant_observers.search import Site, State
+from quant_observers.search import Site, Split, State
 
 from .._data.fitting import Sample
 from .._data.reservoir import within
@@ -59,18 +59,19 @@ class NcnnBackend:
         return plan
 
     def observe(
-        self, sites: Sequence[Site], see: Callable[[Site, Tensor, int], None], few: bool = False
+        self, sites: Sequence[Site], see: Callable[[Site, Tensor, int], None], split: Split
     ) -> None:
         wanted, conversion = set(sites), self._evaluator.conversion
         by_blob = {site.blob: site for site in self.sites if site in wanted}
-        samples = within(self._fit, _MEAN_BYTES, _LEAST_FOR_MEANS) if few else self._fit
 
         def show(_: Sample, blob: str, values: Array) -> None:
             see(by_blob[blob], torch.from_numpy(values), 1)
 
-        observe(conversion.model, conversion.net, self._events.over(samples), by_blob, show)
+        observe(
+            conversion.model, conversion.net, self._events.over(self._samples(split)), by_blob, show
+        )
 
-    def rate_by_gradients(self, candidates: Mapping[Site, Any]) -> dict[Site, Tensor]:
+    def rate_by_gradients(self, candidates: Mapping[Site, Any], split: Split) -> dict[Site, Tensor]:
         sites = {site.blob: site for site in self.sites if site in candidates}
         readers = {layer.name: blob for blob, site in sites.items() for layer in site.layers}
         model = Differentiable(self._evaluator, readers, self._fit[0])
@@ -87,14 +88,16 @@ class NcnnBackend:
             return found
 
         totals = {site: torch.zeros(len(x), dtype=torch.float64) for site, x in candidates.items()}
-        for found in self.map(measure, self._fit, model.extra_bytes):
+        for found in self.map(measure, self._samples(split), model.extra_bytes):
             for site, errors in found.items():
                 totals[site] += errors
         return totals
 
-    def rate_by_trials(self, candidates: Mapping[Site, Any]) -> dict[Site, Tensor]:
+    def rate_by_trials(self, candidates: Mapping[Site, Any], split: Split) -> dict[Site, Tensor]:
         grids = {site: candidates[site] for site in self.sites if site in candidates}
-        errors = rate_by_trials(self._evaluator, self._fit, grids, self._events)
+        samples, end = self._samples(split), len(self._fit) if split == "fit" else None
+        amax = {site: site.stats.amax[:end][-len(samples) :] for site in grids}
+        errors = rate_by_trials(self._evaluator, samples, grids, amax, self._events)
         return {site: torch.from_numpy(x) for site, x in errors.items()}
 
     def measure(self, state: State, gives_up: Callable[[Tensor], bool]) -> Tensor | None:
@@ -108,6 +111,11 @@ class NcnnBackend:
 
     def show(self, stage: str) -> None:
         self._events.stage(stage)
+
+    def _samples(self, split: Split) -> Sequence[Sample]:
+        if split == "few":
+            return within(self._fit, _MEAN_BYTES, _LEAST_FOR_MEANS)
+        return self._fit if split == "fit" else self._evaluator.samples
 
 
 def _stacked(meters: Sequence[PartMeter]) -> Tensor:

@@ -20,10 +20,12 @@ _WEIGHT_POWER, _CHANNEL_POWER = 32, 8  # Of the norms that stand for a maximum.
 
 @dataclass(frozen=True)
 class Writer:
-    """Attributes:
-    filters: As ``[channels, taps]``.
-    gradients: The second moment of the gradient at its output, as ``[channels, channels]``.
-    noise: `rounding_noise` of its input.
+    """A convolution that writes a stream.
+
+    Attributes:
+        filters: As ``[channels, taps]``.
+        gradients: The second moment of the gradient at its output, as ``[channels, channels]``.
+        noise: `rounding_noise` of its input.
     """
 
     filters: Tensor
@@ -37,11 +39,13 @@ class Writer:
 
 @dataclass(frozen=True)
 class Reader:
-    """Attributes:
-    filters: As ``[outputs, positions in the kernel, channels]``.
-    gradients: The second moment of the gradient at its input.
-    output_slopes: The squared gradient at each channel of its output.
-    usual, extreme: Second moments of its input. In `extreme`, the largest values count most.
+    """A convolution that reads a stream.
+
+    Attributes:
+        filters: As ``[outputs, positions in the kernel, channels]``.
+        gradients: The second moment of the gradient at its input.
+        output_slopes: The squared gradient at each channel of its output.
+        usual, extreme: Second moments of its input. In `extreme`, the largest values count most.
     """
 
     filters: Tensor
@@ -112,7 +116,7 @@ def _damped(square: Tensor) -> Tensor:
 
 
 def _diagonal(matrix: Tensor, square: Tensor) -> Tensor:
-    """Of ``matrix @ square @ matrix.T``."""
+    """The diagonal of ``matrix @ square @ matrix.T``."""
     return (matrix @ square * matrix).sum(1)
 
 

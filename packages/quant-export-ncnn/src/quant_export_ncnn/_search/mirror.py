@@ -61,7 +61,7 @@ class Mirror:
         }
 
     def __call__(self, inputs: Sequence[Tensor], shapes: Sequence[Sizes]) -> list[Tensor]:
-        """`shapes` are those that ncnn gives the outputs."""
+        """Compute the layer. `shapes` are those that ncnn gives the outputs."""
         if self.layer.type in _RESHAPING:
             return [inputs[0].reshape(shape) for shape in shapes]
         if self.layer.type == "Slice":

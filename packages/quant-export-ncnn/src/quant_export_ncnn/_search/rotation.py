@@ -150,7 +150,7 @@ def _of_readers(
     samples: Sequence[Sample],
     events: Events,
 ) -> dict[str, tuple[Tensor, Tensor]]:
-    """By each input, its `Reader.usual` and `Reader.extreme` once it is shifted."""
+    """The `Reader.usual` and `Reader.extreme` of each input, once it is shifted."""
     centres = {blob: x for stream in streams for blob, x in stream.summed(shifts).items()}
     blobs = [x.inputs[0] for stream in streams for x in stream.readers]
     counts = dict.fromkeys(blobs, 0)

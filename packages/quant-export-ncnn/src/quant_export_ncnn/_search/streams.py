@@ -17,8 +17,10 @@ from .._ncnn.schema import Sizes
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """Attributes:
-    links: The `Split` layers and the sums between the two, in the order of the graph.
+    """A linear bottleneck: the convolutions that write some blobs, and those that read them.
+
+    Attributes:
+        links: The `Split` layers and the sums between the two, in the order of the graph.
     """
 
     writers: list[Layer]
@@ -35,7 +37,7 @@ class Stream:
         return not any(map(w.is_padded, self.readers))
 
     def summed(self, written: Mapping[str, Array]) -> dict[str, Array]:
-        """From a value for each writer's output, the one that each blob then has."""
+        """The value that each blob has, given one for each writer's output."""
         values = {x.outputs[0]: written[x.outputs[0]] for x in self.writers}
         for link in self.links:
             values |= dict.fromkeys(link.outputs, np.sum([values[x] for x in link.inputs], 0))
@@ -43,7 +45,7 @@ class Stream:
 
 
 def find_streams(graph: Graph, shapes: Mapping[str, Sizes]) -> list[Stream]:
-    """None holds an input or an output of the model."""
+    """The graph's streams. None holds an input or an output of the model."""
     streams, seen = [], set[str]()
     for first in filter(_writes, graph):
         if first.outputs[0] in seen:

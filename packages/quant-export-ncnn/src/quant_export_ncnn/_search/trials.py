@@ -14,20 +14,24 @@ from .._runtime.engine import Feed
 from .._support.events import Events
 from .layers import NcnnSite
 
-_RUNS = 32  # For each sample.
+_RUNS = 42  # For each sample.
 
 
 def rate_by_trials(
     evaluator: Evaluator,
-    fit: Sequence[Sample],
+    samples: Sequence[Sample],
     candidates: Mapping[NcnnSite, Sequence[InputQParams]],
+    amax: Mapping[NcnnSite, Sequence[float]],
     events: Events,
 ) -> dict[NcnnSite, Array]:
-    """The squared error that each grid adds to the outputs. Each site's widest grid is first."""
+    """The squared error that each grid adds to the outputs. Each site's widest grid is first.
+
+    `amax` has the greatest magnitude of each site in each sample.
+    """
     model, net, sites = evaluator.conversion.model, evaluator.conversion.net, list(candidates)
-    runs = _RUNS * (len(fit) + len(evaluator.samples))
-    count = min(len(fit), max(4, runs // sum(map(len, candidates.values()))))
-    weights = {site: _draw(site.stats.amax, count) for site in sites}
+    runs = _RUNS * len(samples)
+    count = min(len(samples), max(4, runs // sum(map(len, candidates.values()))))
+    weights = {site: _draw(amax[site], count) for site in sites}
     reads = {site: [layer.inputs[0] for layer in site.layers] for site in sites}
     cuts = {site: model.cut(site.layers[0]) for site in sites}
 
@@ -47,7 +51,7 @@ def rate_by_trials(
         return error(widest.rounded(values, sizes).numpy()) * squares / squares[0] + clipping  # type: ignore[no-any-return]
 
     def measure(index: int) -> dict[NcnnSite, Array]:
-        sample, here = fit[index], [site for site in sites if index in weights[site]]
+        sample, here = samples[index], [site for site in sites if index in weights[site]]
         expected = model.run(net, sample)
         states = model.states(net, sample, [(*cuts[site], site.blob) for site in here])
         return {

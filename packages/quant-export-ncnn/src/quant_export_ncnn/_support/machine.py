@@ -20,7 +20,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes."""
+    """The bytes that this process and its children may use."""
     is_posix = os.name == "posix"
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if is_posix else _ASSUMED_BYTES
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
@@ -37,7 +37,7 @@ def _numbers(controller: str, *names: str) -> Iterator[list[int]]:
 
 
 def _groups(controller: str) -> Iterator[Path]:
-    """This process's and those above it, in versions 1 and 2. A container has its own on top."""
+    """This process's control groups and those above them, in versions 1 and 2."""
     with contextlib.suppress(OSError):
         for line in _MEMBERSHIP.read_text(errors="replace").splitlines():
             _, controllers, path = line.split(":", 2)

@@ -58,7 +58,7 @@ def _direct(layer: Layer, inputs: int, outputs: int, target: Target) -> str:
         is_small = inputs < 64 or outputs < 128 if target.has_fp16 else outputs < 32
         if form == (5, 5, 1, 1) or (form == (3, 3, 2, 2) and is_small):
             return "float unrolled"
-    return f"float direct, inputs {'unpacked' if inputs % 4 else 'packed'}" * is_narrow
+    return f"float direct, inputs {'unpacked' if inputs % 4 else 'packed'}" if is_narrow else ""
 
 
 def convolution(layer: Layer, given: Sizes, made: Sizes, takes_int8: bool, target: Target) -> Terms:
@@ -104,7 +104,7 @@ def _dense(layer: Layer, made: Sizes, target: Target) -> Terms:
 
 
 def _product(name: str, count: int, rows: int, depth: int, columns: int) -> Terms:
-    """Of `count` pairs of matrices. Kernels work on blocks, and on what is left with less speed."""
+    """The work of `count` matrix products. Kernels are slower on what is left of their blocks."""
     width = 8 if name.startswith("int8") else 12
     odd_rows, odd_columns = (rows % 8).bit_count(), (columns % width).bit_count()
     yield f"{name}, products", count * (rows - rows % 8) * depth * columns

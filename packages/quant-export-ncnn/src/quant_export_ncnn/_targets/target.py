@@ -15,15 +15,17 @@ USUAL_SCALE_RATIO = 2**0.5
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """Attributes:
-    unit: Of its costs, if it has any.
-    pads_with_values: Whether an int8 convolution may pad with a value other than zero. Vulkan
-        hands such a layer to the CPU.
-    has_int8_gemm: Whether that can stay on it. If not, linear layers become convolutions.
-    is_arm: Whether ncnn chooses its kernels by ARM's rules, or else by those of x86.
-    has_fp16: Whether float layers compute in fp16.
-    has_int8_winograd: It has not where the CPU has dot products.
-    widening_for_speed: By how much a filter's scale may then grow, to keep Winograd.
+    """What is right and fast on one kind of device.
+
+    Attributes:
+        unit: Of its costs, if it has any.
+        pads_with_values: Whether an int8 convolution may pad with a value other than zero. Vulkan
+            hands such a layer to the CPU.
+        has_int8_gemm: Whether that can stay on it. If not, linear layers become convolutions.
+        is_arm: Whether ncnn chooses its kernels by ARM's rules, or else by those of x86.
+        has_fp16: Whether float layers compute in fp16.
+        has_int8_winograd: It has not where the CPU has dot products.
+        widening_for_speed: By how much a filter's scale may then grow, to keep Winograd.
     """
 
     name: TargetName
@@ -42,7 +44,7 @@ class Target:
 
     @cached_property
     def costs(self) -> Mapping[str, float]:
-        """Of each term of `work`, as benchmarks/fit_costs.py fitted them."""
+        """The cost of each term of `work`, as benchmarks/fit_costs.py fitted them."""
         text = resources.files(__package__).joinpath("costs.json").read_bytes()
         return json.loads(text)[self.name]  # type: ignore[no-any-return]
 

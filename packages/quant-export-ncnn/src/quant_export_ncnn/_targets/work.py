@@ -49,7 +49,7 @@ def by_layer(graph: Graph, shapes: Mapping[str, Sizes]) -> dict[str, list[Sizes]
 
 
 def estimate(graph: Graph, shapes: Shapes, target: Target) -> float:
-    """In the target's unit. `shapes` need not have the layers that lowering added."""
+    """A graph's work, in the target's unit. `shapes` may lack the layers that lowering added."""
     costs = target.costs
     terms = (term for _, some in work(graph, shapes, target) for term in some)
     return sum(costs.get(kind, costs["other"]) * amount for kind, amount in terms)

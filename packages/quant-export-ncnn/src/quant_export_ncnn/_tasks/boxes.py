@@ -18,9 +18,11 @@ BODY_SHARE = 0.53  # Of its box, which a person covers on average in COCO.
 
 @dataclass(frozen=True)
 class Detections:
-    """Attributes:
-    boxes: ``[n, 4]``: left, top, right, bottom, in pixels of the model's input.
-    extras: ``[n, any]``: the coefficients of masks, or keypoints.
+    """The objects that a detector found in one photo.
+
+    Attributes:
+        boxes: ``[n, 4]``: left, top, right, bottom, in pixels of the model's input.
+        extras: ``[n, any]``: the coefficients of masks, or keypoints.
     """
 
     boxes: Array
@@ -44,7 +46,7 @@ def areas(boxes: Array) -> Array:
 
 
 def iou(a: Array, b: Array) -> Array:
-    """Of each box in `a` with each in `b`."""
+    """The intersection over union of each box in `a` with each in `b`."""
     sides = np.minimum(a[:, None, 2:], b[:, 2:]) - np.maximum(a[:, None, :2], b[:, :2])
     shared = sides.clip(0).prod(2)
     return shared / np.maximum(areas(a)[:, None] + areas(b) - shared, 1e-12)  # type: ignore[no-any-return]

@@ -27,7 +27,7 @@ def _annotation(box: Array, index: int) -> dict[str, Any]:
 
 
 def objects(found: Detections, kind: Kind = "bbox", shapes: Array | None = None) -> Objects:
-    """`shapes` are their masks or keypoints."""
+    """Objects in COCO's form. `shapes` are their masks or keypoints."""
     from pycocotools import mask
 
     rows = zip(found.boxes, found.classes.tolist(), found.scores.tolist(), strict=True)
@@ -61,7 +61,10 @@ def truths(
 
 
 class MeanAveragePrecision:
-    """With `trapezoids`, precision is integrated as in Ultralytics, where the best is 99.5."""
+    """COCO's mAP.
+
+    With `trapezoids`, precision is integrated as in Ultralytics, where the best is 99.5.
+    """
 
     def __init__(
         self,
@@ -87,7 +90,7 @@ class MeanAveragePrecision:
         self._weights = np.r_[0.5, np.ones(99), 0] / 100 if trapezoids else np.ones(101) / 101
 
     def over(self, photos: Sequence[int], thresholds: slice = slice(None)) -> float:
-        """In percent, on these photos, over these of the IoU thresholds 0.5, 0.55, ..., 0.95."""
+        """The mAP in percent on these photos, over these of the IoU thresholds 0.5, ..., 0.95."""
         if (chosen := frozenset(photos)) not in self._precisions:
             self._eval.evalImgs = [
                 x if x and x["image_id"] in chosen else None for x in self._matches

@@ -29,7 +29,7 @@ class Candidates:
     classes: Array | None = None
 
     def above(self, least: float, each_class: bool = False) -> Detections:
-        """With their best class, or with `each_class` that scores above `least`."""
+        """The candidates with their best class, or with `each_class` that scores above `least`."""
         # A box without an area could match nothing, not even itself.
         likely = (self.scores > least) & (areas(self.boxes) > 0)[:, None]
         if each_class:
@@ -83,7 +83,7 @@ class Layout:
 
 
 def as_rows(output: Array, candidates_last: bool) -> Array:
-    """With one for each candidate."""
+    """An output with a row for each candidate."""
     matrix = output.reshape(output.shape[-2:]) if output.ndim > 1 else output[None]
     return matrix.T if candidates_last or len(matrix) == 1 else matrix
 
@@ -130,7 +130,7 @@ def masks_of(found: Detections, prototypes: Array, size: Size) -> Array:
 def find_layout(
     seen: Sequence[Outputs], size: Size, classes: int | None, keypoints: tuple[int, int] | None
 ) -> Layout | None:
-    """From the float outputs of some samples, and from what the model's metadata says."""
+    """Tell the layout from the float outputs of some samples, and from the model's metadata."""
     shapes = {name: x.shape for name, x in seen[0].items()}
     matrices = [name for name, shape in shapes.items() if len(shape) in (2, 3)]
     maps = [name for name, shape in shapes.items() if len(shape) == 4]

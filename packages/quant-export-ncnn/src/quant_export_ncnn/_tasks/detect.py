@@ -24,10 +24,12 @@ _RANKED_SCORE = 0.001  # mAP ranks all boxes, however unlikely.
 
 
 class _Found(NamedTuple):
-    """Attributes:
-    similarities: Of the mask or keypoints of each box that was kept.
-    against_float: Float's boxes as the truth, and int8's.
-    against_labels: The labels, float's results and int8's.
+    """A detector's record of one photo.
+
+    Attributes:
+        similarities: Of the mask or keypoints of each box that was kept.
+        against_float: Float's boxes as the truth, and int8's.
+        against_labels: The labels, float's results and int8's.
     """
 
     difference: float
@@ -195,4 +197,4 @@ class Detect:
         photo, zoom = with_boxes(photo, found, self.names)
         if shapes is not None and self.kind == "keypoints":
             with_keypoints(photo, shapes, zoom)
-        return photo, f"{len(found)} box{'es' * (len(found) != 1)}"
+        return photo, "1 box" if len(found) == 1 else f"{len(found)} boxes"

@@ -19,7 +19,7 @@ def decoded_gradients(
     factors: Array,
     random: np.random.Generator,
 ) -> dict[str, Array]:
-    """Of a random projection of what `Detect.energies` compares, each part times its factor.
+    """The gradients of a random projection of what `Detect.energies` compares, by `factors`.
 
     A candidate depends only on its own cell, so one decoding gives a channel's slope in all cells.
     They are zero in an output that has no axes for the candidates.

@@ -28,7 +28,7 @@ def read_labels(
     reading: Callable[..., None],
     warn: Callable[[str], None],
 ) -> Labels:
-    """For these `photos`. `keypoints` is the shape of those in a YOLO file."""
+    """Read the labels of these `photos`. `keypoints` is the shape of those in a YOLO file."""
     if not path.exists():
         raise QuantizeError(f"There are no labels {path}. Give a COCO .json file or a folder.")
     labels: Labels

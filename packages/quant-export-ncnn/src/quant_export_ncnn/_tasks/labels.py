@@ -41,8 +41,10 @@ class Instance:
 
 @dataclass(frozen=True)
 class ClassLabels:
-    """Attributes:
-    names: Those that the labels give their classes, in the order of their indices.
+    """The class of each photo.
+
+    Attributes:
+        names: Those that the labels give their classes, in the order of their indices.
     """
 
     title: str
@@ -59,8 +61,10 @@ class ClassLabels:
 
 @dataclass(frozen=True)
 class ObjectLabels:
-    """Attributes:
-    names: As above, or none where the labels' indices are the model's.
+    """The objects in each photo.
+
+    Attributes:
+        names: As above, or none where the labels' indices are the model's.
     """
 
     title: str
@@ -76,7 +80,10 @@ class ObjectLabels:
         return [instance.moved(scale, np.array(photo.offset)) for instance in found]
 
     def for_model(self, count: int | None, names: Sequence[str]) -> "ObjectLabels":
-        """`count` is None where only the user's decoder knows the classes."""
+        """The labels with the model's indices.
+
+        `count` is None where only the user's decoder knows the classes.
+        """
         known, whose = (len(self.names), "the dataset's") if self.names else (count, "the model's")
         for instance in (x for found in self.by_photo.values() for x in found):
             if known is not None and instance.index >= known:
@@ -95,7 +102,7 @@ class ObjectLabels:
 
 
 def model_indices(title: str, given: Sequence[str], count: int, names: Sequence[str]) -> list[int]:
-    """For each class of the labels, the model's: by name, by number, or else by order."""
+    """The model's class for each of the labels': by name, by number, or else by order."""
     by_name = {name.casefold(): index for index, name in enumerate(names)}
     unknown = [name for name in given if name.casefold() not in by_name]
     if not unknown:

@@ -38,9 +38,11 @@ _NEEDS: dict[TaskName, str] = {
 
 @dataclass(frozen=True)
 class Recognized:
-    """Attributes:
-    assumed: Why it was taken for this task, if the user did not say.
-    settings: What `restore` needs to make the task again, if it can be.
+    """The task that a model is judged by.
+
+    Attributes:
+        assumed: Why it was taken for this task, if the user did not say.
+        settings: What `restore` needs to make the task again, if it can be.
     """
 
     name: TaskName
@@ -51,9 +53,11 @@ class Recognized:
 
 @dataclass(frozen=True, kw_only=True)
 class Evidence:
-    """Attributes:
-    seen: The float outputs for some samples of the size of `sample`.
-    vectors: For each output that is one, whether it holds "scores" or an "embedding".
+    """All that a model's task is recognised from.
+
+    Attributes:
+        seen: The float outputs for some samples of the size of `sample`.
+        vectors: For each output that is one, whether it holds "scores" or an "embedding".
     """
 
     sample: Sample
@@ -64,7 +68,7 @@ class Evidence:
 
 
 def recognize(options: TaskOptions, model: Evidence, labels: Labels | None) -> Recognized | None:
-    """None where nothing tells, so that only SQNR can judge."""
+    """The model's task, or None where nothing tells, so that only SQNR can judge."""
     name, assumed = (options.task, None) if options.task else _assume(options, model)
     task = _build(name, options, model) if name else None
     if name and task:

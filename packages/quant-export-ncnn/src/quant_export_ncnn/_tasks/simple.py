@@ -57,7 +57,7 @@ class Classify:
 
 
 def _top1(right: Array) -> Measure:
-    """Only the samples on which just one model is right tell them apart."""
+    """Top-1 by the labels. Only the samples on which just one model is right tell them apart."""
     count, change = len(right), right[:, 0] - right[:, 1]
     # One such sample more each way keeps the interval honest where there are none.
     half = 196 * math.sqrt(np.abs(change).sum() + 2) / count
@@ -105,8 +105,10 @@ class _Overlap(NamedTuple):
 
 @dataclass(frozen=True)
 class SemanticMask:
-    """Attributes:
-    threshold: For a map of one channel: 0.5 for probabilities, and 0 for logits.
+    """The task of giving each pixel a class.
+
+    Attributes:
+        threshold: For a map of one channel: 0.5 for probabilities, and 0 for logits.
     """
 
     output: str
@@ -151,8 +153,10 @@ class SemanticMask:
 
 @dataclass(frozen=True)
 class Restore:
-    """Attributes:
-    limits: The values of black and white.
+    """The task of making an image from an image.
+
+    Attributes:
+        limits: The values of black and white.
     """
 
     output: str

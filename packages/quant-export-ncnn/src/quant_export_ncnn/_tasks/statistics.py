@@ -26,7 +26,7 @@ class Estimate(NamedTuple):
 
 
 def percentage(count: int, total: int) -> Estimate:
-    """With Wilson's interval, which is right at 0% and 100% too."""
+    """A share with Wilson's interval, which is right at 0% and 100% too."""
     share, extra = count / total, _Z**2 / total
     middle = (share + extra / 2) / (1 + extra)
     half = math.sqrt(extra * (share * (1 - share) + extra / 4)) / (1 + extra)
@@ -34,7 +34,7 @@ def percentage(count: int, total: int) -> Estimate:
 
 
 def jackknife(items: Sequence[T], statistic: Callable[[Sequence[T]], float]) -> Estimate:
-    """From the statistic with each tenth of the items left out."""
+    """An interval from the statistic with each tenth of the items left out."""
     value, groups = statistic(items), min(len(items), max(_T))
     if groups < 2:
         return Estimate(value)
@@ -85,7 +85,7 @@ def _rounded(value: float | None) -> float:
 
 
 def _grades(value: Estimate, limits: tuple[float, float]) -> list[Grade]:
-    """At worst, as measured, and at best. A tenth of the boxes lost, at 90, is already poor."""
+    """The grades at worst, as measured and at best. A tenth of the boxes lost is already poor."""
     low, high = (-math.inf, math.inf) if value.low is None else value[1:]
     return [
         "good" if x >= limits[0] else "fair" if x > limits[1] else "poor"

@@ -20,7 +20,7 @@ _KINDS: dict[str, Any] = {
 
 
 def settings_of(task: Any) -> dict[str, Any] | None:
-    """Of a task without labels. None if it holds the user's code."""
+    """The settings of a task without labels, or None if it holds the user's code."""
     if isinstance(getattr(task, "decoder", None), UserDecoder):
         return None
     fields = {name: value for name, value in asdict(task).items() if name != "labels"}

@@ -32,7 +32,7 @@ class Task(Protocol):
 
 
 def drop_of(measures: Sequence[Measure]) -> float | None:
-    """In points: of the measure by the labels, or else the greatest against float."""
+    """The points lost: of the measure by the labels, or else the most against float."""
     labelled = [x for x in measures if x["float_value"] is not None]
     drops = [x["drop"] for x in labelled[:1] or measures if x["drop"] is not None]
     return max(drops, default=None)

@@ -30,7 +30,7 @@ class ChannelStats:
         self._summary: Tensor | None = None
 
     def update(self, x: Tensor) -> None:
-        """`x` is ``[samples, channels, values]``."""
+        """Take in ``[samples, channels, values]``."""
         x = x.detach().float()
         extents = torch.stack([-x.amin(2), x.amax(2)], 1).clamp_(min=0).cpu()
         self._extents.append(extents)

@@ -68,7 +68,7 @@ class Hessian:
         self._square = filters.new_zeros(groups, taps, taps)
 
     def update(self, seen: Tensor) -> None:
-        """With the `patches` of the input."""
+        """Take in the `patches` of the input."""
         first = _first_position(seen)
         drawn, where = self._draw(seen.shape[first:].numel()), list[Any]()
         for size in reversed(seen.shape[first:]):

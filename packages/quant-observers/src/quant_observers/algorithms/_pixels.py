@@ -16,7 +16,7 @@ class PixelLevels:
         self._levels: list[Tensor] | None = []
 
     def update(self, x: Tensor) -> None:
-        """`x` is ``[samples, channels, values]``."""
+        """Take in ``[samples, channels, values]``."""
         if self._levels is None or x.shape[1] > _MOST_CHANNELS:
             self._levels = None
             return

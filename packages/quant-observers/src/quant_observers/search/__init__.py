@@ -4,7 +4,7 @@ quant-calib-runner runs it on PyTorch models and quant-export-ncnn in ncnn, each
 """
 
 from ._acceptance import improves, worst_db
-from ._backend import Backend, Candidates, NoGradientError, Product, State
+from ._backend import Backend, Candidates, NoGradientError, Product, Split, State
 from ._site import Site
 from ._steps import SearchResult, SearchStep, search
 
@@ -16,6 +16,7 @@ __all__ = [
     "SearchResult",
     "SearchStep",
     "Site",
+    "Split",
     "State",
     "improves",
     "search",

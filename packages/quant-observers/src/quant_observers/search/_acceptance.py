@@ -1,7 +1,7 @@
 """Whether a step is kept, from its errors and its rival's on the same validation samples.
 
-Errors are as from `Backend.measure`. There are few samples, so a difference counts only as far as
-it stands out from its standard error.
+Errors are as from `Backend.measure`. On so few samples a gain of a decibel may be chance, so a step
+that usually helps is kept unless it clearly does not, and any other must clearly help.
 """
 
 import math
@@ -12,6 +12,7 @@ from torch import Tensor
 
 _LEAST_GAIN_DB = 0.05
 _CLEAR_LOSS_DB = 1.5
+_LIKELY, _UNLIKELY = 2, -1  # The standard errors that are added to a gain.
 _FAR = 1e30  # Stands for no noise, or for no end of it.
 
 
@@ -45,19 +46,19 @@ def _gain(new: Tensor, old: Tensor, figure: Callable[[Tensor], Tensor]) -> tuple
     return gain, float((left_out[0] - left_out[1]).std()) * (count - 1) / math.sqrt(count)
 
 
-def improves(new: Tensor, old: Tensor) -> bool:
-    """Whether the worst part clearly gains; or the others do, and that one stays as it is."""
-    gain, error = _gain(new, old, _worst)
-    if abs(gain) > (margin := max(error, _LEAST_GAIN_DB)):
-        return gain > margin
-    gain, error = _gain(new, old, _overall)
-    return gain > max(error, _LEAST_GAIN_DB)
+def improves(new: Tensor, old: Tensor, *, is_likely: bool = False, allowed_db: float = 0) -> bool:
+    """Whether the worst part gains; or the others do, and that one stays as it is.
 
-
-def loses_at_most(new: Tensor, old: Tensor, allowed_db: float) -> bool:
-    """Whether the worst part loses no more than this, or than chance explains."""
+    Args:
+        is_likely: Whether the change gets the benefit of what chance explains.
+        allowed_db: What the worst part may lose.
+    """
+    benefit = _LIKELY if is_likely else _UNLIKELY
     gain, error = _gain(new, old, _worst)
-    return gain >= -max(allowed_db, min(error, _CLEAR_LOSS_DB))
+    if gain + benefit * error > (-allowed_db if allowed_db else _LEAST_GAIN_DB):
+        return True
+    overall, overall_error = _gain(new, old, _overall)
+    return abs(gain) <= _LEAST_GAIN_DB < overall + benefit * overall_error
 
 
 def gain_so_far(new: Tensor, old: Tensor) -> float:
@@ -67,4 +68,5 @@ def gain_so_far(new: Tensor, old: Tensor) -> float:
 
 def has_lost(new: Tensor, old: Tensor) -> bool:
     """Whether the first samples show such a loss that the others need not be run."""
-    return gain_so_far(new, old) < -_CLEAR_LOSS_DB
+    gain, error = _gain(new, old[: len(new)], _worst)
+    return gain + _LIKELY * error < -_CLEAR_LOSS_DB

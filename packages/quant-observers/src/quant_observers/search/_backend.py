@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from torch import Tensor
 
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+# "few" are as many of the fit samples as a mean needs.
+Split = Literal["fit", "few", "validation"]
 Candidates = Mapping["Site", Sequence[InputQParams]]
 
 
@@ -67,24 +69,21 @@ class Backend(Protocol):
 
     @property
     def runs(self) -> int:
-        """How often `observe` runs the model."""
+        """How often `observe` runs the model for the fit samples."""
 
     @property
     def hessian_bytes(self) -> int:
         """The room for the Hessians of one pass."""
 
     def observe(
-        self, sites: Sequence["Site"], see: Callable[["Site", Tensor, int], None], few: bool = False
+        self, sites: Sequence["Site"], see: Callable[["Site", Tensor, int], None], split: Split
     ) -> None:
-        """Show `see` each site's float values and their number of samples, in a fixed order.
+        """Show `see` each site's float values and their number of samples, in a fixed order."""
 
-        With `few`, as many samples will do as a mean needs.
-        """
-
-    def rate_by_gradients(self, candidates: Candidates) -> Mapping["Site", Tensor]:
+    def rate_by_gradients(self, candidates: Candidates, split: Split) -> Mapping["Site", Tensor]:
         """The squared error that each grid would add to the outputs, from `Site.rate`."""
 
-    def rate_by_trials(self, candidates: Candidates) -> Mapping["Site", Tensor]:
+    def rate_by_trials(self, candidates: Candidates, split: Split) -> Mapping["Site", Tensor]:
         """The same after a `NoGradientError`, or nothing if the backend has no other way."""
 
     def measure(self, state: State, gives_up: Callable[[Tensor], bool]) -> Tensor | None:

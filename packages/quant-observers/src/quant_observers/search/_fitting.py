@@ -67,7 +67,7 @@ class Fitter:
 
         if not means:
             return state
-        self._backend.observe(self._sites(means), see, few=True)
+        self._backend.observe(self._sites(means), see, "few")
         biases = dict(state.biases)
         for product, (exact, seen) in means.items():
             if exact.updates:
@@ -92,7 +92,7 @@ class Fitter:
                 new[product].update(product.patches(x))
 
         if sites or products:
-            self._backend.observe(sites or self._sites(products), see)
+            self._backend.observe(sites or self._sites(products), see, "fit")
         self._hessians |= new
 
     def _passes(self, products: Collection[Product]) -> Iterator[list[Product]]:

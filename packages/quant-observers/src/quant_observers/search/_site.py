@@ -18,7 +18,6 @@ class Shaping:
     asymmetric: bool = False
     cross_layer: bool = False
     smoothquant: bool = False
-    tight: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -72,7 +71,6 @@ class Site:
             asymmetric=self.is_affine or (shaping.asymmetric and self.may_shift),
             cross_layer=shaping.cross_layer,
             smoothquant=shaping.smoothquant,
-            tight=shaping.tight,
             qmax=half,
         )
         middle = qmin + half if found.zero_point < 0 else qmax - half
@@ -81,7 +79,7 @@ class Site:
     def rate(
         self, grids: Sequence[InputQParams]
     ) -> Callable[[Tensor, int], Callable[[Tensor], Tensor]]:
-        """From its values and their number of samples, to `grid_errors` for these grids."""
+        """A function from its values and their number of samples to these grids' `grid_errors`."""
         by_grid = ((grid.steps, *grid.ends) for grid in grids)
         tables = [torch.stack(torch.broadcast_tensors(*x)) for x in zip(*by_grid, strict=True)]  # type: ignore[no-untyped-call]
 

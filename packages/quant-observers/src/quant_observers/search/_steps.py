@@ -6,10 +6,10 @@ from functools import partial
 
 from torch import Tensor
 
-from ._acceptance import gain_so_far, has_lost, improves, loses_at_most, worst_db
+from ._acceptance import gain_so_far, has_lost, improves, worst_db
 from ._backend import Backend, State
 from ._fitting import Fitter
-from ._ranges import search_ranges
+from ._ranges import RangeSearch
 from ._site import Shaping, Site
 
 # What the range search may lose on the validation samples, since its gain is on rarer ones.
@@ -55,7 +55,7 @@ class _Proposer:
         self._backend, self._fitter = backend, Fitter(backend, thorough)
         self._fitter.observe_sites()
         self._calibrated = {x: x.grid for x in backend.sites if x.grid and any(x.stats.amax)}
-        self._searched: list[dict[Site, float]] = []
+        self._ranges: RangeSearch | None = None
         self.start = _Proposal(State(self._calibrated))
 
     def gptq(self, now: _Proposal) -> _Proposal | None:
@@ -81,8 +81,15 @@ class _Proposer:
         if not start:
             return None
         shapings = [replace(now.shaping, smoothquant=x) for x in (False, True)]
-        self._searched = self._searched or search_ranges(self._backend, start, shapings)
-        return self.shaped(replace(now, clips=self._searched[smoothquant]), smoothquant=smoothquant)
+        self._ranges = self._ranges or RangeSearch(self._backend, start, shapings)
+        clips = self._ranges.best(int(smoothquant))
+        return self.shaped(replace(now, clips=clips), smoothquant=smoothquant)
+
+    def ranges_for_all(self, now: _Proposal) -> _Proposal | None:
+        if not self._ranges:
+            return None
+        self._ranges.add_validation()
+        return self.searched_ranges(now, now.shaping.smoothquant)
 
     def shaped(self, now: _Proposal, **changes: bool) -> _Proposal | None:
         shaping, grids, anew = replace(now.shaping, **changes), dict(now.state.grids), []
@@ -114,27 +121,26 @@ class _Step:
         name: As in the reports and the manual.
         moves_ranges: Whether a rule that the user gave for the ranges forbids it.
         after: A step that must have been kept, or this one would only repeat an earlier trial.
-        may_lose: The decibels that it may lose, for a step that is known to help on average and
-            costs nothing at run time. Any other must clearly gain.
+        is_likely, allowed_db: As for `improves`.
     """
 
     name: str
     propose: Callable[[_Proposer, _Proposal], _Proposal | None]
     moves_ranges: bool = False
     after: str | None = None
-    may_lose: float | None = None
+    is_likely: bool = False
+    allowed_db: float = 0
 
     def is_kept(self, new: Tensor, old: Tensor) -> bool:
-        if self.may_lose is None:
-            return improves(new, old)
-        return loses_at_most(new, old, self.may_lose)
+        return improves(new, old, is_likely=self.is_likely, allowed_db=self.allowed_db)
 
 
 def _steps(thorough: bool) -> tuple[_Step, ...]:
-    gptq = _Step("GPTQ rounding", _Proposer.gptq, may_lose=0)
-    pixels = _Step("pixel-exact input", _Proposer.pixels)
-    asymmetric = _Step("asymmetric activations", partial(_Proposer.shaped, asymmetric=True))
-    cross_layer = _Step("cross-layer equalization", partial(_Proposer.shaped, cross_layer=True))
+    likely = partial(_Step, is_likely=True)
+    gptq = likely("GPTQ rounding", _Proposer.gptq)
+    pixels = likely("pixel-exact input", _Proposer.pixels)
+    asymmetric = likely("asymmetric activations", partial(_Proposer.shaped, asymmetric=True))
+    cross_layer = likely("cross-layer equalization", partial(_Proposer.shaped, cross_layer=True))
     headroom = _THOROUGH_HEADROOM_DB if thorough else _HEADROOM_DB
     equalized_ranges = partial(_Proposer.searched_ranges, smoothquant=True)
     return (
@@ -143,17 +149,18 @@ def _steps(thorough: bool) -> tuple[_Step, ...]:
         pixels,
         asymmetric,
         cross_layer,
-        _Step("range search", _Proposer.searched_ranges, moves_ranges=True, may_lose=headroom),
+        likely("range search", _Proposer.searched_ranges, moves_ranges=True, allowed_db=headroom),
         # What did not help may do so with better ranges.
         replace(asymmetric, after="range search"),
         replace(cross_layer, after="range search"),
         # Wide ranges gain the most from equalization.
         _Step("range search with equalization", equalized_ranges, moves_ranges=True),
         _Step("SmoothQuant-style equalization", partial(_Proposer.shaped, smoothquant=True)),
-        _Step("tight equalization", partial(_Proposer.shaped, tight=True)),
         # At first, the other errors may have hidden what these gain.
         gptq,
         pixels,
+        # The validation samples have made their choices, and one of them may be the rare one.
+        likely("ranges for all samples", _Proposer.ranges_for_all, allowed_db=headroom),
         _Step("bias correction", _Proposer.bias_correction),
     )
 

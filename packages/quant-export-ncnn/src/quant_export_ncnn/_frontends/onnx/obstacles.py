@@ -16,16 +16,20 @@ _START, _END = "start", "end"
 
 @dataclass(frozen=True)
 class Remedy:
-    """Attributes:
-    outputs: Tensors that were all built, and from which the rest of the model can be computed.
-    share: Of the weights, those that come before them.
+    """A cut before the nodes that do not convert.
+
+    Attributes:
+        outputs: Tensors that were all built, and from which the rest of the model can be computed.
+        share: Of the weights, those that come before them.
     """
 
     outputs: list[str]
     share: float
 
     def __str__(self) -> str:
-        lost = f" That leaves {1 - self.share:.0%} of the weights out." * (self.share < 0.995)
+        lost = (
+            f" That leaves {1 - self.share:.0%} of the weights out." if self.share < 0.995 else ""
+        )
         return (
             f"The model converts up to there: add {as_option(self.outputs)}, and compute the rest "
             f"in the application.{lost}"

@@ -24,8 +24,10 @@ from .tracing import Traced, trace, trace_float
 
 
 class TorchModel:
-    """Attributes:
-    example: The example inputs, as data.
+    """A PyTorch model with quantizers, exported to ONNX.
+
+    Attributes:
+        example: The example inputs, as data.
     """
 
     def __init__(self, model: nn.Module, example: Any, dynamic_shapes: Any, folder: Path) -> None:
@@ -48,7 +50,10 @@ def open_float(model: nn.Module, example: Any, engine: WorkerPool, folder: Path)
 
 @dataclass(frozen=True)
 class FloatFrontend(OnnxFrontend):
-    """It is held to PyTorch itself, so that a fault of torch's exporter shows too."""
+    """The `Frontend` of a float module.
+
+    It is held to PyTorch itself, so that a fault of torch's exporter shows too.
+    """
 
     traced: Traced
 

@@ -44,7 +44,7 @@ class Traced:
 
 
 def trace(model: nn.Module, example: Any, dynamic_shapes: Any, folder: Path) -> Traced:
-    """`model` is not changed."""
+    """Export a model with quantizers to ONNX. `model` is not changed."""
     require_extra("torch", "onnxscript", "export()")
     names, inputs = _arguments(example)
     rounding, floats = _copy(model), _copy(model)
@@ -73,7 +73,7 @@ def trace(model: nn.Module, example: Any, dynamic_shapes: Any, folder: Path) -> 
 
 
 def float_copy(model: Any) -> nn.Module:
-    """For `quantize`."""
+    """A copy of a float model, for `quantize` to trace."""
     if not isinstance(model, nn.Module):
         raise QuantizeError(
             f"The model is a {type(model).__name__}. Give the path of an .onnx or .param file, or "
@@ -89,7 +89,7 @@ def float_copy(model: Any) -> nn.Module:
 
 
 def trace_float(model: nn.Module, example: Any, folder: Path) -> Traced:
-    """`model` is our own copy, and `example` is one sample."""
+    """Export a float model to ONNX. `model` is our own copy, and `example` is one sample."""
     names, inputs = _arguments(example)
     with torch.no_grad():
         program = _export(model, () if names else inputs, example if names else {}, None)
@@ -244,7 +244,7 @@ def _export(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> An
 
 
 def _optimize(program: Any) -> None:
-    """Without merging a quantizer's clip into the activation before it."""
+    """Simplify the graph, without merging a quantizer's clip into the activation before it."""
     graph = program.model.graph
     readers = (x for x in graph if x.op_type == "QuantizeLinear")
     clips = [x for reader in readers if (x := reader.inputs[0].producer()) and x.op_type == "Clip"]
@@ -258,7 +258,7 @@ def _optimize(program: Any) -> None:
 
 
 def _name_by_module(graph: Any) -> None:
-    """So that errors and the report use the names that the user knows."""
+    """Name the nodes after their modules, which the user knows."""
     counts: Counter[str] = Counter()
     for node in graph:
         if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul", "QuantizeLinear"):

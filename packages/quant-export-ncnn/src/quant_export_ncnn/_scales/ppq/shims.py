@@ -30,7 +30,7 @@ def before_import() -> None:
 
 
 def after_import() -> None:
-    """Since opset 18, a reduction has its axes as an input."""
+    """Mend ppq's reading of reductions, whose axes are an input since opset 18."""
     from ppq.executor.base import OPERATION_FORWARD_TABLE
 
     for handlers in OPERATION_FORWARD_TABLE.values():

@@ -26,11 +26,14 @@ class Sized:
 
 
 class FixedSizeError(Exception):
-    """Its argument is the layer of the first graph that has no form for any size."""
+    """A layer has no form for any size. The argument is that layer, in the first graph."""
 
 
 def for_any_size(first: Sized, second: Sized, tables: Sequence[Array]) -> list[Layer]:
-    """`tables` are constants of which the model may take as many rows as its input has."""
+    """Merge the graphs for two sizes into one for any size.
+
+    `tables` are constants of which the model may take as many rows as its input has.
+    """
     layers: list[Layer] = []
     known = _KnownSizes()
     for a, b in zip(first.graph, second.graph, strict=False):
@@ -54,9 +57,11 @@ def for_any_size(first: Sized, second: Sized, tables: Sequence[Array]) -> list[L
 
 
 class _KnownSizes:
-    """Attributes:
-    shapes: For each axis of each blob, its size in both graphs.
-    made: The blobs so far that a later layer may take a size from.
+    """The sizes of the blobs in the two lowered graphs, from which expressions are made.
+
+    Attributes:
+        shapes: For each axis of each blob, its size in both graphs.
+        made: The blobs so far that a later layer may take a size from.
     """
 
     def __init__(self) -> None:
@@ -64,7 +69,7 @@ class _KnownSizes:
         self.made: list[str] = []
 
     def expression(self, size: _Pair, inputs: list[str]) -> str:
-        """In ncnn's syntax. A blob that it needs is added to `inputs`."""
+        """A size in ncnn's syntax. A blob that it needs is added to `inputs`."""
         if size[0] == size[1]:
             return str(size[0])
         # The latest is the likeliest to be what the model itself took it from.
@@ -72,7 +77,7 @@ class _KnownSizes:
         if not found:
             raise LookupError
         blob, letter, ratio = min(found, key=lambda x: x[2] != 1)
-        inputs += [blob] * (blob not in inputs)
+        inputs += [] if blob in inputs else [blob]
         text = f"{inputs.index(blob)}{letter}"
         text = f"*({text},{ratio.numerator})" if ratio.numerator > 1 else text
         return f"//({text},{ratio.denominator})" if ratio.denominator > 1 else text
@@ -128,7 +133,7 @@ def _from_an_end(place: _Pair, whole: _Pair) -> int:
 def _rows_of_a_table(
     a: Layer, b: Layer, axis: int, known: _KnownSizes, tables: Sequence[Array]
 ) -> list[Layer]:
-    """As with the embeddings of positions."""
+    """The layers that take the first rows of a constant, such as embeddings of positions."""
     shape = known.shapes[a.outputs[0]]
     if any(size != 1 for size, _ in shape[:axis]):
         raise LookupError

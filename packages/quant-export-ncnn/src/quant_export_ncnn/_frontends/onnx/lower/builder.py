@@ -22,8 +22,10 @@ _OUTPUT_PADS = ("output_pad_right", "output_pad_bottom", "output_pad_behind")
 
 
 class Blob(NamedTuple):
-    """Attributes:
-    age: The position of its layer.
+    """An ncnn blob in the graph that is being built.
+
+    Attributes:
+        age: The position of its layer.
     """
 
     name: str
@@ -142,7 +144,7 @@ class Builder:
         return self._one("Concat", parts, shape, axis=axis)
 
     def pad(self, x: Blob, sides: Sequence[int], mode: str, value: float) -> Blob:
-        """`sides` are the top, bottom, left and right of each channel."""
+        """Add a `Padding`. `sides` are the top, bottom, left and right of each channel."""
         shape = x.shape[0], x.shape[1] + sum(sides[:2]), x.shape[2] + sum(sides[2:])
         params = dict(zip(("top", "bottom", "left", "right"), sides, strict=True))
         return self._one("Padding", [x], shape, **params, mode=mode, value=_finite(value))
@@ -151,14 +153,17 @@ class Builder:
         return self._one("UnaryOp", [x], x.shape, op_type=kind)
 
     def activation(self, kind: str, x: Blob, *arguments: float) -> Blob:
-        """`kind` is ncnn's type, and the arguments are its params in their order."""
+        """Add an activation.
+
+        `kind` is ncnn's type, and the arguments are its params in their order.
+        """
         values = arguments if kind == "GELU" else map(_finite, arguments)
         return self._one(
             kind, [x], x.shape, **dict(zip(PARAMS.get(kind, ()), values, strict=False))
         )
 
     def binary(self, kind: str, a: Blob, b: Blob) -> Blob:
-        """Both have one rank, since ncnn lines up others by guessing."""
+        """Add a `BinaryOp`. Both have one rank, since ncnn lines up others by guessing."""
         shape = np.broadcast_shapes(a.shape, b.shape)
         return self._one("BinaryOp", [a, b], shape, op_type=kind)
 
@@ -188,7 +193,7 @@ class Builder:
         return self._one("GroupNorm", [x], x.shape, **params)
 
     def prelu(self, x: Blob, slopes: Array) -> Blob:
-        """With a slope for each index of the first axis."""
+        """Add a `PReLU`, with a slope for each index of the first axis."""
         return self._one("PReLU", [x], x.shape, {"data": slopes}, num_slope=slopes.size)
 
     def matmul(self, a: Blob, b: Blob, b_is_transposed: bool) -> Blob:
@@ -197,7 +202,7 @@ class Builder:
         return self._one("MatMul", [a, b], shape, trans_b=int(b_is_transposed))
 
     def linear(self, x: Blob, weight: Array) -> Blob:
-        """Of a vector, or of each row of a matrix. `weight` is ``[outputs, inputs]``."""
+        """Add a linear layer over a vector or rows. `weight` is ``[outputs, inputs]``."""
         shape, params = (
             (*x.shape[:-1], len(weight)),
             {"num_output": len(weight), "weight_data_size": weight.size},
@@ -205,7 +210,7 @@ class Builder:
         return self._one("InnerProduct", [x], shape, {"weight": weight}, **params)
 
     def embed(self, indices: Blob, table: Array) -> Blob:
-        """`indices` is a vector of int32."""
+        """Add an `Embed`. `indices` is a vector of int32."""
         params = {
             "num_output": table.shape[1],
             "input_dim": len(table),
@@ -224,7 +229,9 @@ class Builder:
         sizes: Sequence[int],
         extra: Sequence[int] | None = None,
     ) -> Blob:
-        """`weight` is ``[outputs, inputs of a group, ...]``, and `sizes` are those of the result.
+        """Add a convolution.
+
+        `weight` is ``[outputs, inputs of a group, ...]``, and `sizes` are those of the result.
 
         It is transposed if `extra` says how much to add at the end of each axis.
         """

@@ -129,7 +129,7 @@ def _mean(op: Op) -> Value:
 
 
 def _quotient(op: Op, rounding: str) -> Value:
-    """Of whole numbers. ncnn may multiply by a reciprocal, and so fall just short of one."""
+    """The quotient of whole numbers. ncnn may multiply by a reciprocal, and so fall short."""
     a, b = op.inputs
     if op.dtype_of(op.node.inputs[0]).kind == "f":
         return (a / b).unary(rounding)
@@ -150,7 +150,7 @@ def _mod(op: Op) -> Value:
 
 
 def raised(x: Tensor, power: float) -> Value:
-    """Of values that are not negative. ncnn's logarithm of 0 is NaN."""
+    """A power of values that are not negative. ncnn's logarithm of 0 is NaN."""
     return binary("pow", x.clip(1e-37, FLOAT_MAX), power)
 
 

@@ -16,7 +16,7 @@ def has_definition(kind: str, opset: int) -> bool:
 
 
 def definition(op: Op) -> tuple[ir.Graph, int]:
-    """For this node's attributes and inputs, with the opset that it is written in."""
+    """ONNX's own definition of this node by other ops, with the opset that it is written in."""
     schema: Any = onnx.defs.get_schema(op.node.op_type, op.opset)
     node, function = ir.to_proto(op.node), onnx.FunctionProto()
 

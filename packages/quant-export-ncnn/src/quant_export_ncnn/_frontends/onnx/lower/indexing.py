@@ -14,14 +14,14 @@ MOST_SELECTOR_VALUES = 2**24  # In a matrix of zeros and ones that picks values 
 
 
 def _from_axis(x: Tensor, axis: int, sizes: Sequence[int]) -> Layout:
-    """In which `axis` is the outermost in one of the blob's, so that its parts lie together."""
+    """A layout in which `axis` is outermost in an axis of the blob, so its parts lie together."""
     x, order = x.in_memory()
     start = order.index(axis)
     return Layout.of(x, {i: n >= start for n, i in enumerate(order) if i == axis or sizes[i] > 1})
 
 
 def _unshuffled(x: Tensor, axis: int) -> Tensor:
-    """With the axis outermost, if it takes turns among a blob's channels, as in ShuffleNet.
+    """The tensor with the axis outermost, if that alternates among channels as in ShuffleNet.
 
     A `ShuffleChannel` does that with much less work than the reshaping that a `Crop` would need.
     """
@@ -35,7 +35,7 @@ def _unshuffled(x: Tensor, axis: int) -> Tensor:
 
 
 def resized(shape: Sequence[int], axis: int, *sizes: int) -> list[int]:
-    """With `sizes` in place of that axis."""
+    """The tensor of a blob that has `sizes` in place of that axis."""
     return [*shape[:axis], *sizes, *shape[axis + 1 :]]
 
 
@@ -75,7 +75,7 @@ def tile(x: Tensor, axis: int, count: int, each: bool = False) -> Tensor:
 
 
 def take(x: Tensor, axis: int, indices: Array) -> Value:
-    """By a vector of constant indices, none of them negative."""
+    """Gather by a vector of constant indices, none of them negative."""
     size, count = x.shape[axis], len(indices)
     steps = np.diff(indices)
     if count and not 0 <= indices.min() <= indices.max() < size:
@@ -120,7 +120,7 @@ def mixed(x: Tensor, axis: int, matrix: Array) -> Tensor:
 
 
 def planes(x: Tensor, axes: Sequence[int]) -> Layout:
-    """With these one or two axes as the height and width, and all others as the channels."""
+    """The blob with these one or two axes as height and width, and all others as channels."""
     others = [axis for axis in x.memory_order() or range(x.ndim) if axis not in axes]
     return Layout(x.net, [others, list(axes[:-1]), list(axes[-1:])])
 
@@ -128,7 +128,7 @@ def planes(x: Tensor, axes: Sequence[int]) -> Layout:
 def pad(
     x: Tensor, before: Sequence[int], after: Sequence[int], mode: str, fill: Value = 0.0
 ) -> Value:
-    """`mode` is as in numpy. A negative amount cuts."""
+    """Pad a tensor. `mode` is as in numpy. A negative amount cuts."""
     for axis, size in enumerate(x.shape):
         x = crop(x, axis, max(-before[axis], 0), size - max(-after[axis], 0))
     sides = np.maximum([before, after], 0).T

@@ -17,8 +17,10 @@ from .walk import Indices, Walk, looked_up_rows
 
 @dataclass(frozen=True)
 class Lowered:
-    """Attributes:
-    owners: The node that each layer was made for, by the layer's name.
+    """The ncnn graph that an ONNX graph became.
+
+    Attributes:
+        owners: The node that each layer was made for, by the layer's name.
     """
 
     sized: Sized
@@ -71,7 +73,7 @@ class Lowering:
         self.walk.run(model.graph, model.opset_imports[""], inputs)
 
     def up_to(self, outputs: Sequence[ir.Value]) -> Lowered:
-        """They must be among the walk's values."""
+        """The graph that computes these values, which must be among the walk's."""
         net, names, ports = self._net, dict(self._names), []
         for index, value in enumerate(outputs):
             x = self.walk.value_of(value)

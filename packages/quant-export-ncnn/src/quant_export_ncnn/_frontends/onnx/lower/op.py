@@ -13,8 +13,10 @@ from .tensor import Tensor, UnsupportedError, Value
 
 
 class NotConstantError(UnsupportedError):
-    """Attributes:
-    value: The one that would have to be a constant.
+    """A rule needs a constant, and got a value that depends on the input.
+
+    Attributes:
+        value: The one that would have to be a constant.
     """
 
     def __init__(self, message: str, value: ir.Value) -> None:

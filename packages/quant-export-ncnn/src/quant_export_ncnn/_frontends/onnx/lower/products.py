@@ -17,7 +17,7 @@ def _is_weights(x: Value) -> bool:
 
 
 def product(a: Value, b: Value) -> Value:
-    """As numpy's `matmul`."""
+    """The matrix product, as by numpy's `matmul`."""
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         return a @ b
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])

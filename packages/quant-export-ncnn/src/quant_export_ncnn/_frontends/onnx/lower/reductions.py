@@ -50,7 +50,7 @@ def _global_pool(op: Op) -> Value:
 
 
 def _softmax_input(op: Op, node: ir.Node) -> tuple[Tensor, int]:
-    """With its axis. Before opset 13, that stood for all the axes from there on."""
+    """The input and its axis. Before opset 13, that stood for all the axes from there on."""
     x = op.value_of(node.inputs[0])
     axis = node.attributes.get_int("axis", -1 if op.opset >= 13 else 1) % x.ndim
     x = x.reshape([*x.shape[:axis], -1]) if op.opset < 13 else x

@@ -35,7 +35,7 @@ class _Axis:
     region: tuple[float, float] = (0, 1)
 
     def places(self) -> Array:
-        """In the input, for each output. In float32, since that decides where a tie falls."""
+        """Each output's place in the input. It is float32, which decides where a tie falls."""
         size, count, scale = self.size, self.count, np.float32(self.scale)
         out = np.arange(count, dtype=np.float32)
         match self.transform:
@@ -55,7 +55,7 @@ class _Axis:
         return (out + 0.5) / scale - 0.5
 
     def taps(self) -> tuple[Array, Array]:
-        """For each output, a row of the inputs that it is made of, and one of their weights."""
+        """The inputs that each output is made of, and their weights, as a row for each output."""
         places = self.places()[:, None].astype(np.float64)
         if self.mode == "nearest":
             rounded = {

@@ -29,7 +29,7 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1}
 
 
 class UnsupportedError(Exception):
-    """Its message says why ncnn cannot compute a node, to follow the node's name."""
+    """ncnn cannot compute a node. The message says why, to follow the node's name."""
 
 
 def _operator(kind: str, reverse: bool = False) -> Callable[[Tensor, Value], Value]:
@@ -57,7 +57,7 @@ class Tensor(View):
         return self.activation("Clip", low, high)
 
     def in_memory(self) -> tuple[Tensor, list[int]]:
-        """With its `memory_order`, for which it is copied if need be."""
+        """The tensor and its `memory_order`, for which it is copied if need be."""
         order = self.memory_order()
         return (self.copied(), list(range(self.ndim))) if order is None else (self, order)
 
@@ -69,7 +69,7 @@ def expand(x: Value, shape: Sequence[int]) -> Value:
 
 
 def narrowed(x: Value) -> Value:
-    """With size 1 along the axes on which it does not vary."""
+    """The tensor with size 1 along the axes on which it does not vary."""
     if isinstance(x, Tensor):
         return x.narrowed()
     x = np.asarray(x)
@@ -101,8 +101,10 @@ def lead_of(values: Sequence[Value]) -> Tensor:
 
 @dataclass(frozen=True)
 class Layout:
-    """Attributes:
-    groups: For each axis of a blob, the axes of a tensor that it holds. The others have size 1.
+    """How the axes of a tensor lie in a blob.
+
+    Attributes:
+        groups: For each axis of a blob, the axes of a tensor that it holds. The others have size 1.
     """
 
     net: Builder
@@ -110,7 +112,10 @@ class Layout:
 
     @classmethod
     def of(cls, lead: Tensor, keys: Mapping[int, Hashable]) -> Layout:
-        """`keys` has the axes in memory order. Neighbours with one key may share a blob's axis."""
+        """The layout for these axes.
+
+        `keys` has the axes in memory order. Neighbours with one key may share a blob's axis.
+        """
         left, own = list(keys), list[list[int]]()
         for size in lead.blob.shape:
             own.append(group := [left.pop(0)] if left and size == lead.shape[left[0]] else [])
@@ -142,7 +147,7 @@ class Layout:
 
 
 def along(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Layout]:
-    """With a layout in which no axis of the blob holds both some of `axes` and others."""
+    """The tensor in a layout where no axis of the blob holds both some of `axes` and others."""
     x, order = x.narrowed(keep=axes).in_memory()
     return x, Layout.of(x, {i: i in axes for i in order if i in axes or x.shape[i] > 1})
 
@@ -215,7 +220,7 @@ def where(condition: Value, a: Value, b: Value) -> Value:
 
 
 def matmul(a: Value, b: Value) -> Tensor:
-    """As numpy's, for ranks of two or more. It never becomes a layer with weights."""
+    """The matrix product, for ranks of two or more. It never becomes a layer with weights."""
     net = lead_of([a, b]).net
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     sizes = [size for size in batch if size > 1]
@@ -243,7 +248,7 @@ def by_rows(x: Tensor, count: int, make: Callable[[Blob], Blob], sizes: Sequence
 
 
 def linear(x: Tensor, weight: Array) -> Tensor:
-    """`weight` is ``[outputs, inputs]``."""
+    """A linear layer over the last axis. `weight` is ``[outputs, inputs]``."""
 
     def make(rows: Blob) -> Blob:
         return x.net.linear(x.net.reshape(rows, rows.shape[rows.shape[0] == 1 :]), weight)

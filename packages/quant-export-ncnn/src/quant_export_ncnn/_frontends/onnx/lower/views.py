@@ -39,7 +39,10 @@ def _contiguous(shape: Sequence[int]) -> list[Factor]:
 
 
 def _regrouped(factors: Iterable[Factor], shape: Sequence[int]) -> list[tuple[Factor, ...]] | None:
-    """None where an axis would end in the middle of a row of some factor."""
+    """The factors, grouped into other axes.
+
+    None where an axis would end in the middle of a row of some factor.
+    """
     left, axes = list(_merged(factors)), []
     for wanted in map(int, shape):
         axis = []
@@ -58,8 +61,10 @@ def _regrouped(factors: Iterable[Factor], shape: Sequence[int]) -> list[tuple[Fa
 
 @dataclass(frozen=True)
 class View:
-    """Attributes:
-    axes: The factors of each, outermost first. Together they cover the blob once.
+    """A tensor as strides into a blob.
+
+    Attributes:
+        axes: The factors of each, outermost first. Together they cover the blob once.
     """
 
     net: Builder
@@ -101,7 +106,7 @@ class View:
         return replace(self, axes=tuple(x or _merged([Factor(size, 0)]) for x, size in pairs))
 
     def narrowed(self, keep: Collection[int] = ()) -> Self:
-        """With size 1 along the axes that only repeat values, but for those to `keep`."""
+        """The view with size 1 along the axes that only repeat values, but for those to `keep`."""
         axes = (x if i in keep or any(f.stride for f in x) else () for i, x in enumerate(self.axes))
         return replace(self, axes=tuple(axes))
 
@@ -114,7 +119,7 @@ class View:
         return [next(moved) if x else index for index, x in enumerate(axes)]
 
     def copied(self) -> Self:
-        """With its axes in order in a blob."""
+        """A blob with the view's axes in order."""
         return self.of(self.net, self._in_order(), self.shape)
 
     def as_blob(self, shape: Sequence[int]) -> Blob:
@@ -158,7 +163,7 @@ def _permuted(net: Builder, blob: Blob, wanted: Sequence[Factor]) -> Blob:
 
 
 def _shuffled(net: Builder, blob: Blob, wanted: Sequence[Factor]) -> Blob | None:
-    """By one of the layers that ncnn has a fast kernel for."""
+    """The copy by a layer that ncnn has a fast kernel for, if one fits."""
     if len(blob.shape) != 3:
         return None
     channels, height, width = blob.shape

@@ -32,9 +32,11 @@ _MOST_TURNS = 256
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Attributes:
-    why: To follow the node's name.
-    needs: The value that would have to be a constant, if that is the cause.
+    """A node that does not convert.
+
+    Attributes:
+        why: To follow the node's name.
+        needs: The value that would have to be a constant, if that is the cause.
     """
 
     node: ir.Node
@@ -81,9 +83,11 @@ def _keeps_indices(node: ir.Node) -> bool:
 
 
 class Walk:
-    """Attributes:
-    values: Those that are known. Any that depends on an obstacle is not.
-    batch: The size of a fixed batch, of which one sample is built.
+    """One pass over an ONNX graph with real sizes, which applies each node's rule.
+
+    Attributes:
+        values: Those that are known. Any that depends on an obstacle is not.
+        batch: The size of a fixed batch, of which one sample is built.
     """
 
     def __init__(self, net: Builder, batch: int) -> None:
@@ -269,7 +273,7 @@ class Walk:
 
 
 def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Its inputs, and the values that the graphs inside it take from outside."""
+    """A node's inputs, and the values that the graphs inside it take from outside."""
     yield from filter(None, node.inputs)
     for attribute in node.attributes.values():
         if attribute.type == ir.AttributeType.GRAPH:

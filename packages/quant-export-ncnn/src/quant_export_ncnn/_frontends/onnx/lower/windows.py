@@ -24,7 +24,10 @@ def _spans(window: Window) -> list[int]:
 def _window(
     op: Op, kernel: Sequence[int], totals: Callable[[Window], Sequence[int]] | None
 ) -> Window:
-    """`totals` gives the padding of each axis, where the op does not spell it out."""
+    """The window of a convolution or a pooling.
+
+    `totals` gives the padding of each axis, where the op does not spell it out.
+    """
     count = len(kernel)
     pads, ones = op.get("pads", [0] * 2 * count), [1] * count
     window = Window(
@@ -172,7 +175,7 @@ def _pool(op: Op) -> Value:
 
 
 def _rounded_up(sizes: Sequence[int], window: Window) -> Window:
-    """With the padding for a last, partial window, if that starts before the end of the input."""
+    """The window padded for a last, partial step, if that starts before the end of the input."""
     after = []
     for size, span, (_, step, _, before, own) in zip(
         sizes, _spans(window), zip(*window, strict=True), strict=True
@@ -186,7 +189,7 @@ def _rounded_up(sizes: Sequence[int], window: Window) -> Window:
 
 
 def _places(window: Window, axis: int, count: int) -> Array:
-    """For each tap, where it lies in the padded input for each output."""
+    """The place of each tap in the padded input, for each output."""
     taps = np.arange(window.kernel[axis]) * window.dilations[axis]
     return taps[:, None] + np.arange(count) * window.strides[axis]
 

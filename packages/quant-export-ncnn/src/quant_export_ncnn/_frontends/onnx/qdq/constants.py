@@ -33,7 +33,7 @@ class Constants:
         return value is not None and value not in self._varying
 
     def of(self, value: ir.Value | None, given: Mapping[ir.Value, Array] | None = None) -> Array:
-        """With the values in `given` in place of their own."""
+        """Compute a constant, with the values in `given` in place of their own."""
         if value is None or not self.has(value):
             raise ValueError(f"{value.name if value else 'an input'!r} is not a constant")
         if given and value in given:
@@ -71,7 +71,7 @@ class Constants:
         return scale.reshape(along), zero.reshape(along)
 
     def ends(self, quantize: ir.Node) -> tuple[int, int]:
-        """Those of the type that a QuantizeLinear writes."""
+        """The least and the greatest integer of the type that a QuantizeLinear writes."""
         kind = self._integer_type(quantize).name.upper()
         if kind not in _INTEGER_ENDS:
             raise ValueError(f"its node {quantize.name!r} rounds to {kind}, not to integers")

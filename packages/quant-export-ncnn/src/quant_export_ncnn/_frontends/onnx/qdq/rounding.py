@@ -62,7 +62,7 @@ def before(value: ir.Value | None, through: set[str]) -> ir.Value:
 
 
 def clip_limits(node: ir.Node | None, constants: Constants) -> tuple[float, float] | None:
-    """Those of a Relu, or of a Clip between two constants."""
+    """The limits of a Relu, or of a Clip between two constants."""
     if node is None or node.op_type not in ("Relu", "Clip"):
         return None
     low = 0.0 if node.op_type == "Relu" else node.attributes.get_float("min", -np.inf)

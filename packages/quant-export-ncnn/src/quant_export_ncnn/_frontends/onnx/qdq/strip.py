@@ -39,10 +39,12 @@ class Request:
 
 @dataclass
 class QdqParams:
-    """Attributes:
-    nodes: By the name of each node's output.
-    elsewhere: The roundings that something other than a weighted node reads.
-    input_ranges: By name, for the inputs of the model that are rounded at once.
+    """The scales that a Q/DQ model asks for.
+
+    Attributes:
+        nodes: By the name of each node's output.
+        elsewhere: The roundings that something other than a weighted node reads.
+        input_ranges: By name, for the inputs of the model that are rounded at once.
     """
 
     nodes: dict[str, Request] = field(default_factory=dict)

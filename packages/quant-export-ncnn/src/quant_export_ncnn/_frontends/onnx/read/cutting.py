@@ -27,7 +27,10 @@ def as_option(names: Sequence[str]) -> str:
 
 
 def cut_model(model: ir.Model, cut: Cut) -> None:
-    """Of the model's own inputs, those stay that the part still needs."""
+    """Cut the model at these tensors.
+
+    Of the model's own inputs, those stay that the part still needs.
+    """
     graph = model.graph
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     starts, ends = _find(graph, "--inputs", cut.inputs), _find(graph, "--outputs", cut.outputs)
@@ -67,7 +70,7 @@ def _detach_dead_branches(graph: ir.Graph) -> None:
 
 
 def _find(graph: ir.Graph, option: str, given: Sequence[str]) -> list[ir.Value]:
-    """By a tensor's name, or by that of its node, which is what a viewer shows first."""
+    """Find a tensor by its name, or by that of its node, which a viewer shows first."""
     known = {node.name: [*node.outputs] for node in graph if node.name}
     known |= {
         x.name: [x] for x in (*graph.inputs, *(x for n in graph for x in n.outputs)) if x.name

@@ -104,7 +104,10 @@ def _leads_with_batch(dims: _Declared) -> bool:
 
 
 def _fixed_batch(declared: list[_Declared], outputs: Sequence[ir.Value]) -> int:
-    """Only in an image model is a shared first axis surely a batch, and not time or tokens."""
+    """The size of a fixed batch.
+
+    Only in an image model is a shared first axis surely a batch, and not time or tokens.
+    """
     firsts: set[object] = {dims[0] if dims else None for dims in declared}
     firsts |= {value.shape[0] for value in outputs if value.shape and value.shape.is_static(0)}
     first = firsts.pop()
