@@ -102,7 +102,7 @@ def targets(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def zoo(session: nox.Session) -> None:
-    """Print the tables of docs/models.md: ONNX's node tests, and models of many families."""
+    """Convert ONNX's node tests and models of many families, and fail below their floors."""
     uv_run(session, "python", "benchmarks/operators.py")
     uv_run(session, "python", "benchmarks/zoo.py", *session.posargs)
 

@@ -22,6 +22,9 @@ from quant_export_ncnn._frontends.onnx.lower.tensor import UnsupportedError
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed
+from quant_export_ncnn._passes.context import Context
+from quant_export_ncnn._passes.order import run_passes
+from quant_export_ncnn._passes.rows import in_fast_forms
 from quant_export_ncnn._runtime.engine import WorkerPool
 
 # For these ops, the inputs that are data. For the others, all float and boolean ones are.
@@ -31,6 +34,7 @@ _DATA = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (0, 5, 6)),
 }
 _LEAST_SHARE = 2 / 3  # Of its tests, for an op to be listed.
+LEAST_PASSING, LEAST_OPERATORS = 0.97, 121
 
 
 def _is_data(kind: str, position: int, x: Any) -> bool:
@@ -60,7 +64,10 @@ def outcome(engine: WorkerPool, case: Any, folder: Path) -> str | None:
         made = lowering.up_to(list(model.graph.outputs))
     except UnsupportedError as error:
         return f"refused: {error}"
-    graph = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
+    blobs = [port.blob for port in made.outputs]
+    sizes = {blob: (1, *shape) for blob, shape in made.sized.shapes.items()}
+    context = Context(outputs=blobs, shapes=sizes, is_fixed=True)
+    graph = in_fast_forms(run_passes(tidy(made.sized.graph, blobs), context))
     feed = make_feed(
         made.inputs, [x if d else np.zeros(1) for x, d in zip(given, data, strict=True)]
     )
@@ -93,15 +100,24 @@ def outcomes() -> dict[str, dict[str, str]]:
     return dict(sorted(found.items()))
 
 
-def table(found: dict[str, dict[str, str]]) -> str:
+def supported(found: dict[str, dict[str, str]]) -> dict[str, tuple[int, int]]:
+    """How many tests pass, and how many there are, for each op that is listed as supported."""
     counts = {k: ([*x.values()].count("passed"), len(x)) for k, x in found.items()}
-    listed = {
-        k: (good, total) for k, (good, total) in counts.items() if good >= _LEAST_SHARE * total
-    }
+    return {k: (good, total) for k, (good, total) in counts.items() if good >= _LEAST_SHARE * total}
+
+
+def is_above_floor(found: dict[str, dict[str, str]]) -> bool:
+    """Whether enough tests pass, of enough ops. An op that broke would only leave the list."""
+    good, total = map(sum, zip(*supported(found).values(), strict=True))
+    return good >= LEAST_PASSING * total and len(supported(found)) >= LEAST_OPERATORS
+
+
+def table(found: dict[str, dict[str, str]]) -> str:
+    listed = supported(found)
     good, total = map(sum, zip(*listed.values(), strict=True))
     wholly = [k for k, (a, b) in listed.items() if a == b]
     partly = [f"{k} ({a} of {b})" for k, (a, b) in listed.items() if a < b]
-    others = [k + f" ({a} of {b})" * bool(a) for k, (a, b) in counts.items() if k not in listed]
+    others = [k for k in found if k not in listed]
     return "\n".join(
         [
             f"| ONNX {onnx.__version__} | Operators |",
@@ -122,3 +138,4 @@ if __name__ == "__main__":
         if result != "passed":
             print(test, result, file=sys.stderr)
     print(table(results))
+    sys.exit(0 if is_above_floor(results) else "That is below the floor.")

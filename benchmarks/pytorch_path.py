@@ -75,7 +75,7 @@ def measure(name: str, model: nn.Module, arguments: argparse.Namespace) -> None:
             shipped = scoring.in_ncnn(folder / "model.param")
             actual = scoring.logits(shipped, [x[None] for x in unseen_images.numpy()])
             sqnr, agreement = scoring.accuracy(expected, actual)
-            cells[3:5] = f"{sqnr:.1f} dB", f"{agreement:.1f}%" * is_classifier
+            cells[3:5] = f"{sqnr:.1f} dB", f"{agreement:.1f}%" if is_classifier else ""
         print("|", " | ".join(cells), "|", flush=True)
 
     efforts: list[Any] = ["fast", "default"]

@@ -1,4 +1,4 @@
-"""Convert one model from each of many families, and print the table of docs/models.md.
+"""Convert one model from each of many families, and print a table. It fails if any is refused.
 
 Give a folder to keep the exported models in, and any parts of names to try only those.
 """
@@ -12,8 +12,6 @@ from pathlib import Path
 import emulators
 from quant_export_ncnn import QuantizeError, quantize, verify
 from zoo_models import EXPORTERS, exported
-
-LEAST_SHARE = 0.9
 
 
 def _runs_on(release: int, folder: str, data: Path) -> bool:
@@ -47,7 +45,7 @@ def row(name: str, folder: Path) -> tuple[bool | None, str]:
     share = sum(x["weights"] for x in layers if x["precision"] == "int8") / sum(
         x["weights"] for x in layers
     )
-    needs = f"{release}" + ", and is wrong there" * (not is_right)
+    needs = f"{release}" if is_right else f"{release}, and is wrong there"
     figures = f"{check['worst_sqnr_db']:.0f} dB | {share:.0%} | {needs}"
     return True, f"| {library} | `{model}` | {figures} |"
 
@@ -62,7 +60,7 @@ def main(folder: Path, *parts: str) -> None:
         results += [] if converts is None else [converts]
         print(line, flush=True)
     print(f"\nOf the {len(results)} models that torch exports, {sum(results)} convert.")
-    sys.exit(sum(results) < LEAST_SHARE * len(results))
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

@@ -48,7 +48,9 @@ def keys(value, path=""):
 def test_its_float_model_and_table_build_again_and_the_report_keeps_its_keys(release, tmp_path):
     folder, photos = release / "folder", [stored.photo(index) for index in range(6)]
     build = functools.partial(quantize, folder / "float.param", photos, tmp_path, mean=128, std=64)
-    assert keys(json.loads((folder / "report.json").read_text())) <= keys(build(min_sqnr=10))
+    before = json.loads((folder / "report.json").read_text())
+    del before["packages"]  # Its keys are data: the packages that the run used.
+    assert keys(before) <= keys(build(min_sqnr=10))
     again = build(table=folder / "model.table")
     assert {layer["precision"] for layer in again["layers"]} == {"int8"}
     assert again["outputs"][0]["sqnr_db"] > 30

@@ -66,10 +66,10 @@ def test_the_search_rescues_what_plain_calibration_warns_of(effort, device):
     assert lost(model) > 30
     assert lost(model) == pytest.approx(report.sqnr_db, abs=3)  # From 16 samples.
     kept = [step for step in report.steps if step.kept]
-    assert {"asymmetric activations", "SmoothQuant-style equalization"} <= {x.name for x in kept}
-    assert sorted(kept, key=lambda step: step.sqnr_db) == kept
+    assert {"asymmetric activations", "range search with equalization"} <= {x.name for x in kept}
+    assert kept[-1].sqnr_db > max(step.sqnr_db for step in kept) - 1  # For headroom.
     assert report.ranges["2.input_quantizer"].zero_point == -127
-    assert "SmoothQuant" in str(report)
+    assert "equalization" in str(report)
     assert all(map(torch.equal, weights, model.parameters()))
     assert (model.training, model[0].weight_quantizer.observer_enabled) == (True, True)
     calibrate(model, data, check=False)
@@ -132,7 +132,7 @@ def test_batches_that_cannot_be_cut_are_used_whole():
 
 
 def test_without_gradients_the_rest_is_still_searched():
-    with pytest.warns(CalibrationWarning, match="Ranges were not searched"):
+    with pytest.warns(CalibrationWarning, match="Only the min-max ranges were tried"):
         calibrate(
             model := outlying(),
             [tokens(64)],

@@ -10,11 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
-from quant_export_ncnn._data.shelf import SampleStore
 
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._data.dataset import Dataset
 from quant_export_ncnn._data.reservoir import SampleReservoir
+from quant_export_ncnn._data.store import SampleStore
 from quant_export_ncnn._ncnn.ports import Input
 from toys import contents, noise, quantize
 

@@ -50,7 +50,7 @@ def test_the_command_line_wins_over_a_typed_file(project, command, out):
         ("effort = 'quick'", "cannot be 'quick'"),
         ("data = 3", "needs a path in quotes"),
         ("min-sqnr = 1\nmin_sqnr = 2", "twice"),
-        ("version = 2", "Upgrade"),
+        ("version = 3", "Upgrade"),
     ],
 )
 def test_a_faulty_file_names_the_cause(text, message, command, tmp_path):

@@ -1,4 +1,4 @@
-"""Models that pnnx does not convert, through the public interface: they work, or we say where."""
+"""Unusual ONNX models, through the public interface: they work, or we say where."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ from toys import Toy, in_onnx, noise, quantize, shipped_sqnr, sqnr
 
 
 def focus(path, shape):
-    """YOLOv5's first layer, and a mean that pnnx gets wrong."""
+    """YOLOv5's first layer, and a mean over the channels."""
     toy = Toy(shape)
     parts = [
         toy.op("Slice", toy.x, [i, j], [2**62] * 2, [2, 3], [2, 2]) for i in (0, 1) for j in (0, 1)

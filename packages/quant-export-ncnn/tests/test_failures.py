@@ -14,7 +14,7 @@ import pytest
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._runtime.child import Child
 from quant_export_ncnn._support.output import publish
-from toys import noise, quantize, shipped_sqnr
+from toys import noise, quantize
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 
@@ -43,19 +43,6 @@ def start(model, data, out, scratch, prelude=""):
         env=os.environ | {"TMPDIR": str(scratch)},
         start_new_session=True,
     )
-
-
-@pytest.mark.parametrize("script", ["kill -SEGV $$", "kill -KILL $$", "exit 3", "exit 0"])
-def test_however_pnnx_ends_our_own_conversion_takes_over(
-    classifier, samples, out, tmp_path, monkeypatch, script
-):
-    fake = tmp_path / "pnnx"
-    fake.write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n{script}\n")
-    fake.chmod(0o755)
-    monkeypatch.setattr("quant_export_ncnn._frontends.onnx.pnnx.find_executable", lambda: fake)
-    quantize(classifier, samples, out)
-    assert (tmp_path / "ran").exists()
-    assert shipped_sqnr(classifier, out, samples[0]) > 30
 
 
 def test_a_crash_of_ncnn_names_the_sample(classifier, samples, earlier, monkeypatch):

@@ -34,7 +34,7 @@ def built_from_table(out):
                 "weight_inv_scales": rows[f"{layer.name}_param_0"],
                 "input_inv_scale": rows[layer.name],
             }
-            layer = replace(layer, arrays=layer.arrays | scales).with_params({8: 1})
+            layer = replace(layer, arrays=layer.arrays | scales).with_params(int8_scale_term=1)
         layers.append(layer)
     return write_graph(Graph(layers), out.parent / "from_table.param")
 
@@ -293,9 +293,9 @@ def test_every_layer_left_float_has_a_reason(path, out):
 
 @pytest.mark.parametrize(
     ("patterns", "floats"),
-    [("body", ["body"]), (["stem.input1", "h*"], ["stem", "head"]), ("linear_*", ["head"])],
+    [("body", ["body"]), (["stem.input1", "h*"], ["stem", "head"]), ("head:0", ["head"])],
 )
-def test_keep_float_takes_node_weight_and_ncnn_names(classifier, samples, out, patterns, floats):
+def test_keep_float_takes_node_weight_and_output_names(classifier, samples, out, patterns, floats):
     report = quantize(classifier, samples, out, keep_float=patterns)
     kept = [x for x in report["layers"] if x["precision"] == "float"]
     assert [x["onnx_nodes"][0] for x in kept] == floats

@@ -1,4 +1,4 @@
-"""The reader and writer of .param and .bin files, against ncnn and pnnx."""
+"""The reader and writer of .param and .bin files, against ncnn."""
 
 import ncnn
 import numpy as np
@@ -98,7 +98,6 @@ def test_float_layers_with_arrays_of_their_own_come_through(path, out):
     assert kinds >= {
         "PReLU",
         "BatchNorm",
-        "InstanceNorm",
         "MemoryData",
         "LayerNorm",
         "LSTM",

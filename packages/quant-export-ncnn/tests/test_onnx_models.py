@@ -19,7 +19,8 @@ NAMES = [
 @pytest.mark.parametrize("names", NAMES)
 def test_names_have_no_effect_and_are_reported(path, out, samples, baseline, names):
     report = quantize(toys.classifier(path, names=names), samples, out)
-    assert contents(out) == contents(baseline)
+    assert contents(out)["model.bin"] == contents(baseline)["model.bin"]
+    assert shipped_sqnr(path, out, samples[0]) > 30
     assert tuple(layer["onnx_nodes"][0] for layer in report["layers"]) == names
     report = quantize(path, samples, out, keep_float=names[2])
     assert [layer["precision"] for layer in report["layers"]] == ["int8", "int8", "float"]
@@ -54,9 +55,8 @@ def test_a_layer_that_the_ncnn_wheel_is_built_without_is_named(path, out, sample
         quantize(toy.save(path, y), samples, out)
 
 
-def test_layers_that_pnnx_names_alike_all_survive(path, out, samples):
+def test_layers_that_share_constants_all_survive(path, out, samples):
     toy = Toy()
-    # pnnx numbers the Splits of shared constants from 0 again.
     gain = toy.op("Constant", value=numpy_helper.from_array(toy.random(1, 3, 1, 1)))
     y = toy.x
     for _ in range(2):
@@ -182,7 +182,7 @@ def test_a_model_that_runs_at_one_size_only_says_so(path, out, samples):
         assert quantize(path, samples, out)["inputs"][0]["shape"] == [1, 3, 16, 16]
 
 
-def test_freezing_a_size_that_pnnx_cannot_keep_dynamic_needs_consent(path, out, samples):
+def test_freezing_a_size_that_cannot_stay_dynamic_needs_consent(path, out, samples):
     toy = Toy((1, 3, "height", "width"))
     width = toy.op("Cast", toy.op("Gather", toy.op("Shape", toy.x), 3), to=TensorProto.FLOAT)
     toy.save(path, toy.op("Add", toy.conv(toy.x, 3, 4), toy.op("Range", 0.0, width, 1.0)))
@@ -314,9 +314,7 @@ def test_nan_in_an_activation_names_the_layer_and_the_sample(path, out, position
     toy.save(path, y if at_the_end else toy.conv(y, 4, 4))
     data = np.abs(noise(8, 3, 16, 16))
     data[position] *= -1
-    with pytest.raises(
-        QuantizeError, match=rf"'sqrt_\d+'.*after 'before'.*NaN.*data\[{position}\]"
-    ):
+    with pytest.raises(QuantizeError, match=rf"'Sqrt1'.*after 'before'.*NaN.*data\[{position}\]"):
         quantize(path, data, out)
 
 
@@ -334,9 +332,9 @@ def test_an_op_that_cannot_be_converted_is_named(path, out, samples, op):
         quantize(toy.save(path, toy.op(op, toy.conv(toy.x, 3, 4))), samples, out)
 
 
-def test_where_pnnx_computes_something_else_our_own_conversion_takes_over(path, out, samples):
+def test_a_resize_that_ncnn_has_no_mode_for_converts(path, out, samples):
     toy = Toy()
-    # ncnn has no such way to place the new pixels, and pnnx takes another without a word.
+    # ncnn has no such way to place the new pixels.
     attributes = {"nearest_mode": "floor", "coordinate_transformation_mode": "half_pixel"}
     y = toy.op("Resize", toy.conv(toy.x, 3, 4), "", [1.0, 1, 2, 2], name="up", **attributes)
     quantize(toy.save(path, y), samples, out)

@@ -80,7 +80,7 @@ def test_a_folder_is_read_in_sorted_order(tmp_path):
         ("my photos/a 1.png\nmy photos/é.png", "utf-8"),
         ("my photos/a 1.png\r\n\r\n  my photos/é.png \t\r\n\r\n", "utf-8-sig"),
         ("my photos\\a 1.png\r\n.\\my photos\\é.png\r\n", "utf-16"),
-        ("my photos/a 1.png\rmy photos/é.png\r", "cp1252"),
+        ("my photos/a 1.png\rmy photos/é.png\r", "utf-8"),
         ('# chosen\n"my photos/a 1.png"\n"{root}/my photos/é.png"\n', "utf-8"),
         ("my photos/a 1.png 281\nmy photos/e\u0301.png,7\n", "utf-8"),
     ],
@@ -311,3 +311,9 @@ def test_shape_gives_photos_their_size_and_leaves_the_model_dynamic(path, out):
     assert (report["preprocessing"]["height"], report["preprocessing"]["width"]) == (12, 20)
     assert report["inputs"][0]["shape"] == [1, 3, None, None]
     assert shipped_sqnr(path, out, np.asarray(picture(0), np.float32).transpose(2, 0, 1) / 255) > 30
+
+
+def test_a_list_in_a_code_page_is_refused_with_its_line(tmp_path):
+    (tmp_path / "list.txt").write_bytes("a.png\né.png\n".encode("cp1252"))
+    with pytest.raises(QuantizeError, match="line 2 is not in UTF-8; save the file as UTF-8"):
+        found(tmp_path / "list.txt")

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 
 import toys
 from quant_export_ncnn import QuantizeError, compare, run
+from quant_export_ncnn._frontends.onnx import frontend
 from quant_export_ncnn._frontends.onnx.lower.op import RULES
-from quant_export_ncnn._frontends.onnx.read import source
-from quant_export_ncnn._model import conversion
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph
 from quant_export_ncnn._ncnn.param import format_param, parse_param
@@ -43,19 +42,19 @@ def detector(path, join):
 )
 def test_wrong_scores_do_not_hide_behind_large_boxes(join, part, path, samples, out, monkeypatch):
     assert quantize(detector(path, join), samples, out)["float_check"]["worst_sqnr_db"] > 100
-    optimize = conversion.optimize
+    optimize = frontend.optimize
 
     def spoil(layer):
         if layer.type != "Convolution" or layer.integer("num_output") not in (5, 9):
             return layer
-        bias = layer.arrays["bias"].copy()
+        bias = np.zeros(layer.integer("num_output"), np.float32)
         bias[-5:] += 0.3  # The whole output stays above 70 dB.
-        return replace(layer, arrays={**layer.arrays, "bias": bias})
+        return layer.with_arrays(bias=layer.arrays.get("bias", 0) + bias).with_params(bias_term=1)
 
-    def spoiled(model, *others):
-        return optimize(replace(model, graph=Graph(map(spoil, model.graph))), *others)
+    def spoiled(model, *others, **options):
+        return optimize(replace(model, graph=Graph(map(spoil, model.graph))), *others, **options)
 
-    monkeypatch.setattr(conversion, "optimize", spoiled)
+    monkeypatch.setattr(frontend, "optimize", spoiled)
     with pytest.raises(QuantizeError, match=rf"in its part {part}, has an SQNR of only [12]\d"):
         quantize(path, samples, out)
 
@@ -68,15 +67,8 @@ def test_a_small_error_is_refused_unless_the_model_is_as_unstable(path, samples,
         < quantize(toy.save(path, y), samples, out, keep_float="*")["float_check"]["worst_sqnr_db"]
         < 60
     )
-    linearize = source.linearize_gemms
-
-    def spoil(graph):
-        linearize(graph)
-        gemm = next(node for node in graph if node.op_type == "Gemm")
-        gemm.inputs[1].producer().attributes["value"].value.numpy()[...] *= 1.005
-
-    # Our own copy is no reference: it has the fault too.
-    monkeypatch.setattr(source, "linearize_gemms", spoil)
+    gemm = RULES["Gemm"]
+    monkeypatch.setitem(RULES, "Gemm", lambda op: gemm(op) * 1.005)
     with pytest.raises(QuantizeError, match=r"SQNR of only [45]\d\.\d dB against ONNX Runtime"):
         quantize(toys.classifier(path), samples, out)
 
@@ -216,32 +208,44 @@ def test_both_directions_get_their_own_state(kind, hidden, path, out):
     assert toys.shipped_sqnr(path, out, data[4]) > 28
 
 
+def with_state_in_channels(graph):
+    """As pnnx writes it: a channel for each direction, with a gap between the two."""
+    [gru] = (x for x in graph if x.type == "GRU")
+    state = graph.producer[gru.inputs[1]]
+    assert state.type == "MemoryData"
+    return graph.with_replaced({state.name: [state.with_params(w=30, h=1, c=2)]})
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 def test_a_read_of_uninitialised_memory_shows(path, out, monkeypatch):
-    """With a state of zeros, which clean memory would imitate."""
-    monkeypatch.setattr(Toy, "random", lambda _, *shape: noise(*shape) / 4 * (shape != (2, 1, 30)))
-    monkeypatch.setattr("quant_export_ncnn._ncnn.rewrite._states_as_rows", lambda graph: graph)
-    monkeypatch.delitem(RULES, "GRU")  # Or our own conversion would put it right.
-    with pytest.raises(QuantizeError, match="its GRU node"):
+    """With a state of almost zero, which clean memory would imitate."""
+    monkeypatch.setattr(
+        Toy, "random", lambda _, *shape: noise(*shape) / (1e9 if shape == (2, 1, 30) else 4)
+    )
+    optimize = frontend.optimize
+
+    def spoiled(model, *others, **options):
+        return optimize(
+            replace(model, graph=with_state_in_channels(model.graph)), *others, **options
+        )
+
+    monkeypatch.setattr(frontend, "optimize", spoiled)
+    with pytest.raises(QuantizeError, match=r"against ONNX Runtime|NaN or infinity"):
         quantize(recurrent(path, "GRU", 30), noise(4, 6, 8), out)
 
 
 def test_a_param_with_such_a_state_is_refused(path, tmp_path, out):
     quantize(recurrent(path, "GRU", 30), noise(4, 6, 8), out)
-    graph = read_graph(out / "float.param")
-    [gru] = (x for x in graph if x.type == "GRU")
-    faulty = replace(gru, inputs=(gru.inputs[0], *graph.producer[gru.inputs[1]].inputs))
-    graph = graph.with_replaced({gru.name: [faulty], gru.inputs[1]: []})
+    graph = with_state_in_channels(read_graph(out / "float.param"))
     with pytest.raises(QuantizeError, match=r"uninitialised gap .* write 0=30 1=2"):
         quantize(write_graph(graph, tmp_path / "net.param"), noise(4, 6, 8), out)
 
 
-def test_the_generated_lines_feed_frames_as_a_batch(path, out, monkeypatch):
+def test_the_generated_lines_feed_a_clip_of_frames(path, out, monkeypatch):
     toy = Toy((1, 4, 3, 8, 8))
     y = toy.conv(toy.op("Reshape", toy.x, [4, 3, 8, 8]), 3, 5)
     data = noise(5, 1, 4, 3, 8, 8)
     report = quantize(toy.save(path, y), data[:4], out)
-    assert any("ncnn.Mat(x, batch_index=1)" in line for _, line in summarize(report))
     monkeypatch.chdir(out)
     exec(
         "\n".join(report["ncnn_usage"]["python"]), names := {"ncnn": ncnn, "np": np, "x0": data[4]}

@@ -72,7 +72,7 @@ def test_any_basis_computes_the_same_in_ncnn(tmp_path_factory, seed, size, bias)
         (1, conv("project", "in0", relu=True)),
         (1, Layer("Noop", "project", ("in0",), ("project",))),
         (3, Layer("ReLU", "expand", ("branch",), ("expand",))),
-        (3, conv("expand", "branch", 3, relu=True).with_params({18: 1.0})),
+        (3, conv("expand", "branch", 3, relu=True).with_params(pad_value=1.0)),
         (5, Layer("BinaryOp", "sum", ("skip", "again"), ("sum",), {0: 2})),
         (6, Layer("Split", "out0", ("sum",), ("out0",))),
     ],

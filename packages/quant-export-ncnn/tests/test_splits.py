@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from quant_export_ncnn._data.shelf import SampleStore
 
 import toys
 from quant_export_ncnn import QuantizeWarning, quantize
 from quant_export_ncnn._data.fitting import Sample
 from quant_export_ncnn._data.reservoir import Holdout, SampleReservoir
+from quant_export_ncnn._data.store import SampleStore
+from quant_export_ncnn._pipeline import choose
 from quant_export_ncnn._report.text import summarize
+from quant_export_ncnn._scales.calibrate import Calibration
 from toys import noise
 
 
@@ -74,3 +76,32 @@ def test_the_draws_lose_nothing_and_ignore_the_order(tmp_path_factory, values, r
     assert len(held) == (max(len(set(values)) // 8, 8) if len(set(values)) >= 32 else 0)
     assert len(kept) >= min(len(set(passed)), 16)
     assert draw(random.sample(values, len(values))) == (passed, held, kept)
+
+
+@given(st.lists(st.integers(0, 60), max_size=80), st.integers(16, 40))
+def test_withheld_samples_never_pass_and_all_others_do(tmp_path_factory, values, most):
+    samples = [Sample(name="", arrays=(np.float32([x]),)) for x in values]
+    reservoir = SampleReservoir(SampleStore(tmp_path_factory.mktemp("store"), 2**20), most, 2**20)
+    passed = [x.checksum for x in reservoir.withholding(samples, lambda rank: rank % 4 == 3)]
+    withheld = {x.checksum for x in reservoir.kept[3::4]}
+    assert sorted(passed) == sorted(x.checksum for x in samples if x.checksum not in withheld)
+
+
+def test_the_first_ranges_have_not_seen_the_validation_samples(classifier, out, monkeypatch):
+    calibrated, validated = set(), set()
+    scales, search = Calibration.scales, choose.search_plan
+
+    def watching_scales(self, conversion, start, samples):
+        samples = list(samples)
+        calibrated.update(x.checksum for x in samples)
+        return scales(self, conversion, start, samples)
+
+    def watching_search(plan, source, judge, splits, *others):
+        validated.update(x.checksum for x in splits.validation)
+        return search(plan, source, judge, splits, *others)
+
+    monkeypatch.setattr(Calibration, "scales", watching_scales)
+    monkeypatch.setattr(choose, "search_plan", watching_search)
+    report = quantize(classifier, noise(16, 3, 16, 16), out, effort="default")
+    assert (len(calibrated), len(validated), calibrated & validated) == (12, 4, set())
+    assert report["calibration"]["samples"] == 16

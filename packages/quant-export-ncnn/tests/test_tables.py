@@ -158,16 +158,16 @@ def test_our_table_builds_the_same_bytes_without_data(command, classifier, basel
     assert json.loads((out / "report.json").read_text())["scales_from"] == "table"
 
 
-def test_a_table_may_be_keyed_by_any_node_names(baseline, names, tmp_path, out):
-    nodes = ("/stem/Conv 1", "é_param_0", names[0])  # The last is also another layer's ncnn name.
+def test_a_table_may_be_keyed_by_any_node_names(baseline, tmp_path, out):
+    nodes = ("/stem/Conv 1", "é_param_0", "é_param_0_")  # The last is the second's ncnn name.
     model = make_classifier(tmp_path / "m.onnx", names=nodes)
     rows = dict(
         zip([*(f"{x}_param_0" for x in nodes), *nodes], table_rows(baseline).values(), strict=True)
     )
     (tmp_path / "ppq.table").write_text(six_decimals(rows), encoding="utf-8")
     quantize(model, None, out, table=tmp_path / "ppq.table")
-    for key, row in table_rows(out).items():
-        assert row == pytest.approx(table_rows(baseline)[key], rel=1e-6)
+    for row, wanted in zip(table_rows(out).values(), rows.values(), strict=True):
+        assert row == pytest.approx(wanted, rel=1e-6)
 
 
 def test_another_tools_scales_are_made_safe(path, out, tmp_path):

@@ -72,7 +72,7 @@ def test_a_command_stays_text_in_the_page(folder, samples):
 
 def test_a_wrong_result_there_is_a_warning_that_names_the_layer(folder, samples, tmp_path):
     board = with_fault(tmp_path, "mat.fill(float('nan')) if blob == 'out0' else None")
-    with pytest.warns(QuantizeWarning, match=r"has 0\.0 dB.*differs is linear_\d \(InnerProduct"):
+    with pytest.warns(QuantizeWarning, match=r"has 0\.0 dB.*differs is head \(InnerProduct"):
         assert not verify(folder, samples, board)["matches"]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import logging
+import os
 import signal
 import sys
 import warnings
@@ -41,8 +42,13 @@ def script() -> None:
     sys.setswitchinterval(0.001)  # So that the thread that imports torch holds up no other.
     try:
         main()
-    finally:
-        gc.freeze()  # Or the exit would go through all of them.
+    except SystemExit as ended:
+        if ended.code not in (0, None):
+            raise
+    # All files are closed and all children have ended. Unloading torch would take 0.4 s more.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

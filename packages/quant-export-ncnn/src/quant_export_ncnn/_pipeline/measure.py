@@ -25,6 +25,7 @@ from .._targets.releases import Need
 from .judging import pictures
 
 _TIMED_ROUNDS = 5
+_LARGE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def measure_layers(
     model, engine = conversion.model, conversion.net.engine
     with unfused, engine.load_ncnn(model.param, "the float model") as floats:
         accumulated = accumulated_error(conversion, unfused, samples)
-        conversion.net.unload()  # To make room for the one that is timed.
+        if model.param.with_suffix(".bin").stat().st_size > _LARGE_BYTES:
+            conversion.net.unload()  # To make room for the one that is timed.
         times = time_layers(model, floats, (floats, unfused), names, samples[0], rounds)
     engine.trim()
     return LayerFigures(samples, sensitivity, accumulated, times)

@@ -53,7 +53,9 @@ def select_precision(
     on_trial = [x for x in conversion.model.graph if x.type in DYNAMIC_INT8 and plan.is_open(x)]
     tried = plan.with_dynamic(*map(as_dynamic, on_trial))
     int8 = load_unfused(conversion, tried)
-    kernels = check_kernels(conversion, tried, int8, samples[:_KERNEL_SAMPLES], roundings)
+    kernels = check_kernels(
+        conversion, tried, int8, samples[: min(layer_samples, _KERNEL_SAMPLES)], roundings
+    )
     wrong = (name for name, check in kernels.items() if check.miscomputed)
     plan = tried.with_float("ncnn's int8 kernel gave a wrong result for it on this CPU", *wrong)
     int8.engine.trim()

@@ -124,8 +124,6 @@ def _inputs(report: Report) -> Iterator[str]:
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = map(readable_number, entry["range"])
         yield f"{_names(entry)}, {shape}, values {low} to {high}"
-        if (axis := entry["ncnn_drops_axis"]) is not None and entry["shape"][axis] != 1:
-            yield f"ncnn takes its axis {axis} as a batch: ncnn.Mat(x, batch_index={axis})"
     if recipe := report["preprocessing"]:
         yield describe_preprocessing(recipe)
     if cost := describe_resizing(report):

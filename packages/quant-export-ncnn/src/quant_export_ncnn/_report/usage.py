@@ -29,9 +29,8 @@ def ncnn_usage(
         ]
         cpp.append(f"ex.input({name}, {x}); // {_as_mat(entry)}, of {entry['ncnn_dtype']}.")
     for index, output in enumerate(outputs):
-        name, axis, y = _quoted(output), output["ncnn_drops_axis"], f"y{index}"
-        batch = f"batch_index={axis}" if _is_batched(output) else ""
-        python.append(f"{y} = ex.extract({name})[1].numpy({batch}).copy()")
+        name, y = _quoted(output), f"y{index}"
+        python.append(f"{y} = ex.extract({name})[1].numpy().copy()")
         cpp.append(f"ncnn::Mat {y}; if (ex.extract({name}, {y})) return 1; // {_as_mat(output)}.")
     return {"cpp": cpp, "python": python}
 
@@ -45,14 +44,7 @@ def _sizes(shape: Sequence[int | None]) -> str:
     return " x ".join(str(size or "any") for size in shape) or "1"
 
 
-def _is_batched(port: Port) -> bool:
-    axis = port["ncnn_drops_axis"]
-    return axis is not None and axis < len(port["shape"]) and port["shape"][axis] != 1
-
-
 def _as_mat(port: Port) -> str:
     axis, shape = port["ncnn_drops_axis"], port["shape"]
     sizes = _sizes([size for index, size in enumerate(shape) if index != axis])
-    if axis is None or not _is_batched(port):
-        return f"A Mat of {sizes}, width last"
-    return f"A Mat with a batch of n = {shape[axis] or 'any size'}, each {sizes}, width last"
+    return f"A Mat of {sizes}, width last"

@@ -9,7 +9,7 @@ from ._hessian import Hessian
 
 _BLOCK = 128
 _TRIED_TAPS, _MOST_TRIES, _NARROWEST = 512, 32, 0.85
-_DAMPING = 0.01  # Of the mean second moment, and more where there are few patches to go by.
+_DAMPING = 0.04  # Of the mean second moment, and more where there are few patches to go by.
 _DAMPINGS, _PROBES = (0.004, 0.012, 0.04, 0.12, 0.36, 1.0), 64
 _THOROUGH_TRIED_TAPS, _THOROUGH_MOST_TRIES = 8192, 256
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _LEAST_GAIN_DB = 0.05
-_CLEAR_LOSS_DB = 1.5
+_CLEAR_LOSS_DB, _MOST_ERROR_DB = 1.5, 4
 _LIKELY, _UNLIKELY = 2, -1  # The standard errors that are added to a gain.
 _FAR = 1e30  # Stands for no noise, or for no end of it.
 
@@ -43,7 +43,9 @@ def _gain(new: Tensor, old: Tensor, figure: Callable[[Tensor], Tensor]) -> tuple
         return gain, 0.0
     others = 1 - torch.eye(count, dtype=new.dtype, device=new.device)
     left_out = [figure(torch.tensordot(others, x.nan_to_num(_FAR, _FAR), 1)) for x in (new, old)]
-    return gain, float((left_out[0] - left_out[1]).std()) * (count - 1) / math.sqrt(count)
+    error = float((left_out[0] - left_out[1]).std()) * (count - 1) / math.sqrt(count)
+    # One ruined sample makes the error as great as the loss, and that is no chance.
+    return gain, min(error, _MOST_ERROR_DB)
 
 
 def improves(new: Tensor, old: Tensor, *, is_likely: bool = False, allowed_db: float = 0) -> bool:

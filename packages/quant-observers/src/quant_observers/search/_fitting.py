@@ -60,7 +60,7 @@ class Fitter:
             if grid := state.grids.get(site):
                 seen = grid.rounded(exact, site.sizes or 0)
                 # What is clipped off a few values must not be spread over all the others.
-                exact = exact if grid.is_on_pixels else grid.clipped(exact, site.sizes or 0)
+                exact = grid.clipped(exact, site.sizes or 0)
             for product in filter(means.__contains__, site.products):
                 means[product][0].update(exact)
                 means[product][1].update(seen)

@@ -1,4 +1,4 @@
-"""Our own conversion against ONNX Runtime: rule by rule, and on random graphs."""
+"""The rules and the float passes against ONNX Runtime: rule by rule, and on random graphs."""
 
 import numpy as np
 import onnx
@@ -13,7 +13,11 @@ from quant_export_ncnn._frontends.onnx.lower.lowering import Lowering, fits_ncnn
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import tidy
 from quant_export_ncnn._ncnn.ports import make_feed
+from quant_export_ncnn._passes.context import Context
+from quant_export_ncnn._passes.order import run_passes
+from quant_export_ncnn._passes.rows import in_fast_forms
 from quant_export_ncnn._runtime.engine import WorkerPool
+from quant_export_ncnn._targets.target import TARGETS
 from toys import Toy, noise
 
 SETTINGS = settings(
@@ -29,21 +33,26 @@ def same(tmp_path_factory):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
 
-    def check(toy, *outputs, opset=19, arrays=None):
+    def check(toy, *outputs, opset=19, arrays=None, target="cpu", batch_axis=None):
         path = toy.save(folder / "toy.onnx", *outputs, opset=opset)
         model = ir.load(path)
         arrays = arrays or [noise(*x.shape, seed=i) for i, x in enumerate(model.graph.inputs)]
         feed = {x.name: array for x, array in zip(model.graph.inputs, arrays, strict=True)}
         expected = onnxruntime.InferenceSession(path, options).run(None, feed)
-        lowering = Lowering(model, [x.shape for x in arrays], [None] * len(arrays), {})
+        lowering = Lowering(model, [x.shape for x in arrays], [batch_axis] * len(arrays), {})
         assert [x.why for x in lowering.walk.obstacles] == []
         assert [lowering.walk.value_of(x).shape for x in model.graph.outputs] == [
             x.shape for x in expected
         ]
         made = lowering.up_to(list(model.graph.outputs))
-        graph = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
+        blobs = [port.blob for port in made.outputs]
+        shapes = {blob: (1, *shape) for blob, shape in made.sized.shapes.items()}
+        context = Context(outputs=blobs, shapes=shapes, is_fixed=True, target=TARGETS[target])
+        graph = run_passes(tidy(made.sized.graph, blobs), context)
         engine.clear()
-        net = engine.load_ncnn(write_graph(graph, folder / "toy.param"), "toy", exact=True)
+        net = engine.load_ncnn(
+            write_graph(in_fast_forms(graph), folder / "toy.param"), "toy", exact=True
+        )
         found = net.run(make_feed(made.inputs, arrays), graph.in_order(blobs), "noise", dirty=True)
         for blob, wanted in zip(blobs, expected, strict=True):
             tolerance = 2e-4 * max(np.abs(wanted).max(), 1)
@@ -327,3 +336,52 @@ def test_an_op_that_onnx_defines_by_others(same):
     keys, values = (toy.input(name, (1, 2, 5, 4)) for name in "kv")
     assert onnx.defs.has("Attention", 23)
     same(toy, toy.op("Attention", toy.x, keys, values, is_causal=1), opset=23)
+
+
+@pytest.mark.parametrize("opset", [9, 11])
+def test_constants_are_computed_as_their_opset_has_it(same, opset):
+    toy = Toy((1, 4, 6))
+    size = toy.op("Unsqueeze", toy.op("Gather", toy.op("Shape", toy.x), 2), axes=[0])
+    assert same(
+        toy, toy.op("Reshape", toy.x, toy.op("Concat", size, [-1], axis=0)), opset=opset
+    ) == ["Reshape"]
+
+
+@SETTINGS
+@given(st.data())
+def test_padding_and_constants_around_a_convolution_are_folded_into_it(same, data):
+    toy, sides = Toy((1, 4, 6, 7)), data.draw(st.lists(st.integers(0, 2), min_size=4, max_size=4))
+    y = toy.op("Pad", toy.x, [0, 0, *sides[:2], 0, 0, *sides[2:]])
+    y = toy.conv(
+        y,
+        4,
+        4,
+        group=data.draw(st.sampled_from([1, 4])),
+        bias=data.draw(st.sampled_from([True, None])),
+    )
+    for kind in data.draw(st.lists(st.sampled_from(["Add", "Sub", "Mul", "Div"]), max_size=4)):
+        constant = noise(4, 1, 1, seed=len(toy.nodes)) if data.draw(st.booleans()) else -1.5
+        y = toy.op(kind, y, constant)
+    assert same(toy, toy.op("Relu", y), batch_axis=0) in (["Convolution"], ["ConvolutionDepthWise"])
+
+
+@pytest.mark.parametrize("sizes", [[4, 4], [3, 1, 4]])
+def test_a_shuffle_and_a_split_are_one_layer_each(same, sizes):
+    toy = Toy((1, 8, 5, 5))
+    y = toy.op("Transpose", toy.op("Reshape", toy.x, [1, 2, 4, 5, 5]), perm=[0, 2, 1, 3, 4])
+    parts = toy.op("Split", toy.op("Reshape", y, [1, 8, 5, 5]), sizes, axis=1, outputs=len(sizes))
+    layers = same(
+        toy, *(toy.conv(x, size, 2) for x, size in zip(parts, sizes, strict=True)), batch_axis=0
+    )
+    assert [x for x in layers if x != "Convolution"] == ["ShuffleChannel", "Slice"]
+
+
+@pytest.mark.parametrize("mask", [None, (1, 1, 5, 7), (1, 3, 5, 7)])
+@pytest.mark.parametrize("target", ["x86", "armv8.2"])
+def test_attention_is_fused_only_where_that_pays(same, target, mask):
+    toy = Toy((1, 3, 5, 8))
+    keys, values = toy.input("keys", (1, 3, 7, 8)), toy.input("values", (1, 3, 7, 4))
+    y = toy.op("Div", toy.op("MatMul", toy.x, toy.op("Transpose", keys, perm=[0, 1, 3, 2])), 3.0)
+    y = toy.op("Add", y, toy.input("mask", mask)) if mask else y
+    layers = same(toy, toy.op("MatMul", toy.op("Softmax", y), values), target=target, batch_axis=0)
+    assert ("SDPA" in layers, "Softmax" in layers) == (target == "x86", target != "x86")

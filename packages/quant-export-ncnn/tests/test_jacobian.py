@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quant_export_ncnn._tasks.slopes import decoded_gradients
 
 from quant_export_ncnn._data.fitting import Sample
 from quant_export_ncnn._tasks.decoders import Layout, UserDecoder
 from quant_export_ncnn._tasks.detect import Detect
+from quant_export_ncnn._tasks.jacobian import decoded_gradients
 
 SAMPLE = Sample("photo", (np.zeros((1, 3, 64, 64), np.float32),))
 
