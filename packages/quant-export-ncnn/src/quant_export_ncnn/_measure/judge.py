@@ -40,11 +40,6 @@ class PartMeter:
         """The SQNR of the worst part."""
         return decibels(self.shares().max())
 
-    @property
-    def overall_db(self) -> float:
-        """The SQNR with the shares of all parts added up, so that each counts alike."""
-        return decibels(self.shares().sum())
-
 
 def decibels(share: float) -> float:
     return -10 * math.log10(share) if share else math.inf
