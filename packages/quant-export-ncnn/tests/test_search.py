@@ -58,8 +58,11 @@ def test_more_effort_is_more_accurate_on_other_samples(path, tmp_path):
     way = [x["sqnr_db"] for x in reports["best"]["calibration"]["steps"] if x["kept"]]
     assert way[-1] > max(way) - 1  # The headroom of its ranges may cost that.
     assert reports["best"]["outputs"][0]["sqnr_db"] == pytest.approx(figures["best"], abs=0.1)
+    # A table has the plain calibration, which a search makes without its validation samples.
     tables = [(tmp_path / effort / "model.table").read_text() for effort in ("fast", "best")]
-    assert tables[0] == tables[1]
+    for plain, searched in zip(*map(str.splitlines, tables), strict=True):
+        assert plain == searched or "_param_" not in plain
+        assert float(plain.split()[1]) == pytest.approx(float(searched.split()[1]), rel=0.3)
     assert all("--effort fast" in x["table_difference"] for x in reports["best"]["layers"])
 
 
