@@ -8,6 +8,7 @@ The networks here must not be edited: the recorded files name places in their so
 import contextlib
 import importlib
 import inspect
+import itertools
 import json
 import os
 import shutil
@@ -134,8 +135,9 @@ def options(app):
     found = {}
     for name, command in typer.main.get_command(app).commands.items():
         hints = typing.get_type_hints(command.callback)
-        for index, x in enumerate(command.params):
-            key = x.opts[0] if x.opts[0].startswith("-") else f"argument {index}"
+        positions = itertools.count()
+        for x in command.params:
+            key = x.opts[0] if x.opts[0].startswith("-") else f"argument {next(positions)}"
             found[f"{name} {key}"] = {
                 "required": x.required,
                 "default": x.default,

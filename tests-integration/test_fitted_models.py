@@ -84,7 +84,7 @@ def sequences(count, seed):
 
 CASES = {
     "mobile": (Mobile, pixels, {"cross-layer equalization", "asymmetric activations"}),
-    "tokens": (Tokens, sequences, {"SmoothQuant-style equalization"}),
+    "tokens": (Tokens, sequences, {"range search with equalization"}),
 }
 
 
