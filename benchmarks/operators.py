@@ -65,9 +65,9 @@ def outcome(engine: WorkerPool, case: Any, folder: Path) -> str | None:
     except UnsupportedError as error:
         return f"refused: {error}"
     blobs = [port.blob for port in made.outputs]
-    sizes = {blob: (1, *shape) for blob, shape in made.sized.shapes.items()}
-    context = Context(outputs=blobs, shapes=sizes, is_fixed=True)
-    graph = in_fast_forms(run_passes(tidy(made.sized.graph, blobs), context))
+    sizes = {blob: (1, *shape) for blob, shape in made.shapes.items()}
+    context = Context(outputs=blobs, shapes=sizes, dynamic_axes={})
+    graph = in_fast_forms(run_passes(tidy(made.graph, blobs), context))
     feed = make_feed(
         made.inputs, [x if d else np.zeros(1) for x, d in zip(given, data, strict=True)]
     )

@@ -5,7 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 import toys
+from lowered import Comparison
 from quant_export_ncnn._cli.main import main
+from quant_export_ncnn._runtime.engine import WorkerPool
 from toys import quantize
 
 
@@ -35,6 +37,12 @@ def baseline(tmp_path_factory, classifier, samples):
     folder = tmp_path_factory.mktemp("baseline")
     quantize(classifier, samples, folder)
     return folder
+
+
+@pytest.fixture(scope="module")
+def same(tmp_path_factory):
+    with WorkerPool(1) as engine:
+        yield Comparison(engine, tmp_path_factory.mktemp("lowered"))
 
 
 @pytest.fixture(scope="session")

@@ -2,65 +2,14 @@
 
 import numpy as np
 import onnx
-import onnx_ir as ir
-import onnxruntime
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from quant_export_ncnn._frontends.onnx.lower.lowering import Lowering, fits_ncnn
-from quant_export_ncnn._ncnn.files import write_graph
-from quant_export_ncnn._ncnn.graph import tidy
-from quant_export_ncnn._ncnn.ports import make_feed
-from quant_export_ncnn._passes.context import Context
-from quant_export_ncnn._passes.order import run_passes
-from quant_export_ncnn._passes.rows import in_fast_forms
-from quant_export_ncnn._runtime.engine import WorkerPool
-from quant_export_ncnn._targets.target import TARGETS
+from lowered import SETTINGS
+from quant_export_ncnn._frontends.onnx.lower.lowering import fits_ncnn
 from toys import Toy, noise
-
-SETTINGS = settings(
-    max_examples=120, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
-)
-
-
-@pytest.fixture(scope="module")
-def same(tmp_path_factory):
-    """Asserts that ncnn computes what ONNX Runtime does, and gives the types of the layers."""
-    folder = tmp_path_factory.mktemp("legal")
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-
-    def check(toy, *outputs, opset=19, arrays=None, target="cpu", batch_axis=None):
-        path = toy.save(folder / "toy.onnx", *outputs, opset=opset)
-        model = ir.load(path)
-        arrays = arrays or [noise(*x.shape, seed=i) for i, x in enumerate(model.graph.inputs)]
-        feed = {x.name: array for x, array in zip(model.graph.inputs, arrays, strict=True)}
-        expected = onnxruntime.InferenceSession(path, options).run(None, feed)
-        lowering = Lowering(model, [x.shape for x in arrays], [batch_axis] * len(arrays), {})
-        assert [x.why for x in lowering.walk.obstacles] == []
-        assert [lowering.walk.value_of(x).shape for x in model.graph.outputs] == [
-            x.shape for x in expected
-        ]
-        made = lowering.up_to(list(model.graph.outputs))
-        blobs = [port.blob for port in made.outputs]
-        shapes = {blob: (1, *shape) for blob, shape in made.sized.shapes.items()}
-        context = Context(outputs=blobs, shapes=shapes, is_fixed=True, target=TARGETS[target])
-        graph = run_passes(tidy(made.sized.graph, blobs), context)
-        engine.clear()
-        net = engine.load_ncnn(
-            write_graph(in_fast_forms(graph), folder / "toy.param"), "toy", exact=True
-        )
-        found = net.run(make_feed(made.inputs, arrays), graph.in_order(blobs), "noise", dirty=True)
-        for blob, wanted in zip(blobs, expected, strict=True):
-            tolerance = 2e-4 * max(np.abs(wanted).max(), 1)
-            np.testing.assert_allclose(found[blob].ravel(), wanted.ravel(), atol=tolerance)
-        return [layer.type for layer in graph if layer.type not in ("Input", "Split")]
-
-    with WorkerPool(1) as engine:
-        yield check
 
 
 def factored(draw, size):

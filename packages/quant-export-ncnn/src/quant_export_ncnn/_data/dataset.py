@@ -1,5 +1,6 @@
 """One stream of samples from any form of data, read once and never held whole."""
 
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -116,13 +117,14 @@ class Dataset:
             return
         with open_arrays(path) as by_key:
             stored = pick(by_key, self._inputs, str(path))
-            for array in stored:
+            for array in (x for x in stored if x is not None):
                 array.check()
             yield from self._stack(stored, str(path))
 
     def _photo(self, image: Image.Image, name: str, path: Path | None = None) -> Iterator[Sample]:
         recipe = self._recipe()
-        (sample,) = split_batch([recipe.apply(image, name)], self._inputs, name)
+        arrays = pick({"": recipe.apply(image, name)}, self._inputs, name)
+        (sample,) = split_batch(arrays, self._inputs, name)
         scale, offset = recipe.placement(image.size)
         facts = PhotoFacts(
             path=path,
@@ -138,11 +140,12 @@ class Dataset:
 
     def _stack(self, arrays: Sequence[Any], name: str) -> Iterator[Sample]:
         """Arrays, stored or in memory, whose first axis counts samples; or else one sample."""
-        pairs = list(zip((array.shape for array in arrays), self._inputs, strict=True))
+        given = zip(arrays, self._inputs, strict=True)
+        pairs = [(array.shape, spec) for array, spec in given if array is not None]
         if not all(shape and fitted_shape(shape[1:], spec) is not None for shape, spec in pairs):
             for shape, spec in pairs:
                 require_fit(shape, spec, name)
-            whole = [a if isinstance(a, np.ndarray) else a.whole() for a in arrays]
+            whole = [a if isinstance(a, np.ndarray | None) else a.whole() for a in arrays]
             yield from split_batch(whole, self._inputs, name)
             return
         counts = {spec.name: shape[0] for shape, spec in pairs}
@@ -153,8 +156,9 @@ class Dataset:
             )
         for shape, spec in pairs:
             require_fit(shape[1:], spec, name)
-        for index, row in enumerate(zip(*arrays, strict=True)):
-            yield from split_batch([np.asarray(a) for a in row], self._inputs, f"{name}[{index}]")
+        columns = (itertools.repeat(None) if a is None else map(np.asarray, a) for a in arrays)
+        for index, row in enumerate(zip(*columns, strict=False)):
+            yield from split_batch(row, self._inputs, f"{name}[{index}]")
 
     def _item(self, item: Any, name: str) -> Iterator[Sample]:
         first = item[0] if isinstance(item, tuple | list) and item else item
@@ -169,7 +173,7 @@ class Dataset:
             return self._photo(image, name)
         return split_batch(self._arrays(item, name), self._inputs, name)
 
-    def _arrays(self, item: Any, name: str) -> list[Array]:
+    def _arrays(self, item: Any, name: str) -> list[Array | None]:
         """One array per input. What follows them in a tuple, such as a label, is ignored."""
         if isinstance(item, tuple | list) and item and isinstance(item[0], Mapping | tuple):
             item = item[0]
@@ -181,12 +185,16 @@ class Dataset:
             values = list(item[: len(self._inputs)])
         else:
             values = [item]
-        if len(values) < len(self._inputs):
+        if any(spec.default is None for spec in self._inputs[len(values) :]):
             raise QuantizeError(
                 f"{name} has {len(values)} arrays, but the model's inputs are "
                 f"{[spec.name for spec in self._inputs]}. Give a dict or a tuple with one for each."
             )
-        return [to_array(value, name) for value in values]
+        values += [None] * (len(self._inputs) - len(values))
+        pairs = zip(values, self._inputs, strict=True)
+        return [
+            None if x is None and s.default is not None else to_array(x, name) for x, s in pairs
+        ]
 
 
 def to_array(value: Any, name: str) -> Array:

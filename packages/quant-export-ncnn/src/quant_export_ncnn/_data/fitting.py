@@ -56,18 +56,23 @@ class Sample:
         return tuple(array.shape for array in self.arrays)
 
 
-def pick(by_key: Mapping[Any, T], inputs: Sequence[Input], name: str) -> list[T]:
-    """One value per input, by ONNX or ncnn name. Other keys, such as labels, are ignored."""
-    if len(by_key) == len(inputs) == 1:
-        return list(by_key.values())
+def pick(by_key: Mapping[Any, T], inputs: Sequence[Input], name: str) -> list[T | None]:
+    """One value per input, by ONNX or ncnn name. Other keys, such as labels, are ignored.
+
+    None stands for an input that is left out, and has a default.
+    """
+    needed = [spec for spec in inputs if spec.default is None]
+    if len(by_key) == len(needed) == 1:
+        return [next(iter(by_key.values())) if spec in needed else None for spec in inputs]
     keys = [spec.name if spec.name in by_key else f"in{i}" for i, spec in enumerate(inputs)]
-    if missing := [spec.name for spec, key in zip(inputs, keys, strict=True) if key not in by_key]:
+    pairs = zip(inputs, keys, strict=True)
+    if missing := [spec.name for spec, key in pairs if key not in by_key and spec in needed]:
         has = "one array" if list(by_key) == [""] else f"the keys {list(by_key)}"
         raise QuantizeError(
             f"{name} has {has}, and nothing for the model's inputs {missing}. "
             "Give an .npz file or a dict keyed by input name."
         )
-    return [by_key[key] for key in keys]
+    return [by_key.get(key) for key in keys]
 
 
 def fitted_shape(shape: tuple[int, ...], spec: Input) -> tuple[int, ...] | None:
@@ -106,11 +111,14 @@ def require_fit(shape: tuple[int, ...], spec: Input, name: str) -> tuple[int, ..
     return fitted
 
 
-def split_batch(arrays: Sequence[Array], inputs: Sequence[Input], name: str) -> Iterator[Sample]:
+def split_batch(
+    arrays: Sequence[Array | None], inputs: Sequence[Input], name: str
+) -> Iterator[Sample]:
     """Each sample of a batch, which may be a batch of one without its batch axis."""
     pairs = [
         (array.reshape(require_fit(array.shape, spec, name)), spec)
         for array, spec in zip(arrays, inputs, strict=True)
+        if array is not None
     ]
     sizes = {s.name: a.shape[s.batch_axis] for a, s in pairs if s.batch_axis is not None}
     if len(set(sizes.values())) > 1:
@@ -118,8 +126,11 @@ def split_batch(arrays: Sequence[Array], inputs: Sequence[Input], name: str) -> 
     count = max(sizes.values(), default=1)
     for index in range(count):
         label = name if count == 1 else f"{name}, row {index}"
-        rows = (a if s.batch_axis is None else a.take([index], s.batch_axis) for a, s in pairs)
-        yield Sample(label, tuple(_cast(a, s, label) for a, s in zip(rows, inputs, strict=True)))
+        rows = {
+            s.name: a if s.batch_axis is None else a.take([index], s.batch_axis) for a, s in pairs
+        }
+        given = (_cast(rows.get(s.name, np.array(s.default)), s, label) for s in inputs)
+        yield Sample(label, tuple(given))
 
 
 def _cast(array: Array, spec: Input, name: str) -> Array:

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from .._errors import QuantizeError
@@ -45,21 +46,19 @@ def open_file(
     suffix = path.suffix.lower()
     engine.warm_up(for_onnx=suffix != ".param")
     if suffix == ".param":
-        if any(ends):
-            raise QuantizeError(f"--inputs and --outputs cut an ONNX model, and {path} is ncnn's.")
-        return NcnnFrontend(engine, path, shape, folder)
+        if ends[0]:
+            raise QuantizeError(f"--inputs cuts an ONNX model, and {path} is ncnn's.")
+        return NcnnFrontend(engine, path, shape, folder, ends[1])
     if suffix == ".bin" and path.with_suffix(".param").is_file():
         raise QuantizeError(f"{path} holds only weights. Give the .param beside it.")
     from .onnx.frontend import OnnxFrontend
     from .onnx.read.cutting import Cut
-    from .onnx.read.session import Session
+    from .onnx.read.session import load_with_true_batch
     from .onnx.read.source import NotOnnxError, load_source
 
     try:
-        source = load_source(path, shape, folder, title, Cut(*ends))
-        if source.signature.batch > 1 and not Session(engine, source, False).treats_rows_alike():
-            source = load_source(path, shape, folder, title, Cut(*ends), may_batch=False)
-        return OnnxFrontend(engine, source)
+        load = partial(load_source, path, shape, folder, title, Cut(*ends))
+        return OnnxFrontend(engine, load_with_true_batch(engine, load))
     except NotOnnxError as error:
         # torch.save writes a zip archive, whatever the file is called.
         kind = _OTHER_FORMATS.get(suffix) or (zipfile.is_zipfile(path) and _OTHER_FORMATS[".pt"])

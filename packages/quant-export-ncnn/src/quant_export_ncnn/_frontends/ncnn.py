@@ -1,5 +1,6 @@
 """An ncnn model that the user brings. Its inputs are known only by their names and `--shape`."""
 
+import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +18,13 @@ from .._ncnn.int8 import is_int8
 from .._ncnn.layers import stated_sizes
 from .._ncnn.param import plain_text
 from .._ncnn.ports import Input, Port, Shape, ShapeOption, format_shapes, shapes_by_index
+from .._ncnn.schema import BOX_LAYERS
 from .._ncnn.table import safe_names
 from .._options import Options
 from .._runtime.engine import Net, WorkerPool
 from .._support.events import Events
 from .._support.text import read_text
+from .custom_layers import without_custom_layers
 from .ultralytics import FILE_NAME, metadata_beside
 
 
@@ -56,16 +59,26 @@ class NcnnFrontend:
     onnx = None
 
     def __init__(
-        self, engine: WorkerPool, param: Path, shape: ShapeOption | None, folder: Path
+        self,
+        engine: WorkerPool,
+        param: Path,
+        shape: ShapeOption | None,
+        folder: Path,
+        cut_at: Sequence[str] = (),
     ) -> None:
+        """`cut_at` names the blobs to give as outputs, in place of the model's own."""
         self._engine, self._sizes = engine, set[object]()
         self.title, self.files = str(param), [param, param.with_suffix(".bin")]
         read, self.metadata = load_float_graph(param), metadata_beside(param)
         self.files += [param.with_name(FILE_NAME)] if self.metadata else []
         shape = shape or (self.metadata.shape if self.metadata else None)
-        ends = _output_blobs(read)
+        self.metadata = self.metadata and (
+            self.metadata.without_outputs() if cut_at else self.metadata
+        )
+        stock = without_custom_layers(read)
+        ends, box_layers = _outputs(stock, cut_at, param)
         # The hints hold for one size and one graph, and ncnn would believe them.
-        graph = uniquely_named(tidy((x.without_params("shape_hints") for x in read), ends))
+        graph = uniquely_named(tidy((x.without_params("shape_hints") for x in stock), ends))
         sources = [layer for layer in graph if layer.type == "Input"]
         if not sources or not ends:
             raise QuantizeError(f"{param} has no Input layer or no output. Give a whole model.")
@@ -76,9 +89,12 @@ class NcnnFrontend:
         origins: dict[str, list[Origin]] = {x.name: [] for x in graph if x.type in w.WEIGHTED}
         require_known_types(engine, graph, f"{param} has layers that ncnn lacks")
         copy = write_graph(graph, folder / "given.param")
-        self.given = FloatModel(graph, copy, ports, outputs, origins)
+        self.given = FloatModel(graph, copy, ports, outputs, origins, box_layers=box_layers)
         self._net = self.given.load(engine)
-        self._as_given = load_as_given(engine, param, read, folder / "theirs.param", exact=True)
+        if stock is read:
+            self._as_given = load_as_given(engine, param, read, folder / "theirs.param", exact=True)
+        else:  # Stock ncnn cannot load the user's own file.
+            self._as_given = self.given.load(engine)
 
     def simulation(self) -> None:
         return None
@@ -100,7 +116,9 @@ class NcnnFrontend:
             model = self.given.measured(self._net, samples[0])
         model = replace(model, graph=graph, param=param, origins=origins)
         is_fixed = not any(None in spec.shape for spec in self.inputs)
-        return self._prove(optimize(model, options, is_fixed), samples)
+        # Of a picture, only the channels are known to keep their number.
+        axes = {blob: range(len(x) == 4, len(x) - 1) for blob, x in model.shapes.items()}
+        return self._prove(optimize(model, options, {} if is_fixed else axes), samples)
 
     def as_read(self, samples: Sequence[Sample]) -> Conversion:
         """The model without any rewrite, so that its layers are the user's."""
@@ -109,6 +127,7 @@ class NcnnFrontend:
     def _prove(self, model: FloatModel, samples: Sequence[Sample]) -> Conversion:
         reference = Reference(
             title="the given model",
+            inputs=[spec.name for spec in self.inputs],
             outputs=[port.blob for port in model.outputs],
             run=self._run,
             unload=self._as_given.unload,
@@ -163,10 +182,24 @@ def load_as_given(engine: WorkerPool, param: Path, graph: Graph, copy: Path, exa
     )
 
 
-def _output_blobs(graph: Graph) -> list[str]:
-    """The blobs that nothing reads, and those that are named as outputs."""
-    ends = (graph.producer.keys() - graph.consumer.keys()).union(numbered_outputs(graph))
-    return [blob for blob in graph.in_order(ends) if graph.producer[blob].inputs]
+def _outputs(graph: Graph, cut_at: Sequence[str], param: Path) -> tuple[list[str], list[Layer]]:
+    """The output blobs, and the detection layers that follow them.
+
+    By default, the outputs are the blobs that nothing reads and those that are named as outputs.
+    """
+    made = [blob for blob, layer in graph.producer.items() if layer.inputs]
+    for name in (x for x in cut_at if x not in made):
+        raise QuantizeError(
+            f"--outputs names {name!r}, which no layer of {param} makes. The nearest blobs are "
+            f"{difflib.get_close_matches(name, made, cutoff=0)}."
+        )
+    unread = graph.producer.keys() - graph.consumer.keys()
+    ends = set(cut_at or unread.union(numbered_outputs(graph)))
+    # A list of boxes has no fixed length, so the work is done on what such a layer reads.
+    box_layers = [x for x in graph if x.type in BOX_LAYERS and x.outputs[0] in ends]
+    for layer in box_layers:
+        ends = ends.difference(layer.outputs).union(layer.inputs)
+    return [blob for blob in made if blob in ends], box_layers
 
 
 def _input(graph: Graph, source: Layer, given: tuple[int, ...] | None) -> Input:

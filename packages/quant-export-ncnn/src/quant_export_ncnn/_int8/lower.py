@@ -8,8 +8,9 @@ from .._ncnn import weighted as w
 from .._ncnn.files import with_half_weights
 from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import as_int8, has_int8_output, is_int8, ungrouped, with_int8_output
-from .._ncnn.layers import passes_int8, upper_limit, without_upper_limit
+from .._ncnn.layers import is_float32, passes_int8, upper_limit, without_upper_limit
 from .._ncnn.schema import VULKAN
+from .._passes.float32 import in_float32
 from .._passes.rows import in_fast_forms
 from .._passes.separate_pad_values import separate_padding
 from .flow import destinations, renamed_from
@@ -20,14 +21,27 @@ from .qspec import INT8
 
 def lower(graph: Graph, plan: Plan) -> Graph:
     scaled = {k: x.qparams for k, x in plan.int8.items() if x.qparams.channel_scale is not None}
-    graph = Graph(part for layer in graph for part in _padded_int8(layer, plan))
+    floats, graph = graph, Graph(part for layer in graph for part in _padded_int8(layer, plan))
     graph = Graph(part for x in apply_channel_scales(graph, scaled) for part in ungrouped(x))
-    graph = in_fast_forms(graph, plan.per_token)
+    graph = _with_float32(in_fast_forms(graph, plan.per_token), floats, plan)
     unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
     graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
     changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]
     graph = _with_int8_kept_on_the_cpu(renamed_from(graph, changed, "_int8"))
-    return Graph(map(with_half_weights, graph)) if plan.half_floats else graph
+    return Graph(
+        with_half_weights(x) if plan.half_floats and not is_float32(x) else x for x in graph
+    )
+
+
+def _with_float32(graph: Graph, floats: Graph, plan: Plan) -> Graph:
+    """Keep the plan's float32 layers so, with those that were added for them since `floats`."""
+    known = {layer.name for layer in floats}
+
+    def owner(name: str) -> str:
+        return name if name in known or "+" not in name else owner(name.rpartition("+")[0])
+
+    names = {layer.name for layer in graph if owner(layer.name) in plan.float32}
+    return in_float32(graph, names) if names else graph
 
 
 def unfused(graph: Graph, plan: Plan) -> Graph:
@@ -39,7 +53,7 @@ def unfused(graph: Graph, plan: Plan) -> Graph:
             before += scaling_layers(chosen.qparams, layer.name, int8.inputs[0])
             int8 = replace(int8, inputs=before[-1].outputs)
         found[layer.name] = [*before, *ungrouped(int8)]
-    return in_fast_forms(graph.with_replaced(found), plan.per_token)
+    return _with_float32(in_fast_forms(graph.with_replaced(found), plan.per_token), graph, plan)
 
 
 def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:
@@ -71,7 +85,7 @@ def _in_int8(layer: Layer, plan: Plan) -> Layer:
 
 def _handing_on_int8(graph: Graph, layer: Layer) -> Layer:
     """Give int8 straight to the next layers if all of them take it, at one scale."""
-    if _input_inv_scale(layer) is None or layer.type == "InnerProduct":
+    if _input_inv_scale(layer) is None or layer.type == "InnerProduct" or is_float32(layer):
         return layer
     [first, *others] = set(map(_input_inv_scale, destinations(graph, layer.outputs[0])))
     return layer if others or first is None else with_int8_output(layer, first)

@@ -54,6 +54,7 @@ class Plan:
         max_scale_ratio: By how much a filter's scale may grow to keep Winograd from overflowing.
         per_token: Whether linear layers over rows round each row by its own range.
         half_floats: Whether the weights that stay float are stored as fp16.
+        float32: Why each of the layers that must not use fp16 cannot, with weights or without.
     """
 
     int8: Mapping[str, Int8Layer] = field(default_factory=dict)
@@ -64,6 +65,7 @@ class Plan:
     max_scale_ratio: float = USUAL_SCALE_RATIO
     per_token: bool = False
     half_floats: bool = False
+    float32: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def for_graph(cls, graph: Graph) -> Self:

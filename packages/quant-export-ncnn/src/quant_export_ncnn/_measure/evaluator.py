@@ -31,7 +31,7 @@ class Evaluator:
         def run(sample: Sample) -> tuple[Feed, PartMeter]:
             outputs = model.run(net, sample)
             for blob in (blob for blob, x in outputs.items() if not np.isfinite(x).all()):
-                model.blame_non_finite(net, sample, blob)
+                self.conversion.check.blame_non_finite(sample, blob)
             return outputs, judge.meter(sample, outputs, outputs)
 
         found = [(store.put(outputs), meter) for outputs, meter in net.engine.map(run, samples)]

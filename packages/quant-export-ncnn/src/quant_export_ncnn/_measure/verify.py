@@ -1,4 +1,4 @@
-"""Measure the written int8 files in real ncnn, with dirty memory, against the float model."""
+"""Measure the written int8 files in real ncnn, with dirty memory, against the user's model."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,18 +26,18 @@ class Verified:
 def verify(
     judge: Judge, int8: Net, samples: Iterable[Sample], simulation: Run | None = None
 ) -> Verified:
-    model, floats = judge.conversion.model, judge.conversion.net
+    model, check = judge.conversion.model, judge.conversion.check
 
     def measure(sample: Sample) -> tuple[Sample, Score]:
-        expected, actual = model.run(floats, sample), model.run(int8, sample, dirty=True)
+        actual = model.run(int8, sample, dirty=True)
+        expected = check.expected(sample, actual)
         for blob in expected:
-            if not np.isfinite(expected[blob]).all():
-                model.blame_non_finite(floats, sample, blob)
-            if actual[blob].shape != expected[blob].shape or not np.isfinite(actual[blob]).all():
+            if not np.isfinite(actual[blob]).all():
+                if not np.isfinite(model.run(judge.conversion.net, sample)[blob]).all():
+                    check.blame_non_finite(sample, blob)
                 raise QuantizeError(
-                    f"On {sample.name} the int8 model's output {blob} has NaN, infinity or another "
-                    "shape than in float. Use --keep-float on the layers before any division, "
-                    "logarithm or root."
+                    f"On {sample.name} the int8 model's output {blob} has NaN or infinity. Use "
+                    "--keep-float on the layers before any division, logarithm or root."
                 )
         score = judge.score(sample, expected, actual, thorough=True)
         for port, wanted in zip(
@@ -56,4 +56,5 @@ def verify(
         else:
             total.absorb(score)
     assert total is not None
+    check.reference.unload()
     return Verified(total, [sample for _, sample in worst_samples])

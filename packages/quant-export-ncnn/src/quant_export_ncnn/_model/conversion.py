@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NoReturn
 
 import numpy as np
 
+from .._data.conditions import first_unmet, require_met
+from .._data.extremes import Extremes
 from .._data.fitting import Sample
-from .._errors import QuantizeError, SampleError
+from .._errors import QuantizeError
 from .._ncnn.graph import Array
 from .._ncnn.ports import Shape, common_shape, format_shape
 from .._runtime.engine import Feed, Net, WorkerPool
@@ -33,16 +36,20 @@ class Reference:
 
     Attributes:
         advice: Given the sample on which they do.
-        fixed: By position, the name and the one value of each input that was taken for a constant.
+        inputs: Their names.
+        fixed: By position, the one value of each input that was taken for a constant.
+        output_shapes: With None for each dynamic axis, where those are known.
     """
 
     title: str
+    inputs: Sequence[str]
     outputs: Sequence[str]
     run: Callable[[Sample], Sequence[Array]]
     unload: Callable[[], None]
     blame: str
     advice: Callable[[Sample], str]
-    fixed: Mapping[int, tuple[str, Array]] = field(default_factory=dict)
+    fixed: Mapping[int, Array] = field(default_factory=dict)
+    output_shapes: Sequence[Shape] = ()
 
 
 class FloatCheck:
@@ -53,6 +60,7 @@ class FloatCheck:
         worst_sqnr_db: The least SQNR of any part on any of them.
         unproven: The outputs that were too close to zero on all of them to tell anything.
         output_shapes: As the reference gave them, with None where they varied.
+        extremes: Of the samples that it has watched, those with the most extreme values.
     """
 
     def __init__(
@@ -67,7 +75,10 @@ class FloatCheck:
         self._model, self._net, self.reference = model, net, reference
         self.checked, self.worst_sqnr_db = 0, math.inf
         self.unproven = set(reference.outputs)
-        self.output_shapes: dict[str, Shape] = {}
+        blobs = (port.blob for port in model.outputs)
+        self.output_shapes = dict(zip(blobs, reference.output_shapes, strict=False))
+        self.extremes = Extremes()
+        self._names: set[str] = set()
         self._sizes: set[object] = set()
         wanted = [first]
         at_once = max(_HELD_BYTES // max(sum(x.nbytes for x in wanted[0]), 1), 1)
@@ -90,19 +101,26 @@ class FloatCheck:
         reference.unload()
 
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        """Check each new size, since ncnn does not refuse one that the model cannot take."""
+        """Check each new size as it comes, and the samples with the most extreme values at the end."""
         for sample in samples:
-            for index, (name, value) in self.reference.fixed.items():
-                if not np.array_equal(given := sample.arrays[index], value):
-                    raise SampleError(
-                        f"The input {name!r} chooses a branch or a shape, which ncnn needs fixed, "
-                        f"but it is {given.tolist()} in {sample.name} and {value.tolist()} before. "
-                        "Quantize once for each value."
-                    )
+            require_met(self._model.conditions, sample, self.reference.inputs)
             needs_proof = self.unproven and self.checked < _MOST_TRIES
             if needs_proof or sample.shapes not in self._sizes:
                 self._check(sample)
+            self.extremes.see(sample)
             yield sample
+        for sample in self.extremes:
+            if sample.name not in self._names:
+                self._check(sample)
+
+    def expected(self, sample: Sample, like: Feed) -> Feed:
+        """The outputs of the user's own model, as blobs in the shapes of those that are `like`."""
+        return self._as_in_ncnn(sample, self.reference.run(sample), like)
+
+    def blame_non_finite(self, sample: Sample, blob: str) -> NoReturn:
+        """Raise for a blob that is not finite. The user's model is run before it is blamed."""
+        self._check(sample)
+        self._model.blame_non_finite(self._net, sample, blob)
 
     def _check(self, sample: Sample) -> None:
         self._net.engine.allowance.count_activations(int(self._live_share * sample.nbytes))
@@ -150,6 +168,7 @@ class FloatCheck:
                 self.worst_sqnr_db = min(self.worst_sqnr_db, figure)
                 self.unproven.discard(name)
         self._sizes.add(sample.shapes)
+        self._names.add(sample.name)
         self.checked += 1
 
     def _instability(self, sample: Sample, expected: Feed, blob: str) -> Array:
@@ -211,5 +230,9 @@ def prove(
 ) -> Conversion:
     """Load the written `model`, and raise unless it computes what the `reference` does."""
     first = reference.run(samples[0])  # It refuses a sample on which ncnn might crash.
+    for sample in samples:
+        if first_unmet(model.conditions, sample.arrays):
+            reference.run(sample)  # If that fails too, the sample is at fault.
+            require_met(model.conditions, sample, reference.inputs)
     model = model.measured(net := model.load(engine), samples[0])
     return Conversion(model, net, input_shapes, FloatCheck(model, net, reference, samples, first))

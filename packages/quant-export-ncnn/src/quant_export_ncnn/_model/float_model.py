@@ -32,7 +32,9 @@ class FloatModel:
     outputs: Sequence[Port]
     origins: Mapping[str, Sequence[Origin]]  # For every weighted layer, by name.
     shapes: Mapping[str, Sizes] = field(default_factory=dict)  # Of each blob, on the first sample.
-    peaks: Mapping[str, float] = field(default_factory=dict)  # Their greatest magnitudes there.
+    conditions: Sequence[str] = ()  # On the inputs, outside of which it is wrong.
+    # Layers that turn the outputs into a list of boxes. They ship, and nothing else runs them.
+    box_layers: Sequence[Layer] = ()
 
     @property
     def weighted(self) -> list[Layer]:
@@ -72,19 +74,18 @@ class FloatModel:
             held = {blob: x for blob, x in held.items() if last_use.get(blob, 0) > index}
 
     def measured(self, net: Net, sample: Sample) -> "FloatModel":
-        """The model with its `shapes` and `peaks`."""
+        """The model with its `shapes`."""
         made = [
             blob for x in self.graph if x.type not in ("Split", "MemoryData") for blob in x.outputs
         ]
-        shapes, peaks = {}, {}
-        for blob, x in net.walk(self.feed(sample), made, sample.name, lend=True):
-            shapes[blob], peaks[blob] = x.shape, float(max(x.max(), -x.min()))
+        walk = net.walk(self.feed(sample), made, sample.name, lend=True)
+        shapes = {blob: x.shape for blob, x in walk}
         for layer in self.graph:
             if layer.type == "Split":
                 shapes |= dict.fromkeys(layer.outputs, shapes[layer.inputs[0]])
             elif layer.type == "MemoryData":
                 shapes[layer.outputs[0]] = (1, *constant_sizes(layer))
-        return replace(self, shapes=shapes, peaks=peaks)
+        return replace(self, shapes=shapes)
 
     @property
     def live_bytes(self) -> int:
@@ -149,13 +150,16 @@ def require_known_types(engine: WorkerPool, graph: Graph, complaint: str) -> Non
 
 
 def optimize(
-    model: FloatModel, options: Options, is_fixed: bool, must_be_int8: Collection[str] = ()
+    model: FloatModel,
+    options: Options,
+    dynamic_axes: Mapping[str, Collection[int]],
+    must_be_int8: Collection[str] = (),
 ) -> FloatModel:
     """Run the float passes on a model that has its `shapes`, and write it to its `param`."""
     context = Context(
         outputs=model.output_blobs,
         shapes=model.shapes,
-        is_fixed=is_fixed,
+        dynamic_axes=dynamic_axes,
         must_be_int8=must_be_int8,
         target=TARGETS[options.target],
         has_release=options.has,

@@ -44,6 +44,11 @@ class Layer:
     over_rows: bool = False
     folded_factors: tuple[Array, ...] = ()
 
+    @property
+    def data_inputs(self) -> tuple[str, ...]:
+        """The inputs whose values it reads. Of any others it takes only the sizes."""
+        return self.inputs[:1] if self.type in ("Reshape", "Crop", "Interp") else self.inputs
+
     def get(self, name: str) -> Param:
         """The param of this name in the schema, or its default."""
         found = field_of(self.type, name)
@@ -150,7 +155,7 @@ def helper(layer: Layer, kind: str, suffix: str, /, **params: Param) -> Layer:
 
 def readers(graph: Graph, blob: str) -> Iterator[Layer]:
     """The layers that use the blob's values, past those that only move them about."""
-    if layer := graph.consumer.get(blob):
+    if (layer := graph.consumer.get(blob)) and blob in layer.data_inputs:
         if layer.type in MOVING:
             for output in layer.outputs:
                 yield from readers(graph, output)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from . import weighted as w
 from .graph import MOVING, Array, Graph, Layer, new_layer
-from .schema import SIZE_NAMES, size_params
+from .schema import NARROW_FLOATS, SIZE_NAMES, size_params
 
 # Their outputs are some of their inputs, or averages of them.
 _SIGN_KEEPING = MOVING | {"Concat", "ShuffleChannel", "PixelShuffle", "Reorg", "Pooling"}
@@ -55,6 +55,11 @@ def keeps_sign(layer: Layer) -> bool:
 def is_binary(layer: Layer, *kinds: str) -> bool:
     """Whether it is a `BinaryOp` of one of these kinds."""
     return layer.type == "BinaryOp" and layer.choice("op_type") in kinds
+
+
+def is_float32(layer: Layer) -> bool:
+    """Whether the layer is kept from using fp16."""
+    return layer.integer("featmask") & NARROW_FLOATS == NARROW_FLOATS
 
 
 def stated_sizes(source: Layer) -> list[int | None]:

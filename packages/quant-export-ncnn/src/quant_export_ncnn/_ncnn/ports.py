@@ -1,12 +1,15 @@
 """A model's inputs and outputs, as ONNX declares them and as ncnn takes them."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .._errors import QuantizeError, require_sizes
 from .graph import Array
+from .schema import MOST_AXES
 
 Shape = tuple[int | None, ...]  # None is an axis of any size.
 ShapeOption = Sequence[int] | Mapping[str, Sequence[int]]
@@ -43,35 +46,56 @@ def format_shapes(shapes: Iterable[Sequence[int | None]]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Input:
-    """What one sample must look like. Its batch axis, if it has one, has size 1."""
+    """What one sample must look like. Its batch axis, if it has one, has size 1.
+
+    Attributes:
+        default: The value of an input that a sample may leave out, as nested lists.
+    """
 
     name: str
     shape: Shape
     dtype: str
     batch_axis: int | None
+    default: Any = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Port:
-    """The ncnn blob of an input or output. `batch_axis` is the ONNX axis that it lacks."""
+    """The ncnn blob of an input or output. Of more than four axes, it has the first ones merged.
+
+    Attributes:
+        blob: It is empty for an input that ncnn does not take, since it has one value only.
+        batch_axis: The ONNX axis that it lacks.
+        rows: For indices, the length of their table. ncnn would take any negative one for 0.
+    """
 
     blob: str
     batch_axis: int | None
     dtype: str = "float32"
+    rows: int = 0
 
     def to_ncnn(self, array: Array) -> Array:
         array = np.atleast_1d(array).astype(self.dtype, copy=False)
-        return array[None] if self.batch_axis is None else np.moveaxis(array, self.batch_axis, 0)
+        array = np.where(array < 0, array + self.rows, array) if self.rows else array
+        array = array[None] if self.batch_axis is None else np.moveaxis(array, self.batch_axis, 0)
+        is_merged = array.ndim > MOST_AXES + 1
+        return array.reshape(len(array), -1, *array.shape[1 - MOST_AXES :]) if is_merged else array
 
     def from_ncnn(self, array: Array, shape: Shape) -> Array:
-        """Give the array the ONNX `shape` where it can have it: ncnn drops axes of size 1."""
+        """Give the array the ONNX `shape` where it can have it."""
+        known, free = math.prod(filter(None, shape)), shape.count(None)
+        if len(array) == 1 and (array.size == known or (free == 1 and array.size % known == 0)):
+            return array.reshape([size or -1 if free == 1 else size or 1 for size in shape])
         if self.batch_axis is not None and self.batch_axis < array.ndim:
             array = np.moveaxis(array, 0, self.batch_axis)
-        sizes = [size for size in array.shape if size != 1]
+        if array.ndim == len(shape):
+            return array
+        sizes = [size for size in array.shape if size != 1]  # ncnn drops axes of size 1.
         if len(sizes) != sum(size != 1 for size in shape):
             return array[0] if array.ndim > len(shape) and len(array) == 1 else array
         return array.reshape([1 if size == 1 else sizes.pop(0) for size in shape])
 
 
 def make_feed(ports: Sequence[Port], arrays: Sequence[Array]) -> Mapping[str, Array]:
-    return {port.blob: port.to_ncnn(array) for port, array in zip(ports, arrays, strict=True)}
+    pairs = zip(ports, arrays, strict=True)
+    return {port.blob: port.to_ncnn(array) for port, array in pairs if port.blob}

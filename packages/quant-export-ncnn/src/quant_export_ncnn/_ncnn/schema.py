@@ -15,6 +15,8 @@ QMAX = 127  # ncnn's int8 runs from -127 to 127.
 FLOAT_MAX = 3.4028234663852886e38
 FP16_MAX = 65504.0
 MOST_AXES = 4
+# These give a row for each box that they find: the class from 1 on, the score, and four corners.
+BOX_LAYERS, BOX_VALUES = ("DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput"), 6
 TO_THE_END = 2**31 - 1  # The end of a `Crop` that cuts nothing off.
 EQUAL_SHARE = -233  # The size of a part of a `Slice` that shares what is left with the later ones.
 SAME_UPPER, SAME_LOWER = -233, -234  # A convolution's pads that stand for these rules of ONNX.
@@ -156,6 +158,8 @@ PARAMS: Mapping[str, Mapping[str, Field]] = {
     "InstanceNorm": _fields(channels=0, eps=Field(1, 0.001), affine=Field(2, 1)),
     "Interp": _fields(
         resize_type=Field(0, choices=("", "nearest", "linear", "cubic")),
+        height_scale=Field(1, 1.0),
+        width_scale=Field(2, 1.0),
         output_height=3,
         output_width=4,
         align_corner=6,
@@ -219,9 +223,13 @@ PARAMS: Mapping[str, Mapping[str, Field]] = {
     "Requantize": _fields(
         scale_in_data_size=Field(0, 1), scale_out_data_size=Field(1, 1), bias_data_size=2
     ),
+    "Reorg": _fields(stride=Field(0, 1), mode=1),
     "Reshape": _SIZES | _fields(shape_expr=6, input_batch_axis=12, output_batch_axis=13),
     "RMSNorm": _ROW_NORM,
     "RNN": _RECURRENT,
+    "ROIAlign": _fields(
+        pooled_width=0, pooled_height=1, spatial_scale=2, sampling_ratio=3, aligned=4, version=5
+    ),
     "Scale": _fields(scale_data_size=0, bias_term=1),
     "SDPA": _fields(attn_mask=5, scale=6, kv_cache=7, int8_scale_term=18),
     "SELU": _fields(alpha=0, gamma=1),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from .._ncnn.schema import Sizes
 from .._targets.target import TARGETS, Target
@@ -14,7 +15,7 @@ class Context:
     Attributes:
         outputs: The blobs that the user reads.
         shapes: Of the blobs on one sample, with the batch first. A blob that a pass adds has none.
-        is_fixed: Whether the inputs have one size only, so that `shapes` always hold.
+        dynamic_axes: The axes of each blob, without the batch, that may have other sizes.
         must_be_int8: The layers with given scales, which are rewritten even where that is slower.
         target: The kind of machine that will run it.
         has_release: Whether the files may use what came with a given release of ncnn.
@@ -22,7 +23,12 @@ class Context:
 
     outputs: Collection[str]
     shapes: Mapping[str, Sizes]
-    is_fixed: bool = False
+    dynamic_axes: Mapping[str, Collection[int]]
     must_be_int8: Collection[str] = ()
     target: Target = TARGETS["cpu"]
     has_release: Callable[[int], bool] = lambda _: True
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Whether `shapes` always hold."""
+        return not any(self.dynamic_axes.values())

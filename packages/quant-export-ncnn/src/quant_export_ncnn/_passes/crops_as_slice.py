@@ -22,6 +22,8 @@ def crops_as_slice(graph: Graph, context: Context) -> Graph:
         shape = shape_of(graph, source, context)
         if len(crops) < 2 or not shape or starts != [0, *ends[:-1]] or ends[-1] < shape[0]:
             continue
+        if 0 in context.dynamic_axes.get(source, ()):
+            continue
         sizes = (*(end - start for start, end in itertools.pairwise(starts)), EQUAL_SHARE)
         first, outputs = crops[0], [crop.outputs[0] for crop in ordered]
         parts |= {crop.name: [] for crop in crops}

@@ -1,4 +1,4 @@
-"""Turns fp16 and Vulkan off for the layers that hand integers on to an `Embed`.
+"""Turns fp16 and Vulkan off for the layers that hand on an input of int32.
 
 They would take the integers for floats, and round them.
 """
@@ -10,8 +10,8 @@ from .context import Context
 
 
 def keep_indices_exact(graph: Graph, _: Context) -> Graph:
-    names = set()
-    for blob in (layer.inputs[0] for layer in graph if layer.type == "Embed"):
+    names = {layer.name for layer in graph if layer.type == "Dequantize"}
+    for blob in (x.inputs[0] for x in graph if x.type in ("Embed", "Dequantize")):
         while (layer := graph.producer[blob]).type in {*MOVING, "Noop"}:
             names.add(layer.name)
             blob = layer.inputs[0]

@@ -6,6 +6,7 @@ from .._ncnn.graph import Graph
 from .affine_as_batch_norm import affine_as_batch_norm
 from .context import Context
 from .conv1d_as_conv2d import conv1d_as_conv2d
+from .convolution_as_inner_product import convolution_as_inner_product
 from .crops_as_slice import crops_as_slice
 from .deconvolution_as_convolution import deconvolution_as_convolution
 from .drop_squeeze_pairs import drop_squeeze_pairs
@@ -26,6 +27,7 @@ from .split_mask_factors import split_mask_factors
 
 PASSES: tuple[Callable[[Graph, Context], Graph], ...] = (
     gemm_as_inner_product,
+    convolution_as_inner_product,
     fold_constants,
     # Layers that have no static int8 form become layers that have one.
     conv1d_as_conv2d,

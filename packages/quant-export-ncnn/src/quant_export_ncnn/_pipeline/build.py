@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from PIL import Image
@@ -15,14 +16,17 @@ from .._int8.plan import Plan
 from .._int8.selection import empty_plan
 from .._int8.table import make_table
 from .._measure.device import Pair, measure_there
-from .._measure.fp16 import fp16_warning
 from .._measure.judge import Judge
 from .._measure.range_check import range_warning
+from .._model.conversion import Conversion
 from .._model.float_model import FloatModel
 from .._model.parallel import one_torch_thread
+from .._model.peaks import Peaks
 from .._ncnn.files import write_graph
+from .._ncnn.graph import Graph
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
+from .._precision.fp16 import float32_layers
 from .._precision.trial import load_unfused
 from .._report.schema import Calibration, DeviceEntry, Report, SearchStep
 from .._runtime.engine import Net
@@ -80,20 +84,25 @@ def build(
         splits = reader.split(conversion.check, source.fits_samples, searches, ranges)
         about = splits.validation, options, frontend.metadata, reader.sources
         judge, task = make_judge(conversion, *about)
+        peaks = _measure_peaks(conversion, scales.peaks, splits)
+        first = replace(first, float32=float32_layers(model.graph, peaks, first))
         chosen = choose(first, scales, source, judge, splits, given.store, options, events)
         conversion, plan, requested = chosen.conversion, chosen.plan, scales.requested
-        model, baseline = conversion.model, conversion.floats.model.param
+        model = conversion.model
+        plan = replace(plan, float32=float32_layers(model.graph, peaks, plan))
         differences = (
             departures(requested, model, plan, job.exact, events.warn) if requested else {}
         )
         layers = _measure_layers(chosen, options)
 
-        lowered = lower(model.graph, plan)
-        param = write_graph(lowered, model.param.with_name("model.param"))
-        need, estimated = greatest_need(lowered, model.shapes), estimates(model, lowered)
-        del lowered
-        if warning := fp16_warning(model, plan):
-            events.warn(warning)
+        floats, lowered = _safe_floats(model, peaks), lower(model.graph, plan)
+        need = greatest_need(lowered, model.shapes)
+        estimated = estimates(model, floats, lowered)
+        param = _write(model, lowered, "model.param")
+        if unrounded := conversion.baseline:
+            floats = _safe_floats(unrounded.model, _measure_peaks(unrounded, None, splits))
+        baseline = _write(conversion.floats.model, floats, "shipped-float.param")
+        del floats, lowered
         table = make_table(model.graph, plan, first, conversion.floats.model.origins)
         param.with_suffix(".table").write_bytes(format_table(table.rows).encode())
         net = conversion.net.engine.load_ncnn(param, "the int8 model")
@@ -148,6 +157,23 @@ def _first_scales(
     deque(samples, maxlen=0)  # Given scales leave them unread.
     conversion.net.engine.trim()
     return scales
+
+
+def _measure_peaks(conversion: Conversion, peaks: Peaks | None, splits: Splits) -> dict[str, float]:
+    """The peak of each blob, on the samples that `peaks` has seen and on all that are at hand."""
+    peaks = peaks or Peaks(conversion.model)
+    held = splits.test.samples if isinstance(splits.test.samples, Sequence) else ()
+    peaks.add(conversion, chain(conversion.check.extremes, splits.validation, held))
+    return peaks.by_blob()
+
+
+def _safe_floats(model: FloatModel, peaks: Mapping[str, float]) -> Graph:
+    """The float model as it ships, which is safe in fp16 too."""
+    return lower(model.graph, Plan(float32=float32_layers(model.graph, peaks, Plan())))
+
+
+def _write(model: FloatModel, graph: Graph, name: str) -> Path:
+    return write_graph(Graph([*graph, *model.box_layers]), model.param.with_name(name))
 
 
 def _input_ranges(given: OpenJob, model: FloatModel, plan: Plan) -> dict[str, tuple[float, float]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image
 
 from .._data.fitting import Sample
@@ -12,8 +13,11 @@ from .._measure.judge import Judge, float_outputs
 from .._model.conversion import Conversion
 from .._model.kinds import vector_kind
 from .._model.parts import Parts
+from .._ncnn.files import write_graph
+from .._ncnn.graph import Array, Graph, Layer
 from .._options import TaskOptions
-from .._runtime.engine import Net
+from .._runtime.engine import Feed, Net
+from .._tasks.decoders import UserDecoder
 from .._tasks.drawing import side_by_side
 from .._tasks.recognize import Evidence, Recognized, recognize
 from .._tasks.results import drawn_results
@@ -35,11 +39,34 @@ def make_judge(
         if None not in shapes[port.blob] and named[0][name].squeeze().ndim == 1
     }
     evidence = Evidence(
-        sample=samples[0], seen=named, vectors=vectors, metadata=metadata, names=sources.names
+        sample=samples[0],
+        seen=named,
+        vectors=vectors,
+        metadata=metadata,
+        names=sources.names,
+        own_decoder=_own_decoder(conversion) if model.box_layers else None,
     )
     found = recognize(options, evidence, sources.labels)
     parts = Parts(model, conversion.net, samples[0], seen)
     return Judge(conversion, parts, found.task if found else None), found
+
+
+def _own_decoder(conversion: Conversion) -> UserDecoder:
+    """A decoder that runs the model's own detection layers in ncnn."""
+    model, layers = conversion.model, conversion.model.box_layers
+    given, made = (
+        [blob for x in layers for blob in getattr(x, side)] for side in ("inputs", "outputs")
+    )
+    graph = Graph([*(Layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *layers])
+    param = write_graph(graph, model.param.with_name("boxes.param"))
+    net = conversion.net.engine.load_ncnn(param, "the detection layers", exact=True, boxes=made)
+
+    def decode(outputs: Feed) -> Array:
+        found = net.run({blob: outputs[blob] for blob in given}, made, "a sample")
+        rows = np.concatenate([x[0] for x in found.values()])
+        return np.column_stack([rows[:, 2:], rows[:, 1], np.maximum(rows[:, 0] - 1, 0)])
+
+    return UserDecoder(decode, is_final=True)
 
 
 def pictures(

@@ -75,6 +75,7 @@ def make_report(
     outputs = [
         _output_entry(whole, *x) for x in zip(check.reference.outputs, model.outputs, strict=True)
     ]
+    boxes = [blob for layer in model.box_layers for blob in layer.outputs]
     params = subject.float_param, int8.param
     float_bytes, int8_bytes = (x.with_suffix(".bin").stat().st_size for x in params)
     packages = {name: version(name) for name in ("quant-export-ncnn", "ncnn")}
@@ -84,13 +85,15 @@ def make_report(
         packages={**packages, **made.packages},
         model=subject.title,
         inputs=inputs,
+        conditions=list(model.conditions),
         outputs=outputs,
+        box_outputs=boxes,
         task=_task_entry(subject.task, whole),
         verdict="poor",
         preprocessing=cast(schema.Preprocessing, asdict(recipe)) if recipe else None,
         resizing_cost=whole.resizing_cost,
         ncnn_calls=ncnn_calls(recipe) if recipe else None,
-        ncnn_usage=ncnn_usage(inputs, outputs),
+        ncnn_usage=ncnn_usage(inputs, outputs, boxes, model.conditions),
         scales_from=made.scales_from,
         calibration=made.calibration,
         qdq=None if made.unrounded is None else {"unrounded": made.unrounded},
@@ -116,6 +119,7 @@ def make_report(
             "half_floats": int8.plan.half_floats,
         },
         layers=[_layer_entry(int8, layers, made, layer) for layer in model.weighted],
+        float32_layers=dict(int8.plan.float32),
         table_faults=made.table.faults,
         warnings=[],
         timing={
@@ -174,6 +178,7 @@ def _part_entries(measured: Measurement, blob: str | None) -> list[schema.PartEn
 
 def _input_entry(subject: Subject, conversion: Conversion, index: int) -> schema.InputEntry:
     spec, port = subject.inputs[index], conversion.model.inputs[index]
+    fixed = conversion.check.reference.fixed.get(index)
     return schema.InputEntry(
         onnx_name=spec.name,
         ncnn_name=port.blob,
@@ -183,6 +188,8 @@ def _input_entry(subject: Subject, conversion: Conversion, index: int) -> schema
         ncnn_drops_axis=port.batch_axis,
         ncnn_dtype=port.dtype,
         range=list(subject.input_ranges[index]),
+        table_rows=port.rows,
+        fixed_value=None if fixed is None else fixed.tolist(),
     )
 
 

@@ -1,9 +1,10 @@
 """Feed samples to a written model, as its report says they must be fed."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from .._data.conditions import require_met
 from .._data.dataset import Data, Dataset
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
@@ -22,10 +23,15 @@ class WrittenModel:
     def __init__(self, folder: Path) -> None:
         with file_errors():
             self._folder, self._report = folder, read_report(folder)
-        stored = self._report.preprocessing
+        self.need, stored = self._report.needs_ncnn, self._report.preprocessing
         self.recipe = Preprocess(**stored.model_dump()) if stored else None
         self.inputs = [
-            Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis, dtype=x.ncnn_dtype)
+            Port(
+                blob=x.ncnn_name,
+                batch_axis=x.ncnn_drops_axis,
+                dtype=x.ncnn_dtype,
+                rows=x.table_rows,
+            )
             for x in self._report.inputs
         ]
         self.outputs = {
@@ -57,14 +63,15 @@ class WrittenModel:
     ) -> Iterator[tuple[Sample, list[dict[str, Array]]]]:
         """Each sample, and its outputs by their ONNX names for each of these .param files."""
         with file_errors():
-            samples, blobs = (
-                self.samples(data, warn, reading),
-                [x.blob for x in self.outputs.values()],
-            )
+            samples, boxes = self.samples(data, warn, reading), self._report.box_outputs
+            blobs = [*(x.blob for x in self.outputs.values()), *boxes]
             orders = {param: self.graph(param).in_order(blobs) for param in map(self.file, names)}
             with WorkerPool() as engine:
-                nets = [(engine.load_ncnn(x, str(x), dirty=False), orders[x]) for x in orders]
-                for sample in samples:
+                nets = [
+                    (engine.load_ncnn(x, str(x), dirty=False, boxes=boxes), orders[x])
+                    for x in orders
+                ]
+                for sample in self.checked(samples):
                     feed = make_feed(self.inputs, sample.arrays)
                     runs = (net.run(feed, order, sample.name) for net, order in nets)
                     yield sample, [*map(self.as_in_onnx, runs)]
@@ -76,10 +83,29 @@ class WrittenModel:
         reading: Callable[..., None] = lambda *_: None,
     ) -> Dataset:
         inputs = [
-            Input(name=x.onnx_name, shape=x.shape, dtype=x.dtype, batch_axis=x.batch_axis)
+            Input(
+                name=x.onnx_name,
+                shape=x.shape,
+                dtype=x.dtype,
+                batch_axis=x.batch_axis,
+                default=x.fixed_value,
+            )
             for x in self._report.inputs
         ]
         return Dataset(data, inputs, self._require_recipe, warn, reading=reading)
+
+    def checked(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """The samples, up to an error for one on which the model would be wrong."""
+        for sample in samples:
+            try:
+                require_met(
+                    self._report.conditions, sample, [x.onnx_name for x in self._report.inputs]
+                )
+            except ValueError as error:
+                raise QuantizeError(
+                    f"The report of {self._folder} is damaged: {error}. Quantize the model again."
+                ) from error
+            yield sample
 
     def file(self, name: str) -> Path:
         is_aside = name.startswith("float.") and not (self._folder / name).exists()
@@ -100,7 +126,7 @@ class WrittenModel:
         try:
             graph = read_graph(param)
             for entry in (*report.inputs, *report.outputs):
-                if entry.ncnn_name not in graph.producer:
+                if entry.ncnn_name and entry.ncnn_name not in graph.producer:
                     raise ValueError(f"it lacks the blob {entry.ncnn_name!r} of report.json")
         except ValueError as error:
             raise QuantizeError(
@@ -113,4 +139,4 @@ class WrittenModel:
         for entry in self._report.outputs:
             port = self.outputs[entry.onnx_name]
             outputs[entry.onnx_name] = port.from_ncnn(blobs[port.blob], entry.shape)
-        return outputs
+        return outputs | {x: blobs[x][0] for x in self._report.box_outputs if x in blobs}

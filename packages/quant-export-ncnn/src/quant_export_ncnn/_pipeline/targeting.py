@@ -1,8 +1,6 @@
 """What the files must be for the machine and the release of ncnn that will run them."""
 
 from .._errors import QuantizeError
-from .._int8.lower import lower
-from .._int8.plan import Plan
 from .._model.float_model import FloatModel
 from .._ncnn.graph import Graph
 from .._options import Options
@@ -21,8 +19,8 @@ def require_release(model: FloatModel, options: Options) -> None:
         )
 
 
-def estimates(model: FloatModel, shipped: Graph) -> dict[str, Estimate]:
-    shapes, floats = by_layer(model.graph, model.shapes), lower(model.graph, Plan())
+def estimates(model: FloatModel, floats: Graph, shipped: Graph) -> dict[str, Estimate]:
+    shapes = by_layer(model.graph, model.shapes)
     return {
         target.name: Estimate(
             unit=target.unit or "",

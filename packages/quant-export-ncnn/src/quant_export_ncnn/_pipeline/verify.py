@@ -29,11 +29,14 @@ def verify_folder(folder: Path, data: Data, remote: Remote, events: Events) -> D
         model = FloatModel(floats, params[0], written.inputs, list(written.outputs.values()), {})
         events.stage("Connecting")
         with remote, WorkerPool(1) as engine:
-            if (need := greatest_need(int8)) and need.release > remote.ncnn:
+            # The report knows the ranks of the blobs too, and the files alone do not.
+            needs = [(x.release, str(x)) for x in [greatest_need(int8)] if x]
+            needs += [(x.release, x.reason or "") for x in [written.need] if x and x.reason]
+            release, reason = max(needs, default=(0, ""))
+            if release > remote.ncnn:
                 raise QuantizeError(
-                    f"{remote.command!r} has ncnn {remote.ncnn}, and {params[1]} needs "
-                    f"{need.release}, since {need}. Upgrade it, or quantize with --min-ncnn "
-                    f"{remote.ncnn}."
+                    f"{remote.command!r} has ncnn {remote.ncnn}, and {params[1]} needs {release}, "
+                    f"since {reason}. Upgrade it, or quantize with --min-ncnn {remote.ncnn}."
                 )
             pair = Pair(
                 model=model,
@@ -45,7 +48,8 @@ def verify_folder(folder: Path, data: Data, remote: Remote, events: Events) -> D
                 task=written.task,
             )
             events.stage("Verifying there", samples.total)
-            entry = measure_there(remote, pair, events.count(samples), samples.title)
+            checked = written.checked(events.count(samples))
+            entry = measure_there(remote, pair, checked, samples.title)
         if params[1].stat().st_mtime_ns != before.st_mtime_ns:
             raise QuantizeError(f"{params[1]} was written again meanwhile. Verify it once more.")
         _add_to_report(folder, entry)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 FORMAT = "quant-ncnn-report"
-VERSION = 1
+VERSION = 2
 FILE_NAME, PAGE_NAME = "report.json", "report.html"
 _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
@@ -31,6 +31,8 @@ class InputEntry(Port):
     batch_axis: int | None
     ncnn_dtype: str
     range: list[float]
+    table_rows: int
+    fixed_value: Any
 
 
 class PartEntry(TypedDict):
@@ -228,7 +230,9 @@ class Report(TypedDict):
     packages: dict[str, str]
     model: str
     inputs: list[InputEntry]
+    conditions: list[str]
     outputs: list[OutputEntry]
+    box_outputs: list[str]
     task: TaskEntry | None
     verdict: Grade
     preprocessing: Preprocessing | None
@@ -243,6 +247,7 @@ class Report(TypedDict):
     verification: Verification
     size: Size
     layers: list[LayerEntry]
+    float32_layers: dict[str, str]
     table_faults: list[str]
     warnings: list[str]
     timing: Timing

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from .._errors import QuantizeError, one_line
 from .schema import FILE_NAME, VERSION
@@ -29,6 +29,8 @@ class StoredInput(StoredOutput):
     dtype: str
     batch_axis: int | None
     ncnn_dtype: Literal["float32", "int32"]
+    table_rows: NonNegativeInt = 0
+    fixed_value: Any = None
 
 
 class StoredPreprocessing(BaseModel):
@@ -47,9 +49,17 @@ class StoredTask(BaseModel):
     settings: dict[str, Any] | None = None
 
 
+class StoredNeed(BaseModel):
+    release: int
+    reason: str | None
+
+
 class StoredReport(BaseModel):
     inputs: list[StoredInput]
     outputs: list[StoredOutput]
+    conditions: list[str] = []
+    box_outputs: list[str] = []
+    needs_ncnn: StoredNeed | None = None
     preprocessing: StoredPreprocessing | None = None
     task: StoredTask | None = None
 

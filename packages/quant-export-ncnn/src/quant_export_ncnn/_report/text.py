@@ -5,6 +5,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
+from .._errors import listed
 from .advice import int8_share, is_for_this_cpu, layer_name, next_steps, slower_layers, worst_layers
 from .devices import describe_estimate, describe_release
 from .schema import BudgetEntry, DeviceEntry, Measure, Port, Preprocessing, Report
@@ -27,6 +28,7 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Worst layers": _worst_layers(report),
         "Not as asked": _differences(report),
         "Left float": _float_layers(report),
+        "In float32": describe_float32(report),
         "Verdict": ["{0.grade}: {0.sentence}".format(verdict(report))],
         "Next": itertools.islice(next_steps(report), 1),
     }
@@ -121,9 +123,14 @@ def describe_resizing(report: Report) -> str | None:
 
 def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
+        if not entry["ncnn_name"]:
+            yield f"{entry['onnx_name']} is always {entry['fixed_value']}, and ncnn does not take it"
+            continue
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = map(readable_number, entry["range"])
         yield f"{_names(entry)}, {shape}, values {low} to {high}"
+    if conditions := [x for x in report["conditions"] if ".tolist" not in x]:
+        yield f"right only where {listed(conditions, ' and ')}"
     if recipe := report["preprocessing"]:
         yield describe_preprocessing(recipe)
     if cost := describe_resizing(report):
@@ -169,9 +176,9 @@ def describe_samples(report: Report) -> str:
     if not used["used_for"]:
         return f"{start} {count} test samples of {used['data']}, which chose nothing"
     *others, last = used["used_for"]
-    listed = " and ".join(filter(None, [", ".join(others), last]))
+    uses = " and ".join(filter(None, [", ".join(others), last]))
     return (
-        f"{start} {count} samples of {used['data']} that also chose {listed}: "
+        f"{start} {count} samples of {used['data']} that also chose {uses}: "
         "too few to hold any out, so other samples may do 10 dB worse"
     )
 
@@ -273,6 +280,14 @@ def _differences(report: Report) -> Iterator[str]:
             yield f"{figure}{layer_name(layer)}: {difference}"
     if report["qdq"] and (count := len(report["qdq"]["unrounded"])):
         yield f"{count} rounded tensors also go to layers that take floats; report.json names them"
+
+
+def describe_float32(report: Report) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for name, reason in report["float32_layers"].items():
+        by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        yield f"because {reason}: {listed(names, most=_FLOAT_LAYERS)}"
 
 
 def _float_layers(report: Report) -> Iterator[str]:

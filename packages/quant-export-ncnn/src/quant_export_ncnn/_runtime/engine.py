@@ -123,6 +123,7 @@ class WorkerPool:
         exact: bool = False,
         light: bool = True,
         dirty: bool = True,
+        boxes: Sequence[str] = (),
     ) -> Net:
         """Load a model with ncnn's default options, or if `exact`, with plain float32.
 
@@ -130,10 +131,11 @@ class WorkerPool:
             weights: By default, the .bin beside `param`.
             light: Whether ncnn frees each blob once it has been read.
             dirty: Whether what ncnn leaves uninitialised in the weights holds huge values.
+            boxes: The blobs that list boxes, and so may be empty.
         """
         weights = weights or param.with_suffix(".bin")
         self.allowance.count_weights(weights.stat().st_size)
-        fields = {"param": str(param), "bin": str(weights), "exact": exact}
+        fields = {"param": str(param), "bin": str(weights), "exact": exact, "boxes": boxes}
         return Net(self, next(self.keys), title, fields | {"light": light, "dirty": dirty})
 
     def load_onnx(self, path: Path, title: str) -> Session:

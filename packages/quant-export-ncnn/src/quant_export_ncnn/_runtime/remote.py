@@ -21,16 +21,18 @@ from typing import IO, Any, Self, TypeVar, cast
 
 import numpy as np
 import psutil
+from pydantic import NonNegativeInt, TypeAdapter
 
 from .._errors import QuantizeError, one_line
 from .._ncnn.graph import Array
-from .._options import Options
+from .._options import Options, release_of
 from .guest import GREETING
 from .programs import last_words
 
 T = TypeVar("T")
 _CHUNK_BYTES = 2**22  # The timeout is for each, so that a slow link is not taken for a dead one.
 _LEAST_ROUNDS, _TIMING_SECONDS = 2, 4.0
+_REPLY = TypeAdapter(tuple[dict[str, Any], list[NonNegativeInt]])
 _EXAMPLE = "as in --on 'ssh pi@board python3'"
 
 
@@ -98,7 +100,7 @@ class Remote:
         advice = f"It must start a Python that reads from its standard input, {_EXAMPLE}."
         self._in_time(greet, "starting", advice)
         found, _ = self.ask("starting ncnn", "start", vulkan=self._vulkan)
-        self.ncnn, self.machine = int(found["ncnn"].split(".")[-1]), str(found["machine"])
+        self.ncnn, self.machine = release_of(found["ncnn"]) or 0, str(found["machine"])
         self.gpu: str | None = found["gpu"]
         if self._vulkan and not self.gpu:
             raise QuantizeError(
@@ -160,7 +162,7 @@ class Remote:
             header = json.dumps([request, fields, [*map(len, data)], self._timeout])
             self._input.writelines([header.encode(), b"\n", *data])
             self._input.flush()
-            reply, sizes = json.loads(self._output.readline())
+            reply, sizes = _REPLY.validate_json(self._output.readline())
             if [*map(len, found := [self._output.read(size) for size in sizes])] != sizes:
                 raise EOFError
             return reply, found

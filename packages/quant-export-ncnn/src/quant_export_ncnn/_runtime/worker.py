@@ -10,8 +10,10 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 import ncnn
+import numpy as np
 
 from .._ncnn.graph import Array
+from .._ncnn.schema import BOX_VALUES
 from .memory import give_back_memory, use_dirty_memory
 from .wire import Message, Wire
 
@@ -25,12 +27,14 @@ def _as_mats(names: list[str], arrays: Sequence[Array]) -> dict[str, Any]:
 
 
 def _as_array(mat: Any) -> Array:
+    if mat.empty():  # A detection layer has found nothing.
+        return np.zeros((1, 0, BOX_VALUES), np.float32)
     return mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None]  # type: ignore[no-any-return]
 
 
-def _extract(extractor: Any, blob: str) -> Any:
+def _extract(extractor: Any, blob: str, may_be_empty: bool) -> Any:
     status, mat = extractor.extract(blob)
-    if status or mat.empty():
+    if status or (mat.empty() and not may_be_empty):
         raise RuntimeError(f"computing the blob {blob!r} returned {status}")
     return mat
 
@@ -40,6 +44,7 @@ class Server:
 
     def __init__(self) -> None:
         self._models: dict[int, Any] = {}
+        self._boxes: dict[int, list[str]] = {}
         self._walks: dict[int, Generator[Any, None, None]] = {}
         self._mats: list[Any] = []  # They own the memory of the last reply.
 
@@ -47,7 +52,14 @@ class Server:
         return Message({"types": [kind for kind in types if ncnn.create_layer(kind) is None]})
 
     def load_ncnn(
-        self, _: Sequence[Array], key: int, param: str, bin: str, exact: bool, light: bool
+        self,
+        _: Sequence[Array],
+        key: int,
+        param: str,
+        bin: str,
+        exact: bool,
+        light: bool,
+        boxes: list[str],
     ) -> Message:
         net = ncnn.Net()
         # One thread: the order of float sums, and so each scale, must not depend on the machine.
@@ -59,9 +71,11 @@ class Server:
             net.opt.use_fp16_arithmetic = False
             # Winograd's larger tiles round more, and take twice the memory for little speed.
             net.opt.use_winograd43_convolution = net.opt.use_winograd63_convolution = False
-        if net.load_param(os.fsencode(param)) or net.load_model(os.fsencode(bin)):
+        # Windows' binding takes only text. Elsewhere a name need not be valid UTF-8.
+        as_taken = str if os.name == "nt" else os.fsencode
+        if net.load_param(as_taken(param)) or net.load_model(as_taken(bin)):
             raise RuntimeError("the files do not load")
-        self._models[key] = net
+        self._models[key], self._boxes[key] = net, boxes
         return Message({})
 
     def unload(self, _: Sequence[Array], key: int) -> Message:
@@ -118,7 +132,7 @@ class Server:
             for blob in list(feed):
                 if extractor.input(blob, feed.pop(blob)):
                     raise RuntimeError(f"there is no input {blob!r}")
-            yield from (_extract(extractor, blob) for blob in outputs)
+            yield from (_extract(extractor, blob, blob in self._boxes[key]) for blob in outputs)
 
     def time_ncnn(
         self,

@@ -19,6 +19,7 @@ from .._int8.qparams import symmetric
 from .._int8.qspec import INT8
 from .._model.conversion import Conversion
 from .._model.parallel import each, observe
+from .._model.peaks import Peaks
 from .._ncnn.graph import Array
 from .._ncnn.layers import upper_limit
 from .._ncnn.weighted import STATIC_INT8
@@ -40,7 +41,7 @@ class Calibration:
         graph, qconfig = conversion.model.graph, self.qconfig
         layers = [x for x in graph if x.type in STATIC_INT8 and start.is_open(x)]
         watches = {origin(graph, x.inputs[0]): _Watch(activation_observer(qconfig)) for x in layers}
-        count = _watch(conversion, watches, samples)
+        count = _watch(conversion, watches, peaks := Peaks(conversion.model), samples)
         found = each(conversion.net.engine, _Watch.scale, watches.values())
         scales, plan = dict(zip(watches, found, strict=True)), start
         for layer in layers:
@@ -51,7 +52,7 @@ class Calibration:
             scale = min(scale, (upper_limit(graph.producer[blob]) or math.inf) / INT8.qmax)
             unsigned = plan.has_unsigned_input(layer, qparams := symmetric(1 / scale))
             plan = plan.with_int8(layer, round_to_nearest(layer, qparams, unsigned, plan=plan))
-        return Scales(plan=plan, conversion=conversion, samples=count)
+        return Scales(plan=plan, conversion=conversion, samples=count, peaks=peaks)
 
 
 class _Watch:
@@ -92,7 +93,9 @@ class _BadBlobError(Exception):
     """A blob is not finite. The arguments are the sample and the blob."""
 
 
-def _watch(conversion: Conversion, watches: Mapping[str, _Watch], samples: Iterable[Sample]) -> int:
+def _watch(
+    conversion: Conversion, watches: Mapping[str, _Watch], peaks: Peaks, samples: Iterable[Sample]
+) -> int:
     """Show each observer its blob, and return the number of samples."""
     model, outputs = conversion.model, conversion.model.output_blobs
     count = 0
@@ -100,13 +103,17 @@ def _watch(conversion: Conversion, watches: Mapping[str, _Watch], samples: Itera
     def see(sample: Sample, blob: str, values: Array) -> None:
         nonlocal count
         count += blob == outputs[0]
+        peaks.see(sample, blob, values)
         try:
-            watches[blob].add(values) if blob in watches else _require_finite(values)
+            if blob in watches:
+                watches[blob].add(values)
+            elif blob in outputs:
+                _require_finite(values)
         except NonFiniteError:
             raise _BadBlobError(sample, blob) from None
 
     try:
-        observe(model, conversion.net, samples, [*watches, *outputs], see)
+        observe(model, conversion.net, samples, [*watches, *outputs, *peaks.watched], see)
     except _BadBlobError as error:
-        model.blame_non_finite(conversion.net, *error.args)
+        conversion.check.blame_non_finite(*error.args)
     return count

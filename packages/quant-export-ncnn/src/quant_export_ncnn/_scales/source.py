@@ -8,6 +8,7 @@ from .._data.fitting import Sample
 from .._frontends.onnx.qdq.rounding import Rounding
 from .._int8.plan import Plan
 from .._model.conversion import Conversion
+from .._model.peaks import Peaks
 from .._report.schema import ScalesFrom
 
 ALWAYS_ZERO = "its input was zero on every calibration sample"
@@ -45,6 +46,7 @@ class Scales:
         conversion: The float model that `plan` is for. It is new if its weights had to change.
         samples: How many the scales were fitted to, or None if they were given.
         packages: The versions of any that found them.
+        peaks: Of the blobs on those samples, if the source ran the float model on them.
     """
 
     plan: Plan
@@ -52,6 +54,7 @@ class Scales:
     samples: int | None = None
     requested: RequestedScales | None = None
     packages: Mapping[str, str] = field(default_factory=dict)
+    peaks: Peaks | None = None
 
 
 class ScaleSource(Protocol):

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import has_int8_output, is_int8
-from .._ncnn.layers import constant_sizes, is_binary, passes_int8
+from .._ncnn.layers import constant_sizes, is_binary, is_float32, passes_int8
 from .._ncnn.schema import SIZE_NAMES, Sizes
 from . import kernels
 from .kernels import Terms
-from .target import Target
+from .target import TARGETS, Target
 
 # By a layer's name, the shapes of its outputs, with the batch first.
 Shapes = Mapping[str, Sequence[Sizes]]
@@ -50,9 +50,17 @@ def by_layer(graph: Graph, shapes: Mapping[str, Sizes]) -> dict[str, list[Sizes]
 
 def estimate(graph: Graph, shapes: Shapes, target: Target) -> float:
     """A graph's work, in the target's unit. `shapes` may lack the layers that lowering added."""
-    costs = target.costs
-    terms = (term for _, some in work(graph, shapes, target) for term in some)
-    return sum(costs.get(kind, costs["other"]) * amount for kind, amount in terms)
+    total = 0.0
+    for layer, terms in work(graph, shapes, target):
+        costs = _kernels_of(layer, target).costs
+        total += sum(costs.get(kind, costs["other"]) * amount for kind, amount in terms)
+    return total
+
+
+def _kernels_of(layer: Layer, target: Target) -> Target:
+    """A float32 layer runs the kernels of a CPU that has no fp16."""
+    is_wide = target.has_fp16 and is_float32(layer) and not is_int8(layer)
+    return TARGETS["armv8"] if is_wide else target
 
 
 def work(
@@ -78,7 +86,8 @@ def _as_taken(layer: Layer, blob: _Blob, target: Target) -> _Blob:
     if layer.type == "Permute" and not target.is_arm:
         return blob
     is_plain = layer.type in _PLAIN
-    bits = 8 if blob.bits == 8 else 16 if target.has_fp16 and not is_plain else 32
+    is_narrow = target.has_fp16 and not is_plain and not is_float32(layer)
+    bits = 8 if blob.bits == 8 else 16 if is_narrow else 32
     widths = (8,) if bits == 8 else (8, 4) if bits == 16 or not target.is_arm else (4,)
     packs = not is_plain and layer.type not in _UNPACKED
     pack = next((x for x in widths if packs and blob.shape[0] % x == 0), 1)
@@ -133,6 +142,7 @@ def _terms(layer: Layer, given: Sequence[_Blob], made: Sequence[_Blob], target: 
     if layer.type == "MemoryData":
         yield "constants", made[0].size
     elif layer.type in ("Convolution", "ConvolutionDepthWise") and len(given[0].shape) == 3:
+        target = _kernels_of(layer, target)
         yield from kernels.convolution(
             layer, given[0].shape, made[0].shape, given[0].bits == 8, target
         )

@@ -94,7 +94,14 @@ def is_normalized(boxes: Array) -> bool:
 
 @dataclass(frozen=True)
 class UserDecoder:
+    """A function from the outputs to boxes.
+
+    Attributes:
+        is_final: Whether it has applied a threshold and suppressed overlaps already.
+    """
+
     decode: Callable[[dict[str, Any]], Any]
+    is_final: bool = False
 
     def candidates(self, outputs: Outputs, size: Size) -> Candidates:
         returned = self.decode({name: x.copy() for name, x in outputs.items()})

@@ -78,7 +78,8 @@ class Detect:
         """
         size = input_size(sample.arrays[0])
         a, b = (self.decoder.candidates(outputs, size) for outputs in (expected, actual))
-        if a.scores.shape != b.scores.shape:  # The user's decoder has dropped some.
+        is_final = isinstance(self.decoder, UserDecoder) and self.decoder.is_final
+        if is_final or a.scores.shape != b.scores.shape:  # The rows are not the same candidates.
             return np.zeros(len(DECODED)), np.zeros(len(DECODED))
         weights = np.square(a.scores.max(1, initial=0), dtype=np.float64)
         sides = np.maximum(a.boxes[:, 2:] - a.boxes[:, :2], 1)

@@ -58,6 +58,7 @@ class Evidence:
     Attributes:
         seen: The float outputs for some samples of the size of `sample`.
         vectors: For each output that is one, whether it holds "scores" or an "embedding".
+        own_decoder: The detection layers that the model ends in.
     """
 
     sample: Sample
@@ -65,6 +66,7 @@ class Evidence:
     vectors: Mapping[str, str]
     metadata: Metadata | None
     names: Sequence[str]
+    own_decoder: UserDecoder | None = None
 
 
 def recognize(options: TaskOptions, model: Evidence, labels: Labels | None) -> Recognized | None:
@@ -87,6 +89,8 @@ def recognize(options: TaskOptions, model: Evidence, labels: Labels | None) -> R
 def _assume(options: TaskOptions, model: Evidence) -> tuple[TaskName | None, str | None]:
     if options.decode:
         return "detect", "decode= is given"
+    if model.own_decoder:
+        return "detect", "the model ends in one of ncnn's detection layers"
     if model.metadata and model.metadata.has_outputs:
         return model.metadata.task, "the model's metadata says so"
     if layout := _layout(model):
@@ -141,15 +145,17 @@ def _build(name: TaskName, options: TaskOptions, model: Evidence) -> Task | None
 
 
 def _detector(name: TaskName, options: TaskOptions, model: Evidence) -> Detect | None:
-    layout = None if options.decode else _layout(model)
-    decoder = UserDecoder(options.decode) if options.decode else layout
+    given = UserDecoder(options.decode) if options.decode else model.own_decoder
+    layout = None if given else _layout(model)
+    decoder = given or layout
     needed = {"segment": layout and layout.prototypes, "pose": layout and layout.keypoints}
     if decoder is None or not needed.get(name, True):
         return None
     usual_iou = _ULTRALYTICS_NMS_IOU if layout and layout.start == 4 else _NMS_IOU
+    usual_score, usual_iou = (0.0, 1.0) if given and given.is_final else (_MIN_SCORE, usual_iou)
     return Detect(
         decoder=decoder,
-        min_score=_MIN_SCORE if options.min_score is None else options.min_score,
+        min_score=usual_score if options.min_score is None else options.min_score,
         nms_iou=usual_iou if options.nms_iou is None else options.nms_iou,
         names=model.names,
         is_ultralytics=model.metadata is not None,

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from ..._data.conditions import first_unmet, simplify
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError
 from ..._model.float_model import FloatModel
@@ -16,8 +17,7 @@ from ..._ncnn.graph import Array, Layer, tidy
 from ..._ncnn.layers import with_stated_sizes
 from ..._ncnn.table import safe_names
 from ..._ncnn.weighted import WEIGHTED
-from .lower.any_size import FixedSizeError, for_any_size
-from .lower.lowering import Lowered, Lowering
+from .lower.lowering import Axes, Lowered, Lowering
 from .lower.tensor import UnsupportedError
 from .lower.walk import Obstacle, reads
 from .obstacles import find_remedy
@@ -27,7 +27,7 @@ _MOST_FIXED_VALUES = 16
 
 
 class Converter:
-    """Lowers one model, as often as its sizes call for.
+    """Lowers one model.
 
     Attributes:
         fixed: By position, the inputs that choose a branch or a shape, and the value that they had.
@@ -37,16 +37,20 @@ class Converter:
         self.source, self.model = source, ir.load(source.copy)
         self.fixed: dict[int, Array] = {}
 
-    def lower(self, sample: Sample, samples: Sequence[Sample]) -> Lowering:
-        """Lower all that can be, at the size of `sample`. The walk lists the nodes that cannot.
+    def lower(
+        self, sample: Sample, samples: Sequence[Sample], dynamic: Sequence[Axes] = ()
+    ) -> Lowering:
+        """Lower all that can be, with the sizes of `sample` but for the `dynamic` axes.
 
-        An input that has to be constant is taken as one if it is the same in all `samples`.
+        The walk lists the nodes that cannot be lowered. An input that has to be constant is taken as one if it is the same in all `samples`.
         """
         signature = self.source.signature
         axes = [spec.batch_axis for spec in signature.inputs]
         while True:
             try:
-                found = Lowering(self.model, sample.shapes, axes, self.fixed, signature.batch)
+                found = Lowering(
+                    self.model, sample.shapes, axes, self.fixed, signature.batch, dynamic
+                )
             except UnsupportedError as error:
                 raise self._refusal(error) from None
             settings = (self._settings(x, samples) for x in found.walk.obstacles)
@@ -66,39 +70,34 @@ class Converter:
             if value in needed and index not in self.fixed
         }
         are_settings = (
-            x.dtype.kind != "f"
-            and x.size <= _MOST_FIXED_VALUES
+            x.size <= _MOST_FIXED_VALUES
             and all(np.array_equal(x, sample.arrays[index]) for sample in samples)
             for index, x in found.items()
         )
         return found if all(are_settings) else {}
 
-    def convert(self, samples: Sequence[Sample], resized: Sample | None, param: Path) -> FloatModel:
-        """The model for the size of the first sample; or given a `resized` copy of it, for any."""
-        first = self._lower_whole(samples[0], samples)
-        layers, shapes = list(first.sized.graph), first.sized.shapes
-        other = self._lower_whole(resized, samples).sized if resized else first.sized
-        if resized:
-            tables = [x.const_value for x in self.model.graph.initializers.values()]
-            arrays = [x.numpy() for x in tables if x is not None and x.dtype == ir.DataType.FLOAT]
-            try:
-                layers = for_any_size(first.sized, other, arrays)
-            except FixedSizeError as error:
-                why = "has a form in ncnn only for a fixed size"
-                node = first.owners.get(error.args[0].name)
-                raise self._refusal(Obstacle(node, why) if node else f"it {why}") from None
+    def build(self, lowered: Lowered, param: Path) -> FloatModel:
+        """The lowered model with the names of its nodes, and with its conditions in short."""
         # An `Input` tells later tools its shape, where that is fixed.
-        stated = {x.blob for x in first.inputs if shapes[x.blob] == other.shapes[x.blob]}
-        layers = [with_stated_sizes(x, shapes[x.name]) if x.name in stated else x for x in layers]
-        names = _layer_names(layers, first.owners)
-        origins = {names[x.name]: self._origins(x, first) for x in layers if x.type in WEIGHTED}
+        stated = {x.blob for x in lowered.inputs if x.blob and not lowered.dynamic_axes[x.blob]}
+        layers = [
+            with_stated_sizes(x, lowered.shapes[x.name]) if x.name in stated else x
+            for x in lowered.graph
+        ]
+        names = _layer_names(layers, lowered.owners)
+        origins = {names[x.name]: self._origins(x, lowered) for x in layers if x.type in WEIGHTED}
         named = (replace(x, name=names.get(x.name, x.name)) for x in layers)
-        graph = tidy(named, [port.blob for port in first.outputs])
-        batched = {blob: (1, *shape) for blob, shape in shapes.items()}
-        return FloatModel(graph, param, first.inputs, first.outputs, origins, shapes=batched)
+        graph = tidy(named, [port.blob for port in lowered.outputs])
+        batched = {blob: (1, *shape) for blob, shape in lowered.shapes.items()}
+        settings = (f"in{index}.tolist() == {x.tolist()}" for index, x in self.fixed.items())
+        conditions = [*settings, *simplify(lowered.conditions)]
+        return FloatModel(
+            graph, param, lowered.inputs, lowered.outputs, origins, batched, conditions
+        )
 
-    def _lower_whole(self, sample: Sample, samples: Sequence[Sample]) -> Lowered:
-        found = self.lower(sample, samples)
+    def lower_whole(self, samples: Sequence[Sample], dynamic: Sequence[Axes]) -> Lowered:
+        """The whole model, or an error that names a node which does not convert."""
+        found = self.lower(samples[0], samples, dynamic)
         if obstacles := found.walk.obstacles:
             remedy = find_remedy(self.source, self.model.graph, found.walk)
             advice = remedy or "Export the model without it."
@@ -107,6 +106,12 @@ class Converter:
             return found.up_to(list(self.model.graph.outputs))
         except UnsupportedError as error:
             raise self._refusal(error) from None
+
+    def fixed_size_error(self, lowered: Lowered, sample: Sample) -> QuantizeError:
+        """The error for a model whose conditions rule out this other size, like all that we tried."""
+        node = lowered.conditions.get(first_unmet(lowered.conditions, sample.arrays) or "")
+        why = "has a form in ncnn only for a fixed size"
+        return self._refusal(Obstacle(node, why) if node else f"it {why}")
 
     def _refusal(self, why: object) -> QuantizeError:
         return QuantizeError(f"Cannot convert {self.source.title}: {why}.")

@@ -35,7 +35,7 @@ def first_difference(
         ir.save(converter.model, path)
         graph.outputs[:] = outputs
         made = lowering.up_to(batch)
-        inner = tidy(made.sized.graph, blobs := [port.blob for port in made.outputs])
+        inner = tidy(made.graph, blobs := [port.blob for port in made.outputs])
         param = write_graph(inner, path.with_suffix(".param"))
         with (
             engine.load_onnx(path, converter.source.title) as session,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ..._data.conditions import first_unmet
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError
 from ..._model.conversion import Conversion, Reference, prove
@@ -18,8 +19,9 @@ from ..._targets.releases import greatest_need
 from ..frontend import Run
 from ..ultralytics import Metadata
 from .converter import Converter
+from .lower.lowering import Axes, Lowered
 from .read.session import Session
-from .read.sizes import other_sizes
+from .read.sizes import changed_axes, other_sizes
 from .read.source import OnnxSource
 
 
@@ -67,42 +69,68 @@ def convert_onnx(
     engine, source, first = session.engine, session.source, samples[0]
     signature, converter = source.signature, Converter(source)
 
-    def convert(samples: Sequence[Sample], resized: Sequence[Sample]) -> FloatModel:
-        model = converter.convert(samples, resized[-1] if resized else None, param)
+    def convert(samples: Sequence[Sample], dynamic: Sequence[Axes]) -> tuple[Lowered, FloatModel]:
+        model = converter.build(lowered := converter.lower_whole(samples, dynamic), param)
         rounded = source.qdq.nodes if source.qdq else {}
         given = [k for k, found in model.origins.items() if any(x.output in rounded for x in found)]
-        return optimize(model, options, is_fixed=not resized, must_be_int8=given)
+        return lowered, optimize(model, options, lowered.dynamic_axes, must_be_int8=given)
 
     def proven(
         model: FloatModel, reference: Reference, samples: Sequence[Sample], *shapes: Shape
     ) -> Conversion:
-        fixed = {i: (signature.inputs[i].name, x) for i, x in converter.fixed.items()}
-        conversion = prove(engine, model, replace(reference, fixed=fixed), shapes, samples)
-        for name, value in fixed.values():
+        conversion = prove(
+            engine, model, replace(reference, fixed=converter.fixed), shapes, samples
+        )
+        for index, value in converter.fixed.items():
+            name = signature.inputs[index].name
             events.warn(
                 f"The input {name!r} chooses a branch or a shape, so the ncnn model is right only "
-                f"for {name}={value.tolist()}, as in the data. It does not read that input."
+                f"for {name}={value.tolist()}, as in the data. It does not have that input."
+            )
+        return conversion
+
+    def for_any_size(trials: Sequence[Sample]) -> Conversion | None:
+        """None if --shape allows for one size, and the ncnn of --min-ncnn needs that."""
+        axes = changed_axes(samples, trials, signature.free_axes)
+        lowered, model = convert(samples, axes)
+        need = greatest_need(model.graph, model.shapes)
+        if signature.pinned and need and not options.has(need.release):
+            return None
+
+        def is_right(sample: Sample) -> bool:
+            return not first_unmet(model.conditions, sample.arrays)
+
+        resized, ruled_out = trials, [x for x in trials if not is_right(x)]
+        if ruled_out:
+            resized = other_sizes(first, axes, lambda x: is_right(x) and session.accepts(x))
+        if not resized:
+            raise converter.fixed_size_error(lowered, ruled_out[0])
+        shapes = map(common_shape, first.shapes, resized[0].shapes)
+        known = replace(reference, output_shapes=lowered.output_shapes)
+        conversion = proven(model, known, [*samples, *resized], *shapes)
+        if ruled_out:
+            events.warn(
+                "The ncnn model takes fewer sizes than the ONNX one, and is right only where "
+                f"{' and '.join(x for x in model.conditions if '.shape' in x)}."
             )
         return conversion
 
     failure, why_fixed = None, "the model ran at no other size tried"
     if signature.free_axes:
         session.run(first)
-        if resized := other_sizes(first, signature.free_axes, session.accepts):
+        if trials := other_sizes(first, signature.free_axes, session.accepts):
             try:
-                model = convert(samples, resized)
-                need = greatest_need(model.graph, model.shapes)
-                if not (signature.pinned and need) or options.has(need.release):
-                    shapes = map(common_shape, first.shapes, resized[0].shapes)
-                    return proven(model, reference, [*samples, *resized], *shapes)
+                if conversion := for_any_size(trials):
+                    return conversion
                 why_fixed = "the ncnn of --min-ncnn cannot keep them so"
             except QuantizeError as error:
                 failure, why_fixed = error, "ncnn cannot keep them so"
+                converter.fixed.clear()
                 engine.clear()
     # After a failure, this shows whether the dynamic axes were its cause.
     alike = [x for x in samples if x.shapes == first.shapes]
     advised = replace(reference, advice=partial(_locate, engine, source))
-    conversion = proven(convert(alike, []), advised, alike, *first.shapes)
+    conversion = proven(convert(alike, [])[1], advised, alike, *first.shapes)
     if failure and not signature.pinned:
         pins = " ".join(
             f"--shape {shlex.quote(f'{spec.name}=' + ','.join(map(str, shape)))}"

@@ -18,7 +18,7 @@ from ..._runtime.engine import WorkerPool
 from ..._support.events import Events
 from ..frontend import Run
 from ..onnx.frontend import OnnxFrontend, convert_onnx
-from ..onnx.read.session import Session
+from ..onnx.read.session import Session, load_with_true_batch
 from ..onnx.read.source import OnnxSource, load_source
 from .tracing import Traced, trace, trace_float
 
@@ -37,15 +37,17 @@ class TorchModel:
     def open(self, engine: WorkerPool, folder: Path) -> "TorchFrontend":
         traced = self._traced
         engine.warm_up(for_onnx=True)
-        return TorchFrontend(
-            engine, load_source(traced.qdq_path, None, folder, traced.title), traced
-        )
+        return TorchFrontend(engine, _load(engine, traced.qdq_path, folder, traced.title), traced)
+
+
+def _load(engine: WorkerPool, path: Path, folder: Path, title: str) -> OnnxSource:
+    return load_with_true_batch(engine, partial(load_source, path, None, folder, title))
 
 
 def open_float(model: nn.Module, example: Any, engine: WorkerPool, folder: Path) -> "FloatFrontend":
     engine.warm_up(for_onnx=True)
     traced = trace_float(model, example, folder)
-    return FloatFrontend(engine, load_source(traced.float_path, None, folder, traced.title), traced)
+    return FloatFrontend(engine, _load(engine, traced.float_path, folder, traced.title), traced)
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class TorchFrontend(FloatFrontend):
     ) -> Conversion:
         shipping = OnnxFrontend.convert(self, samples, param, options, events)
         (folder := param.with_name("unrounded")).mkdir()
-        source = load_source(self.traced.float_path, None, folder, self.title)
+        source = _load(self.engine, self.traced.float_path, folder, self.title)
         baseline = self._convert_float(source, samples, folder / param.name, options, Events())
         return replace(shipping, baseline=baseline)
 

@@ -1,14 +1,37 @@
 """Named builders for ncnn's layers, which keep track of each blob's shape."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from ...._ncnn.graph import Array, Layer, new_layer
-from ...._ncnn.schema import FLOAT_MAX, PARAMS, Param, Sizes, size_params
+from ...._ncnn.schema import (
+    EQUAL_SHARE,
+    FLOAT_MAX,
+    PARAMS,
+    SAME_UPPER,
+    TO_THE_END,
+    Param,
+    size_params,
+)
+from .expressions import Blob, Expressions
+from .sizes import (
+    Assumptions,
+    Dim,
+    Shape,
+    Size,
+    bounds,
+    broadcast,
+    is_dynamic,
+    on_sample,
+    plain,
+    quotient,
+    smaller,
+)
 
 # For each field of a `Window`, the params of its axes, innermost first.
 _WINDOW_PARAMS = (
@@ -21,26 +44,14 @@ _WINDOW_PARAMS = (
 _OUTPUT_PADS = ("output_pad_right", "output_pad_bottom", "output_pad_behind")
 
 
-class Blob(NamedTuple):
-    """An ncnn blob in the graph that is being built.
-
-    Attributes:
-        age: The position of its layer.
-    """
-
-    name: str
-    shape: Sizes
-    age: int
-
-
 class Window(NamedTuple):
     """How a kernel moves. Each field has a value for each spatial axis, outermost first."""
 
     kernel: Sequence[int]
     strides: Sequence[int]
     dilations: Sequence[int]
-    before: Sequence[int]
-    after: Sequence[int]
+    before: Sequence[Dim]
+    after: Sequence[Dim]
 
 
 def _finite(number: float) -> float:
@@ -51,70 +62,107 @@ class Builder:
     """A blob may be read often, or never: `tidy` sees to both. Equal layers are made once.
 
     Attributes:
-        owner: The node that the next layers are made for.
-        owners: That of each layer, by its name.
+        assumptions: The conditions on dynamic sizes. Its owner is the node that is being lowered.
+        owners: The node that each layer was made for, by its name.
+        ramps: The first value and the step of each blob that is known to count up, or to repeat.
     """
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
-        self.shapes: dict[str, Sizes] = {}
-        self.owner: ir.Node | None = None
+        self.shapes: dict[str, Shape] = {}
+        self.assumptions = Assumptions()
         self.owners: dict[str, ir.Node] = {}
-        self._made: dict[object, list[Blob]] = {}
+        self.ramps: dict[str, tuple[float, float]] = {}
+        self._inputs: list[Blob] = []
+        self._made: dict[object, Layer] = {}
+        self._ages: dict[str, int] = {}
         self._reshaped_from: dict[Blob, Blob] = {}
 
     def _add(
         self,
         kind: str,
         inputs: Sequence[Blob],
-        shapes: Sequence[Sequence[int]],
+        shapes: Sequence[Sequence[Dim]],
         params: Mapping[str, Param],
         arrays: Mapping[str, Array],
     ) -> list[Blob]:
         name, age = f"{kind.lower()}_{len(self.layers)}", len(self.layers)
         flat = {k: np.ascontiguousarray(x, np.float32).ravel() for k, x in arrays.items()}
         contents = flat["data"].tobytes() if kind == "MemoryData" else bool(flat) and age
-        key = (kind, *inputs, *params.items(), contents, age if kind in ("Input", "Noop") else None)
+        given = {k: int(x) if isinstance(x, np.integer | Size) else x for k, x in params.items()}
+        reads, sizes = tuple(x.name for x in inputs), [tuple(map(plain, x)) for x in shapes]
+        key = (kind, reads, *given.items(), contents, age if kind in ("Input", "Noop") else None)
         if key not in self._made:
             names = [f"{name}_{i}" if i else name for i in range(len(shapes))]
-            sizes = [tuple(map(int, shape)) for shape in shapes]
-            plain = {k: int(x) if isinstance(x, np.integer) else x for k, x in params.items()}
-            reads = tuple(x.name for x in inputs)
-            self.layers.append(new_layer(kind, name, reads, names, **plain).with_arrays(**flat))
+            self._made[key] = new_layer(kind, name, reads, names, **given).with_arrays(**flat)
+            self.layers.append(self._made[key])
             self.shapes.update(zip(names, sizes, strict=True))
-            if self.owner:
-                self.owners[name] = self.owner
-            self._made[key] = [Blob(*pair, age) for pair in zip(names, sizes, strict=True)]
-        return self._made[key]
+            self._ages[name] = age
+            if self.assumptions.owner:
+                self.owners[name] = self.assumptions.owner
+        layer = self._made[key]
+        return [Blob(*x, self._ages[layer.name]) for x in zip(layer.outputs, sizes, strict=True)]
 
     def _one(
         self,
         kind: str,
         inputs: Sequence[Blob],
-        shape: Sequence[int],
+        shape: Sequence[Dim],
         arrays: Mapping[str, Array] | None = None,
         /,
         **params: Param,
     ) -> Blob:
         return self._add(kind, inputs, [shape], params, arrays or {})[0]
 
-    def input(self, shape: Sequence[int]) -> Blob:
-        return self._one("Input", [], shape)
+    def input(self, shape: Sequence[Dim]) -> Blob:
+        self._inputs.append(self._one("Input", [], shape))
+        return self._inputs[-1]
 
     def constant(self, array: Array) -> Blob:
         """Infinity becomes the greatest float, of which zero times is still zero."""
         data = np.clip(array.astype(np.float32), -FLOAT_MAX, FLOAT_MAX)
-        return self._one("MemoryData", [], array.shape, {"data": data}, **size_params(array.shape))
+        y = self._one("MemoryData", [], array.shape, {"data": data}, **size_params(array.shape))
+        if (values := data.ravel()).size == max(data.shape) and (np.diff(values) == 1).all():
+            self.ramps[y.name] = float(values[0]), float(values.size > 1)
+        return y
+
+    def count_up(self, count: Dim) -> Blob:
+        """The numbers from 0 on."""
+        ones = self.reshape(self.tile(self.constant(np.ones((1, 1))), 1, count), [count])
+        y = self.with_number("sub", self.cumulative_sum(ones, 0), 1, number_first=False)
+        self.ramps[y.name] = 0, 1
+        return y
+
+    def as_floats(self, integers: Blob) -> Blob:
+        """The values of an input that ncnn is given as int32."""
+        return self._one("Dequantize", [integers], integers.shape, {"scale": np.ones(1)})
 
     def alias(self, x: Blob) -> Blob:
         """The same values under a new name."""
         return self._one("Noop", [x], x.shape)
 
-    def reshape(self, x: Blob, shape: Sequence[int]) -> Blob:
+    def reshape(self, x: Blob, shape: Sequence[Dim]) -> Blob:
         x = x if x.shape == tuple(shape) else self._reshaped_from.get(x, x)
         if x.shape == tuple(shape):
             return x
-        self._reshaped_from[y := self._one("Reshape", [x], shape, **size_params(tuple(shape)))] = x
+        sizes = list(shape)
+        if is_dynamic(*sizes):
+            sizes[[*map(is_dynamic, sizes)].index(True)] = -1
+        if is_dynamic(*sizes):
+            text = (write := Expressions(x, self._inputs))(*reversed(sizes))
+            y = self._one("Reshape", write.inputs, shape, shape_expr=text)
+        else:
+            y = self._one("Reshape", [x], shape, **size_params(tuple(sizes)))
+        self._reshaped_from[y] = x
+        if x.name in self.ramps:
+            self.ramps[y.name] = self.ramps[x.name]
+        return y
+
+    def relabel(self, x: Blob, shape: Sequence[Dim]) -> Blob:
+        """The same blob, with other expressions for sizes that are assumed to be equal."""
+        y = x._replace(shape=tuple(shape))
+        if x in self._reshaped_from:
+            self._reshaped_from[y] = self._reshaped_from[x]
         return y
 
     def permute(self, x: Blob, order: Sequence[int]) -> Blob:
@@ -128,16 +176,33 @@ class Builder:
         shape = x.shape[0] // factor**2, x.shape[1] * factor, x.shape[2] * factor
         return self._one("PixelShuffle", [x], shape, upscale_factor=factor, mode=int(blocks_first))
 
-    def crop(self, x: Blob, axis: int, start: int, stop: int) -> Blob:
-        shape = _with(x.shape, axis, stop - start)
-        return self._one("Crop", [x], shape, starts=(int(start),), ends=(int(stop),), axes=(axis,))
+    def crop(self, x: Blob, axis: int, start: Dim, stop: Dim) -> Blob:
+        shape, size = _with(x.shape, axis, stop - start), x.shape[axis]
+        first, last = _place(start, size), _place(stop, size)
+        if last is None and (most := bounds(stop)[1]) < TO_THE_END:
+            last = int(most) if stop == smaller(int(most), size) else None  # ncnn clamps it too.
+        if first is None or last is None:
+            write = Expressions(x, self._inputs)
+            params = {"starts_expr": write(start), "ends_expr": write(stop), "axes_expr": str(axis)}
+            y = self._one("Crop", write.inputs, shape, **params)
+        else:
+            y = self._one("Crop", [x], shape, starts=(first,), ends=(last,), axes=(axis,))
+        if x.name in self.ramps and size == math.prod(x.shape) and not is_dynamic(start):
+            value, step = self.ramps[x.name]
+            self.ramps[y.name] = value + start * step, step
+        return y
 
     def flip(self, x: Blob, axis: int) -> Blob:
         return self._one("Flip", [x], x.shape, axes=(axis,))
 
-    def tile(self, x: Blob, axis: int, count: int) -> Blob:
+    def tile(self, x: Blob, axis: int, count: Dim) -> Blob:
         shape = _with(x.shape, axis, x.shape[axis] * count)
-        return self._one("Tile", [x], shape, axis=axis, tiles=count)
+        if not is_dynamic(count):
+            return self._one("Tile", [x], shape, axis=axis, tiles=count)
+        # `Tile` takes no expression, and a row that is resized to more rows repeats as well.
+        outer, inner = math.prod(x.shape[:axis]), math.prod(x.shape[axis:])
+        rows = self.resize(self.reshape(x, (outer, 1, inner)), "nearest", (count, inner), False)
+        return self.reshape(rows, shape)
 
     def concat(self, parts: Sequence[Blob], axis: int) -> Blob:
         shape = _with(parts[0].shape, axis, sum(x.shape[axis] for x in parts))
@@ -164,12 +229,15 @@ class Builder:
 
     def binary(self, kind: str, a: Blob, b: Blob) -> Blob:
         """Add a `BinaryOp`. Both have one rank, since ncnn lines up others by guessing."""
-        shape = np.broadcast_shapes(a.shape, b.shape)
+        shape = broadcast(a.shape, b.shape)
         return self._one("BinaryOp", [a, b], shape, op_type=kind)
 
     def with_number(self, kind: str, x: Blob, number: float, number_first: bool) -> Blob:
         kind = f"r{kind}" if number_first and kind in ("sub", "div", "pow") else kind
-        return self._one("BinaryOp", [x], x.shape, op_type=kind, with_scalar=1, b=_finite(number))
+        y = self._one("BinaryOp", [x], x.shape, op_type=kind, with_scalar=1, b=_finite(number))
+        if x.name in self.ramps and kind == "add":
+            self.ramps[y.name] = self.ramps[x.name][0] + number, self.ramps[x.name][1]
+        return y
 
     def reduce(self, kind: str, x: Blob, axes: Sequence[int]) -> Blob:
         if len(x.shape) == 3 and tuple(axes) == (1, 2) and kind in ("max", "mean"):
@@ -186,7 +254,8 @@ class Builder:
 
     def normalize_rows(self, x: Blob, epsilon: float, centred: bool) -> Blob:
         kind = "LayerNorm" if centred else "RMSNorm"
-        return self._one(kind, [x], x.shape, affine_size=x.shape[-1], eps=float(epsilon), affine=0)
+        width = on_sample(x.shape)[-1]  # Without weights, ncnn takes it from the blob.
+        return self._one(kind, [x], x.shape, affine_size=width, eps=float(epsilon), affine=0)
 
     def normalize_groups(self, x: Blob, groups: int, epsilon: float) -> Blob:
         params = {"group": groups, "channels": x.shape[0], "eps": float(epsilon), "affine": 0}
@@ -197,7 +266,7 @@ class Builder:
         return self._one("PReLU", [x], x.shape, {"data": slopes}, num_slope=slopes.size)
 
     def matmul(self, a: Blob, b: Blob, b_is_transposed: bool) -> Blob:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = broadcast(a.shape[:-2], b.shape[:-2])
         shape = *batch, a.shape[-2], b.shape[-2 if b_is_transposed else -1]
         return self._one("MatMul", [a, b], shape, trans_b=int(b_is_transposed))
 
@@ -226,7 +295,7 @@ class Builder:
         weight: Array,
         groups: int,
         window: Window,
-        sizes: Sequence[int],
+        sizes: Sequence[Dim],
         extra: Sequence[int] | None = None,
     ) -> Blob:
         """Add a convolution.
@@ -239,31 +308,49 @@ class Builder:
         params = {"num_output": len(weight), "weight_data_size": weight.size}
         if groups > 1:
             kind, params["group"] = f"{kind}DepthWise", groups
-        for names, values in zip(
-            (*_WINDOW_PARAMS, _OUTPUT_PADS), (*window, extra or ()), strict=True
-        ):
-            params.update(zip(names, reversed(values), strict=False))
+        params |= _window_params(window)
+        params.update(zip(_OUTPUT_PADS, reversed(extra or ()), strict=False))
         kind += {1: "1D", 2: "", 3: "3D"}[len(sizes)]
         return self._one(kind, [x], (len(weight), *sizes), {"weight": weight}, **params)
 
-    def pool(self, kind: str, x: Blob, window: Window, counts_pads: bool) -> Blob:
+    def convolve_deformed(self, x: Sequence[Blob], weight: Array, window: Window) -> Blob:
+        """Add a `DeformableConv2D` of an input, its offsets and perhaps a mask."""
+        params = {"num_output": len(weight), "weight_data_size": weight.size}
+        shape, arrays = (len(weight), *x[1].shape[1:]), {"weight": weight}
+        return self._one("DeformableConv2D", x, shape, arrays, **params, **_window_params(window))
+
+    def pool(
+        self, kind: str, x: Blob, window: Window, sizes: Sequence[Dim], counts_pads: bool
+    ) -> Blob:
         params: dict[str, Param] = {"pooling_type": kind, "pad_mode": "valid"}
         params["avgpool_count_include_pad"] = int(counts_pads)
-        for names, values in zip(_WINDOW_PARAMS, window._replace(dilations=()), strict=True):
-            params.update(zip(names, reversed(values), strict=False))
-        axes = zip(x.shape[1:], *window, strict=True)
-        sizes = [
-            (size + before + after - k) // step + 1 for size, k, step, _, before, after in axes
-        ]
+        if window.before[-1] < 0:
+            params["pad_mode"] = "same upper" if window.before[-1] == SAME_UPPER else "same lower"
+            window = window._replace(before=(), after=())
+        params |= _window_params(window._replace(dilations=()))
         return self._one("Pooling", [x], (x.shape[0], *sizes), **params)
 
-    def resize(self, x: Blob, mode: str, sizes: Sequence[int], align_corners: bool) -> Blob:
-        params = {
-            "output_height": sizes[0],
-            "output_width": sizes[1],
-            "align_corner": int(align_corners),
-        }
-        return self._one("Interp", [x], (x.shape[0], *sizes), resize_type=mode, **params)
+    def pool_region(self, x: Blob, box: Blob, sizes: Sequence[int], **params: Param) -> Blob:
+        """Add a `ROIAlign`, in the version that computes what ONNX's does."""
+        params |= {"pooled_height": sizes[0], "pooled_width": sizes[1], "version": 1}
+        return self._one("ROIAlign", [x, box], (x.shape[0], *sizes), **params)
+
+    def resize(self, x: Blob, mode: str, sizes: Sequence[Dim], align_corners: bool) -> Blob:
+        """Add an `Interp`. `sizes` are a height and a width, or for a matrix only the width."""
+        inputs, factors = [x], list(map(quotient, sizes, x.shape[1:]))
+        params: dict[str, Any]
+        if not is_dynamic(*sizes):
+            params = {"output_height": sizes[0], "output_width": sizes[-1]}
+        elif None not in factors and not is_dynamic(*factors):  # Old releases read this form too.
+            params = {
+                "height_scale": float(factors[0] or 0),
+                "width_scale": float(factors[-1] or 0),
+            }
+        else:
+            write = Expressions(x, self._inputs)
+            inputs, params = write.inputs, {"size_expr": write(*reversed(sizes))}
+        params |= {"resize_type": mode, "align_corner": int(align_corners)}
+        return self._one("Interp", inputs, (x.shape[0], *sizes), **params)
 
     def sample(self, x: Blob, grid: Blob, mode: str, border: str, align_corners: bool) -> Blob:
         shape, modes = (x.shape[0], *grid.shape[:-1]), {"sample_type": mode, "padding_mode": border}
@@ -285,5 +372,19 @@ class Builder:
         return self._add(kind, [x, *states], shapes, params, arrays)
 
 
-def _with(shape: Sizes, axis: int, size: int) -> Sizes:
+def _with(shape: Shape, axis: int, size: Dim) -> Shape:
     return *shape[:axis], size, *shape[axis + 1 :]
+
+
+def _window_params(window: Window) -> dict[str, int]:
+    fields = zip(_WINDOW_PARAMS, window, strict=True)
+    return {k: x for names, values in fields for k, x in zip(names, values[::-1], strict=False)}
+
+
+def _place(place: Dim, size: Dim) -> int | None:
+    """A place on an axis as `Crop` takes it, counted from either end. None if it is neither."""
+    if not is_dynamic(place):
+        return int(place)
+    if is_dynamic(from_end := place - size) or from_end == EQUAL_SHARE:  # That means the whole.
+        return None
+    return int(from_end) or TO_THE_END

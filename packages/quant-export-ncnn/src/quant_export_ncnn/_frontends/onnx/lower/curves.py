@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ...._ncnn.graph import Array
 from .op import Op
+from .sizes import broadcast
 from .tensor import Tensor, Value
 
 _FAR = np.geomspace(8, 1e5, 16)
@@ -76,7 +77,7 @@ class Curves:
         with np.errstate(all="ignore"):
             results = _KINDS[op.node.op_type](op, *probes)
         found = self._of[op.node.outputs[0]] = dict(zip(roots, results, strict=True))
-        shape = np.broadcast_shapes(*(x.shape for _, x in pairs if x is not None))
+        shape = broadcast(*(x.shape for _, x in pairs if x is not None))
         for root, values in found.items():
             for (kind, arguments), known in _KNOWN.items():
                 if (np.abs(values - known) <= 2e-6 * (1 + np.abs(known))).all():

@@ -2,26 +2,31 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from ...._ncnn.schema import FLOAT_MAX
-from .op import RULES, Op, rule
+from .op import RULES, VIEWING, Op, rule
 from .tensor import (
     Tensor,
     UnsupportedError,
     Value,
+    aligned,
     along,
+    as_tensor,
     binary,
     expand,
     is_positive,
-    narrowed,
+    lead_of,
     where,
 )
 
-_UNARY = ["Abs", "Neg", "Floor", "Ceil", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tan", "Asin", "Acos"]
+_UNARY = ["Abs", "Neg", "Floor", "Ceil", "Sqrt", "Exp", "Sin", "Cos", "Tan", "Asin", "Acos"]
 _ARITHMETIC = {"Add": "add", "Sum": "add", "Sub": "sub", "Mul": "mul", "Max": "max", "Min": "min"}
+_TINY = 1e-37  # Near the least float32 that ncnn does not take for zero.
+_MOST_WHOLE_POWER = 2**10
 # ONNX's attributes with their defaults, in the order of ncnn's params.
 _ACTIVATIONS: dict[str, tuple[str, dict[str, float]]] = {
     "Relu": ("ReLU", {}),
@@ -45,6 +50,17 @@ def _differ(a: Value, b: Value) -> Tensor:
     return is_positive((a - b).unary("abs"))
 
 
+def _logarithm(x: Tensor) -> Value:
+    """ncnn's own gives NaN for 0 on most CPUs."""
+    logarithm = x.clip(_TINY, FLOAT_MAX).unary("log")
+    return binary("min", logarithm, (is_positive(x) * 2 - 1) * FLOAT_MAX)
+
+
+def _as_divisor(x: Tensor) -> Value:
+    """ncnn may refine a reciprocal, and so give NaN for a division by 0."""
+    return x + (1 - _differ(x, 0)) * 1e-30
+
+
 def _sign(x: Tensor) -> Value:
     return is_positive(x) - is_positive(x.unary("neg"))
 
@@ -59,7 +75,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "Cosh": lambda x: (x.unary("exp") + x.unary("neg").unary("exp")) * 0.5,
     "Asinh": lambda x: _sign(x) * (x.unary("abs") + (x * x + 1).unary("sqrt")).unary("log"),
     "Acosh": lambda x: (x + (x * x - 1).unary("sqrt")).unary("log"),
-    "Atanh": lambda x: ((1 + x) / (1 - x)).unary("log") * 0.5,
+    "Atanh": lambda x: _logarithm(1 + x) * 0.5 - _logarithm(1 - x) * 0.5,
     "Reciprocal": lambda x: 1 / x,  # ncnn's own is approximate.
     "Not": lambda x: 1 - x,
     "And": lambda a, b: a * b,
@@ -94,7 +110,7 @@ def _activation(op: Op) -> Value:
 def _prelu(op: Op) -> Value:
     x, slope = op.inputs
     if isinstance(x, Tensor) and not isinstance(slope, Tensor):
-        slope = narrowed(expand(slope, x.shape))
+        slope = aligned(slope, x.shape)
         axes = [axis for axis, size in enumerate(slope.shape) if size > 1]
         if not axes:
             return x.activation("ReLU", slope.item())
@@ -115,7 +131,7 @@ def _gelu(op: Op) -> Value:
 def _dropout(op: Op) -> Value:
     if op.constant(2, False) and op.constant(1, 0.5):
         raise UnsupportedError("drops values at random, since it was exported in training mode")
-    return [op.x, np.ones(op.x.shape, bool)]
+    return [op.x, expand(op.x.net, np.True_, op.x.shape)]
 
 
 @rule(*_ARITHMETIC)
@@ -128,14 +144,21 @@ def _mean(op: Op) -> Value:
     return functools.reduce(functools.partial(binary, "add"), op.inputs) / len(op.inputs)
 
 
+def _floor_quotient(a: Value, b: Value) -> Value:
+    """Of whole numbers, with `b` above 0. ncnn may multiply by a reciprocal, and be off by one."""
+    near = binary("div", a, b).unary("floor")
+    rest = a - near * b
+    return near + (rest - b + 1).clip(0, 1) - (0 - rest).clip(0, 1)
+
+
 def _quotient(op: Op, rounding: str) -> Value:
-    """The quotient of whole numbers. ncnn may multiply by a reciprocal, and so fall short."""
     a, b = op.inputs
     if op.dtype_of(op.node.inputs[0]).kind == "f":
         return (a / b).unary(rounding)
-    sign = _sign(b) if isinstance(b, Tensor) else np.sign(b)
-    toward = sign if rounding == "floor" else _sign(a) if isinstance(a, Tensor) else np.sign(a)
-    return ((a + toward * 0.25) / b).unary(rounding)
+    a_sign, b_sign = (_sign(x) if isinstance(x, Tensor) else np.sign(x) for x in (a, b))
+    if rounding == "floor":
+        return _floor_quotient(a * b_sign, b * b_sign)
+    return _floor_quotient(a * a_sign, b * b_sign) * a_sign * b_sign
 
 
 @rule("Div")
@@ -149,25 +172,52 @@ def _mod(op: Op) -> Value:
     return op.inputs[0] - _quotient(op, "trunc" if op.get("fmod") else "floor") * op.inputs[1]
 
 
-def raised(x: Tensor, power: float) -> Value:
-    """A power of values that are not negative. ncnn's logarithm of 0 is NaN."""
-    return binary("pow", x.clip(1e-37, FLOAT_MAX), power)
+@rule("Log")
+def _log(op: Op) -> Value:
+    return op.x.unary("log") if _is_above_zero(op, op.node.inputs[0]) else _logarithm(op.x)
+
+
+def _is_above_zero(op: Op, value: ir.Value | None) -> bool:
+    """Whether the model itself keeps the value from 0, as with an epsilon."""
+    if (maker := value.producer() if value else None) is None:
+        return False
+    if maker.op_type in {"Sqrt", "Pow", "Cast", *VIEWING}:
+        return _is_above_zero(op, maker.inputs[0])
+    given = map(op.value_of, maker.inputs[:2]) if maker.op_type in ("Add", "Clip", "Max") else ()
+    return any(isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.min() > 0 for x in given)
+
+
+def raised(x: Tensor, power: Value) -> Value:
+    """A power of values that are not negative. ncnn goes through the logarithm, which 0 lacks."""
+    result = binary("pow", x.clip(_TINY, FLOAT_MAX), power)
+    if not isinstance(power, Tensor) and np.min(power) >= 0.25:
+        return result
+    is_rising = is_positive(power) if isinstance(power, Tensor) else np.greater(power, 0)
+    return result * (1 - (1 - is_positive(x)) * is_rising)
 
 
 @rule("Pow")
 def _pow(op: Op) -> Value:
     x, power = op.inputs
-    if isinstance(power, Tensor) or power.size != 1 or power.ndim > x.ndim:
+    if not isinstance(x, Tensor) and x.min() > 0:
         return binary("pow", x, power)
+    if isinstance(power, Tensor) or power.size != 1 or power.ndim > x.ndim:
+        return _signed_power(as_tensor(lead_of(op.inputs).net, x), power)
     if (number := float(power.item())) == 0.5:
         return x.unary("sqrt")
-    if not number.is_integer() or not 0 < abs(number) <= 16:
-        return binary("pow", x, number) if number.is_integer() else raised(x, number)
-    # ncnn goes through the logarithm, which a negative value lacks.
-    result = x.unary("square") if abs(number) > 1 else x
-    for _ in range(int(abs(number)) - 2):
-        result = result * x
-    return result if number > 0 else 1 / result
+    if not number.is_integer():
+        return raised(x, number)
+    if not 0 < abs(number) <= _MOST_WHOLE_POWER:
+        return _signed_power(x, power)
+    result = x
+    for bit in f"{int(abs(number)):b}"[1:]:
+        result = result.unary("square") * x if bit == "1" else result.unary("square")
+    return result if number > 0 else 1 / _as_divisor(result)
+
+
+def _signed_power(x: Tensor, power: Value) -> Value:
+    halves = (power * 0.5).unary("floor") if isinstance(power, Tensor) else np.floor(power * 0.5)
+    return raised(x.unary("abs"), power) * (1 - is_positive(0 - x) * (power - halves * 2) * 2)
 
 
 @rule("Clip")
@@ -191,6 +241,43 @@ def _cast(op: Op) -> Value:
     if wanted.kind == "b" and given.kind != "b":
         return _differ(x, 0)
     return x.unary("trunc") if wanted.kind in "iu" and given.kind == "f" else x
+
+
+# The values outside of which an op gives NaN or infinity.
+_DOMAINS = {
+    **dict.fromkeys(("Asin", "Acos"), (-1.0, 1.0)),
+    "Sqrt": (0.0, FLOAT_MAX),
+    "Log": (_TINY, FLOAT_MAX),
+    "Acosh": (1.0, FLOAT_MAX),
+    "Atanh": (-1 + 1e-7, 1 - 1e-7),
+    **dict.fromkeys(("Exp", "Sinh", "Cosh"), (-88.0, 88.0)),
+}
+_MOST_STEPS = 8  # From an op to one that may drop or bound its result.
+_BOUNDING = {"Atan", "Tanh", "Sigmoid", "Clip", "Min", "Max", "Exp", "Greater", "Less"}
+
+
+def with_finite_result(op: Op) -> Op:
+    """The op on inputs within its domain, if the model may go on from NaN or infinity to a number.
+
+    ncnn chooses by arithmetic, which a NaN in the branch that is not taken would poison.
+    """
+    kind, inputs, result = op.node.op_type, list(op.inputs), op.node.outputs[0]
+    if not isinstance(x := inputs[-1], Tensor) or op.dtype_of(op.node.inputs[-1]).kind != "f":
+        return op
+    if kind in _DOMAINS and _reaches(result, {"Where"}):
+        inputs[-1] = x.clip(*_DOMAINS[kind])
+    may_be_zero = kind in ("Div", "Reciprocal") and not _is_above_zero(op, op.node.inputs[-1])
+    if may_be_zero and _reaches(result, {"Where", *_BOUNDING}):
+        inputs[-1] = _as_divisor(x)
+    return replace(op, inputs=inputs)
+
+
+def _reaches(value: ir.Value, kinds: set[str], steps: int = _MOST_STEPS) -> bool:
+    return steps > 0 and any(
+        node.op_type in kinds or _reaches(node.outputs[0], kinds, steps - 1)
+        for node, _ in value.uses()
+        if node.op_type in ELEMENTWISE | VIEWING
+    )
 
 
 ELEMENTWISE = frozenset(kind for kind, found in RULES.items() if found.__module__ == __name__)

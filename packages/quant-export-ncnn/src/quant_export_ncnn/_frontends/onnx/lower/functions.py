@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from .op import Op
+from .sizes import on_sample
 
 
 def has_definition(kind: str, opset: int) -> bool:
@@ -25,7 +26,7 @@ def definition(op: Op) -> tuple[ir.Graph, int]:
 
     if schema.has_context_dependent_function:
         types = [
-            onnx.TypeProto() if x is None else _type(op.dtype_of(value), x.shape)
+            onnx.TypeProto() if x is None else _type(op.dtype_of(value), on_sample(x.shape))
             for value, x in zip(op.node.inputs, op.inputs, strict=True)
         ]
         body = schema.get_context_dependent_function_with_opset_version(

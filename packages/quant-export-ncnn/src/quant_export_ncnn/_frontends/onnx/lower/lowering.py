@@ -1,18 +1,21 @@
-"""An ONNX graph as an ncnn graph, for one size of its inputs."""
+"""An ONNX graph as an ncnn graph, with the conditions under which that is right."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
-from ...._ncnn.graph import Array, Graph, tidy, with_blobs_renamed, without_splits
-from ...._ncnn.ports import Port, format_shape
-from ...._ncnn.schema import MOST_AXES
-from .any_size import Sized
+from ...._ncnn.graph import Array, Graph, readers, tidy, with_blobs_renamed, without_splits
+from ...._ncnn.ports import Port, Shape, format_shape
+from ...._ncnn.schema import MOST_AXES, Sizes
 from .builder import Builder
+from .sizes import Dim, is_dynamic, on_sample
 from .tensor import Tensor, UnsupportedError, as_blob
-from .walk import Indices, Walk, looked_up_rows
+from .walk import Indices, Walk, picks_rows
+
+Axes = Sequence[tuple[int, int]]  # Pairs of an input and an axis, which keep one size.
 
 
 @dataclass(frozen=True)
@@ -20,30 +23,49 @@ class Lowered:
     """The ncnn graph that an ONNX graph became.
 
     Attributes:
+        graph: It has no `Split` yet.
+        shapes: Of each blob, on the sample.
+        dynamic_axes: Those of each blob.
+        output_shapes: As ONNX has them.
+        conditions: What the inputs must meet, each with the node that needs it, if one does.
         owners: The node that each layer was made for, by the layer's name.
     """
 
-    sized: Sized
+    graph: Graph
+    shapes: Mapping[str, Sizes]
+    dynamic_axes: Mapping[str, Sequence[int]]
     inputs: list[Port]
     outputs: list[Port]
+    output_shapes: list[Shape]
+    conditions: Mapping[str, ir.Node | None]
     owners: Mapping[str, ir.Node]
 
 
-def _in_ncnn(shape: Sequence[int], batch_axis: int | None) -> tuple[list[int], int | None]:
-    """The blob's sizes, and the axis that it lacks."""
+def _in_ncnn(shape: Sequence[Dim], batch_axis: int | None) -> tuple[list[Dim], int | None]:
+    """The blob's sizes, and the axis that it lacks. Beyond four axes, the first are merged."""
     if batch_axis is None and len(shape) > 1 and shape[0] == 1:
         batch_axis = 0
+    if batch_axis is None and len(shape) > MOST_AXES and 1 in shape:
+        batch_axis = shape.index(1)
     sizes = [size for axis, size in enumerate(shape) if axis != batch_axis] or [1]
-    while len(sizes) > MOST_AXES and 1 in sizes:
-        sizes.remove(1)
-    return sizes, batch_axis
+    merged = max(len(sizes) - MOST_AXES + 1, 1)
+    return [math.prod(sizes[:merged]), *sizes[merged:]], batch_axis
 
 
-def fits_ncnn(shape: Sequence[int]) -> bool:
-    return len(_in_ncnn(shape, None)[0]) <= MOST_AXES and all(shape)
+def fits_ncnn(shape: Sequence[Dim]) -> bool:
+    """Whether ncnn gives a tensor of this shape with its axes as they are."""
+    return 0 not in shape and sum(size != 1 for size in shape) <= MOST_AXES
 
 
 class Lowering:
+    """Lowers each node that it can, on construction.
+
+    Args:
+        shapes: Of the inputs, on a sample.
+        fixed: By position, the inputs that are taken for constants.
+        dynamic: The axes that may have any size.
+    """
+
     def __init__(
         self,
         model: ir.Model,
@@ -51,45 +73,90 @@ class Lowering:
         batch_axes: Sequence[int | None],
         fixed: Mapping[int, Array],
         batch: int = 1,
+        dynamic: Sequence[Axes] = (),
     ) -> None:
-        """`fixed` has, by position, the inputs that are taken for constants."""
         self._net, self._ports, self._names = Builder(), list[Port](), dict[str, str]()
+        self._integers: list[str] = []
         inputs: dict[ir.Value, object] = {}
-        for index, value in enumerate(model.graph.inputs):
-            sizes, dropped = _in_ncnn(shape := shapes[index], batch_axes[index])
-            if len(shape) - (dropped is not None) > MOST_AXES or not all(shape):
-                raise UnsupportedError(
-                    f"its input {value.name!r} is {format_shape(shape)}, and ncnn takes one to "
-                    f"{MOST_AXES} axes beside the batch, none of them empty"
-                )
-            x = Tensor.of(self._net, self._net.input(sizes), shape)
-            rows = 0 if index in fixed else looked_up_rows(value)
-            inputs[value] = fixed[index] if index in fixed else Indices(x, rows) if rows else x
+        pairs = zip(model.graph.inputs, self._with_dynamic_axes(shapes, dynamic), strict=True)
+        for index, (value, shape) in enumerate(pairs):
+            if index in fixed:
+                inputs[value] = fixed[index]
+                self._ports.append(Port(blob="", batch_axis=None))
+                continue
+            if 0 in shape:
+                raise UnsupportedError(f"its input {value.name!r} is empty, which ncnn cannot take")
+            sizes, dropped = _in_ncnn(shape, batch_axes[index])
+            x, is_int32 = Tensor.of(self._net, self._net.input(sizes), shape), picks_rows(value)
+            inputs[value] = Indices(x) if is_int32 else x
             self._names[x.blob.name] = name = f"in{index}"
-            self._ports.append(
-                Port(blob=name, batch_axis=dropped, dtype="int32" if rows else "float32")
-            )
+            dtype = "int32" if is_int32 else "float32"
+            self._ports.append(Port(blob=name, batch_axis=dropped, dtype=dtype))
+            self._integers += [name] if value.dtype and value.dtype.is_integer() else []
         self.walk = Walk(self._net, batch)
         self.walk.run(model.graph, model.opset_imports[""], inputs)
 
+    def _with_dynamic_axes(
+        self, shapes: Sequence[Sequence[int]], dynamic: Sequence[Axes]
+    ) -> list[list[Dim]]:
+        found, assumptions = [list(shape) for shape in shapes], self._net.assumptions
+        for group in dynamic:
+            first, *others = (
+                assumptions.axis(f"in{i}", axis, shapes[i][axis]) for i, axis in group
+            )
+            for other in others:
+                assumptions.add(other, "==", first)
+            for index, axis in group:
+                found[index][axis] = first
+        return found
+
     def up_to(self, outputs: Sequence[ir.Value]) -> Lowered:
         """The graph that computes these values, which must be among the walk's."""
-        net, names, ports = self._net, dict(self._names), []
+        net, names, ports, output_shapes = self._net, dict(self._names), [], []
         for index, value in enumerate(outputs):
             x = self.walk.value_of(value)
-            if not isinstance(x, Tensor | np.ndarray) or not fits_ncnn(x.shape):
-                raise UnsupportedError(
-                    f"its output {value.name!r} is {format_shape(x.shape)}, and ncnn gives one to "
-                    f"{MOST_AXES} axes beside the batch, none of them empty"
-                )
+            if not isinstance(x, Tensor | np.ndarray) or 0 in x.shape:
+                shape = format_shape(on_sample(x.shape))
+                raise UnsupportedError(f"its output {value.name!r} is {shape}, and so empty")
             sizes, dropped = _in_ncnn(x.shape, None)
-            net.owner = value.producer()
+            net.assumptions.owner = value.producer()
             blob = as_blob(net, x, sizes)
             names[(net.alias(blob) if blob.name in names else blob).name] = f"out{index}"
             ports.append(Port(blob=f"out{index}", batch_axis=dropped))
+            output_shapes.append(tuple(None if is_dynamic(size) else size for size in x.shape))
         kept = [port.blob for port in ports]
         shapes = {names.get(blob, blob): shape for blob, shape in net.shapes.items()}
-        graph = tidy(with_blobs_renamed(Graph(net.layers), names), kept)
-        graph = without_splits(graph, kept)
-        layers = (replace(x, name=x.outputs[0]) if x.type == "Input" else x for x in graph)
-        return Lowered(Sized(Graph(layers), shapes), self._ports, ports, net.owners)
+        whole = tidy(with_blobs_renamed(Graph(net.layers), names), kept)
+        graph = without_splits(whole, kept)
+        inputs = [replace(port, rows=_rows_to_wrap(whole, port)) for port in self._ports]
+        on_values = (x for port in inputs for x in self._conditions_on_values(whole, port))
+        return Lowered(
+            graph=Graph(replace(x, name=x.outputs[0]) if x.type == "Input" else x for x in graph),
+            shapes={blob: on_sample(shape) for blob, shape in shapes.items()},
+            dynamic_axes={
+                blob: [axis for axis, size in enumerate(shape) if is_dynamic(size)]
+                for blob, shape in shapes.items()
+            },
+            inputs=inputs,
+            outputs=ports,
+            output_shapes=output_shapes,
+            conditions=net.assumptions.found | dict.fromkeys(on_values),
+            owners=net.owners,
+        )
+
+    def _conditions_on_values(self, graph: Graph, port: Port) -> Iterator[str]:
+        if port.blob in self._integers:
+            limit, rows = self.walk.whole_numbers.limit, _table_lengths(graph, port)
+            yield f"{port.blob}.min() >= {-port.rows if rows else -limit}"
+            yield f"{port.blob}.max() <= {min([limit, *(count - 1 for count in rows)])}"
+
+
+def _table_lengths(graph: Graph, port: Port) -> set[int]:
+    return {x.integer("input_dim") for x in readers(graph, port.blob) if x.type == "Embed"}
+
+
+def _rows_to_wrap(graph: Graph, port: Port) -> int:
+    """The length of the tables that an input picks rows of, if that is its one use."""
+    lengths = _table_lengths(graph, port)
+    is_number = any(x.type == "Dequantize" for x in readers(graph, port.blob))
+    return lengths.pop() if len(lengths) == 1 and not is_number else 0

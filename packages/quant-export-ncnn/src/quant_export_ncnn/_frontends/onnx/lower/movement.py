@@ -6,15 +6,42 @@ import math
 import numpy as np
 
 from ...._ncnn.graph import Array
-from .indexing import MOST_SELECTOR_VALUES, concat, crop, pad, resized, take, tile
+from .indexing import (
+    MOST_SELECTOR_VALUES,
+    concat,
+    crop,
+    flipped,
+    in_place_of,
+    pad,
+    resized,
+    strided,
+    take,
+    tile,
+)
 from .op import Op, rule
-from .tensor import Tensor, UnsupportedError, Value, matmul, moved, only_where, where
+from .sizes import Dim, is_dynamic, is_equal, larger, on_sample, require_equal, smaller
+from .tensor import (
+    Tensor,
+    UnsupportedError,
+    Value,
+    as_tensor,
+    count_up,
+    expand,
+    is_positive,
+    matmul,
+    moved,
+    narrowed,
+    only_where,
+    where,
+)
+
+_FAR = 2**31 - 2  # The end of a slice that stands for the end of the axis.
 
 
 @rule("Reshape")
 def _reshape(op: Op) -> Value:
-    sizes = op.integers("shape", 1)
-    return op.x.reshape([size or op.x.shape[axis] for axis, size in enumerate(sizes)])
+    sizes = [int(n) if is_dynamic(n) and n < 1 else n for n in op.integers("shape", 1)]
+    return op.x.reshape([op.x.shape[axis] if n == 0 else n for axis, n in enumerate(sizes)])
 
 
 @rule("Flatten")
@@ -24,15 +51,20 @@ def _flatten(op: Op) -> Value:
 
 @rule("Squeeze")
 def _squeeze(op: Op) -> Value:
-    axes = op.integers("axes", 1)
-    return op.x.reshape(np.broadcast_to(0, op.x.shape).squeeze(tuple(axes) if axes else None).shape)
+    shape = op.x.shape
+    axes = op.integers("axes", 1) or [i for i, size in enumerate(shape) if is_equal(size, 1)]
+    axes = [axis % len(shape) for axis in axes]
+    for axis in axes:
+        require_equal(shape[axis], 1)
+    return op.x.reshape([size for axis, size in enumerate(shape) if axis not in axes])
 
 
 @rule("Unsqueeze")
 def _unsqueeze(op: Op) -> Value:
-    return op.x.reshape(
-        np.expand_dims(np.broadcast_to(0, op.x.shape), op.integers("axes", 1)).shape
-    )
+    shape, axes = list(op.x.shape), op.integers("axes", 1)
+    for axis in sorted(axis % (op.x.ndim + len(axes)) for axis in axes):
+        shape.insert(axis, 1)
+    return op.x.reshape(shape)
 
 
 @rule("Transpose")
@@ -81,7 +113,10 @@ def _concat(op: Op) -> Value:
 def _split(op: Op) -> Value:
     axis, count = op.axis(0), len(op.node.outputs)
     sizes = op.integers("split", 1) or [-(-op.x.shape[axis] // count)] * count
-    edges = np.minimum(np.cumsum([0, *sizes]), op.x.shape[axis]).tolist()
+    edges = [0, *itertools.accumulate(sizes)]
+    if op.integers("split", 1):
+        require_equal(edges[-1], op.x.shape[axis])
+    edges = [min(edge, op.x.shape[axis]) for edge in edges[:-1]] + [op.x.shape[axis]]
     return [crop(op.x, axis, *ends) for ends in itertools.pairwise(edges)]
 
 
@@ -91,26 +126,47 @@ def _slice(op: Op) -> Value:
     axes = op.integers("axes", 3, range(len(starts)))
     steps = op.integers("steps", 4, [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        size = x.shape[axis]
-        indices = np.arange(size)[max(start, -size) : end : step]
-        x = take(x, axis % x.ndim, indices) if isinstance(x, Tensor) else x.take(indices, axis)
+        if is_dynamic(size := x.shape[axis], start, end):
+            x = _slice_any_size(as_tensor(op.x.net, x), axis % x.ndim, start, end, int(step))
+        else:
+            indices = np.arange(size)[max(start, -size) : end : step]
+            x = take(x, axis % x.ndim, indices) if isinstance(x, Tensor) else x.take(indices, axis)
     return x
+
+
+def _slice_any_size(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Value:
+    size = x.shape[axis]
+
+    def from_the_start(place: Dim) -> Dim:
+        if not is_dynamic(place) and abs(place) >= _FAR:
+            return size if place > 0 else -1
+        return place + size if place < 0 else place
+
+    start, end = from_the_start(start), from_the_start(end)
+    if step < 0:
+        x, start, end, step = flipped(x, axis), size - 1 - larger(start, 0), size - 1 - end, -step
+    start, end = larger(start, 0), smaller(end, size)
+    if end <= start:
+        return crop(x, axis, 0, 0)
+    return strided(x, axis, start, step, (end - start + step - 1) // step)
 
 
 @rule("Pad")
 def _pad(op: Op) -> Value:
     x, mode = op.x, op.require("mode", "constant", "reflect", "edge", "wrap")
-    sides = np.zeros((2, x.ndim), int)
+    sides = np.zeros((2, x.ndim), object)
     axes = op.integers("axes", 3, list(range(x.ndim)))
-    sides[:, axes] = np.reshape(op.integers("pads", 1), (2, -1))
+    sides[:, axes] = np.array(op.integers("pads", 1), object).reshape(2, -1)
     fill = op.input(2, np.float32(op.get("value", 0)))
     return pad(x, sides[0].tolist(), sides[1].tolist(), mode=mode, fill=fill.reshape(()))
 
 
 @rule("Trilu")
 def _trilu(op: Op) -> Value:
-    [kept] = op.evaluate([np.ones(op.x.shape[-2:], np.float32), op.constant(1)])
-    return only_where(kept, op.x)
+    rows, columns = (count_up(op.x.net, size) for size in op.x.shape[-2:])
+    above = columns - rows.reshape([-1, 1]) - int(np.ravel(op.constant(1, 0))[0])
+    kept = ((above if op.get("upper", 1) else 0 - above) + 1).clip(0, 1)
+    return expand(op.x.net, only_where(kept, op.x), op.x.shape)
 
 
 @rule("Gather")
@@ -118,18 +174,46 @@ def _gather(op: Op) -> Value:
     x, indices = op.inputs
     axis = op.get("axis", 0) % x.ndim
     size, shape = x.shape[axis], resized(x.shape, axis, *indices.shape)
-    if not isinstance(indices, Tensor):
+    if isinstance(indices, Tensor):
+        rows = moved(x, axis, 0).reshape([size, -1])
+        if isinstance(x, Tensor):
+            picked = matmul(_one_hot(indices, int(size)), rows)
+        else:
+            picked = _rows_of_a_table(rows, indices)
+        picked = picked.reshape([indices.size, *resized(x.shape, axis)])
+        return moved(picked, 0, axis).reshape(shape)
+    if not is_dynamic(size, *indices.flat):
         return take(x, axis, np.where(indices < 0, indices + size, indices).ravel()).reshape(shape)
-    rows = moved(x, axis, 0)
-    picked = matmul(_one_hot(indices, size), rows.reshape([size, -1]))
-    return moved(picked.reshape([indices.size, *rows.shape[1:]]), 0, axis).reshape(shape)
+    if indices.dtype != object and indices.min(initial=0) >= 0:
+        return take(x, axis, indices.ravel()).reshape(shape)
+    places = [index + size if index < 0 else index for index in indices.ravel().tolist()]
+    if not all(0 <= place < size for place in places):
+        raise ValueError("its indices do not fit the axis")
+    return concat([crop(x, axis, place, place + 1) for place in places], axis).reshape(shape)
+
+
+def _rows_of_a_table(table: Array, indices: Tensor) -> Value:
+    net, (size, width), count = indices.net, table.shape, math.prod(indices.blob.shape)
+    start, step = net.ramps.get(indices.blob.name, (-1, 1))
+    if step == 0:
+        return as_tensor(net, table[int(start)]).expand([*indices.shape, width])
+    if start >= 0 and int(start) + count <= size:  # As for the embeddings of positions.
+        rows = crop(as_tensor(net, table[int(start) :]), 0, 0, count).as_blob([count, width])
+        return in_place_of(indices, rows)
+    # `Embed` reads only int32, which no layer makes. Sampling the nearest column takes floats.
+    places = Tensor.of(net, indices.blob, [1, count, 1])
+    places = (places + is_positive(0 - places) * size) * (2 / size) + (1 / size - 1)
+    grid = (places * np.array([1, 0])).as_blob([1, count, 2])
+    columns = net.sample(net.constant(table.T[:, None]), grid, "nearest", "border", False)
+    rows = Tensor.of(net, columns, [width, count]).transpose([1, 0]).as_blob([count, width])
+    return in_place_of(indices, rows)
 
 
 def _one_hot(indices: Tensor, size: int) -> Value:
     """A matrix with a row for each index."""
-    if size * indices.size > MOST_SELECTOR_VALUES:
+    if size * (count := math.prod(on_sample(indices.shape))) > MOST_SELECTOR_VALUES:
         raise UnsupportedError(
-            f"picks {indices.size:,} of {size:,} rows by indices that are computed from the data"
+            f"picks {count:,} of {size:,} rows by indices that are computed from the data"
         )
     # A negative index counts from the end, so either of two numbers picks a row.
     distances = (indices.reshape([-1, 1]) - np.arange(size) + size / 2).unary("abs") - size / 2
@@ -142,15 +226,18 @@ def _gather_elements(op: Op) -> Value:
     if not isinstance(indices, Tensor):
         return _gather_anyhow(op)
     axis = op.axis(0)
+    if not isinstance(x, Tensor) and narrowed(x).size == 1:
+        return as_tensor(indices.net, narrowed(x)).expand(indices.shape)
     for other, size in enumerate(indices.shape):
         x = x if other == axis or size == x.shape[other] else crop(x, other, 0, size)
     x, indices = moved(x, axis, -1), moved(indices, axis, -1)
-    selector = _one_hot(indices, x.shape[-1]).reshape([*indices.shape, -1])
+    selector = _one_hot(indices, int(x.shape[-1])).reshape([*indices.shape, -1])
     return moved(matmul(selector, x.reshape([*x.shape, 1])).reshape(indices.shape), -1, axis)
 
 
 def _numbered(x: Value, start: int = 0) -> Array:
-    return np.arange(start, start + x.size).reshape(x.shape)
+    shape = [*map(int, x.shape)]
+    return np.arange(math.prod(shape)).reshape(shape) + int(start)
 
 
 @rule("GatherND", "ReverseSequence", "Compress")

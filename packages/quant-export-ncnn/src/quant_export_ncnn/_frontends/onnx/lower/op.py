@@ -9,7 +9,10 @@ import onnx_ir as ir
 
 from ...._ncnn.graph import Array
 from ..evaluate import evaluate
+from .sizes import plain
 from .tensor import Tensor, UnsupportedError, Value
+
+VIEWING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
 
 
 class NotConstantError(UnsupportedError):
@@ -69,7 +72,7 @@ class Op:
     def integers(self, name: str, index: int, default: Any = None) -> Any:
         """A list that old opsets have as an attribute, and new ones as an input."""
         given = self.get(name) if name in self.node.attributes else self.constant(index)
-        return default if given is None else [int(x) for x in np.ravel(given)]
+        return default if given is None else [plain(x) for x in np.ravel(given)]
 
     def axis(self, default: int | None = None) -> int:
         rank = next(x for x in self.inputs if isinstance(x, Tensor)).ndim

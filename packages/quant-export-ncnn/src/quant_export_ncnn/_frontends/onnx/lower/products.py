@@ -4,10 +4,10 @@ import functools
 import math
 import string
 
-import numpy as np
-
+from .builder import Builder
 from .op import Op, rule
-from .tensor import Tensor, UnsupportedError, Value, expand, linear, matmul, moved, reduce
+from .sizes import broadcast, require_equal
+from .tensor import Tensor, UnsupportedError, Value, expand, lead_of, linear, matmul, moved, reduce
 
 _Term = tuple[Value, str]  # With a letter for each axis.
 
@@ -20,11 +20,10 @@ def product(a: Value, b: Value) -> Value:
     """The matrix product, as by numpy's `matmul`."""
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         return a @ b
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
     a, b = a.reshape([1, -1]) if a.ndim == 1 else a, b.reshape([-1, 1]) if b.ndim == 1 else b
-    if a.shape[-1] != b.shape[-2]:
-        raise ValueError(f"{list(a.shape)} and {list(b.shape)} cannot be multiplied")
+    require_equal(a.shape[-1], b.shape[-2])
     if _is_weights(b):
         return linear(a, b.reshape(b.shape[-2:]).T).reshape(shape)
     if _is_weights(a):
@@ -61,7 +60,8 @@ def _einsum(op: Op) -> Value:
     wanted = wanted.replace("...", unused[:most][::-1])
     while len(terms) > 1:
         a, b, *terms = terms
-        terms.insert(0, _contracted(a, b, wanted + "".join(letters for _, letters in terms)))
+        kept = wanted + "".join(letters for _, letters in terms)
+        terms.insert(0, _contracted(lead_of(op.inputs).net, a, b, kept))
     return _arranged(_summed(terms[0], wanted), wanted)
 
 
@@ -77,15 +77,16 @@ def _arranged(term: _Term, order: str) -> Value:
     return term[0].transpose([term[1].index(letter) for letter in order])
 
 
-def _contracted(a: _Term, b: _Term, kept: str) -> _Term:
+def _contracted(net: Builder, a: _Term, b: _Term, kept: str) -> _Term:
     a, b = _summed(a, kept + b[1]), _summed(b, kept + a[1])
     batch = "".join(x for x in a[1] if x in b[1] and x in kept)
     inner = "".join(x for x in a[1] if x not in kept)
     rows, columns = ("".join(x for x in p[1] if x not in q[1]) for p, q in ((a, b), (b, a)))
-    sizes = {x: max(t[0].shape[t[1].index(x)] for t in (a, b) if x in t[1]) for x in a[1] + b[1]}
+    given = [dict(zip(letters, x.shape, strict=True)) for x, letters in (a, b)]
+    sizes = {x: broadcast(*([own.get(x, 1)] for own in given))[0] for x in a[1] + b[1]}
 
     def matrices(term: _Term, *parts: str) -> Value:
-        whole = expand(_arranged(term, "".join(parts)), [sizes[x] for x in "".join(parts)])
+        whole = expand(net, _arranged(term, "".join(parts)), [sizes[x] for x in "".join(parts)])
         return whole.reshape([math.prod(sizes[x] for x in part) for part in parts])
 
     pair = matrices(a, batch, rows, inner), matrices(b, batch, inner, columns)

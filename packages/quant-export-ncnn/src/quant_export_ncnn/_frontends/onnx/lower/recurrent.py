@@ -5,6 +5,7 @@ import numpy as np
 from ...._ncnn.graph import Array
 from .indexing import concat, crop
 from .op import Op, rule
+from .sizes import is_equal
 from .tensor import Tensor, UnsupportedError, Value, as_blob, matmul, moved
 
 _MOST_STEPS, _MOST_COPIES = 512, 64
@@ -20,7 +21,7 @@ def _recurrent(op: Op) -> Value:
     x = moved(op.x, 0, 1) if is_batch_first else op.x
     (steps, batch, _), (directions, rows, hidden) = x.shape, op.constant(2).shape
     op.require("input_forget", 0)
-    if (np.asarray(op.constant(4, steps)) != steps).any():
+    if not all(is_equal(length, steps) for length in op.integers("sequence_lens", 4, ())):
         raise UnsupportedError("has sequence_lens that end a sequence early")
     given = [op.input(index) for index in ((5, 6) if kind == "LSTM" else (5,))]
     zeros = np.zeros((directions, batch, hidden), np.float32)

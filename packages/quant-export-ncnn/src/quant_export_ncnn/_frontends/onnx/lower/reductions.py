@@ -8,9 +8,20 @@ import numpy as np
 import onnx_ir as ir
 
 from ...._ncnn.schema import FLOAT_MAX
-from .indexing import concat, crop, mixed, resized, take
+from .indexing import crop, flipped, mixed, pad, resized
 from .op import Op, rule
-from .tensor import Tensor, UnsupportedError, Value, along, binary, by_rows, is_positive, reduce
+from .sizes import is_dynamic, quotient
+from .tensor import (
+    Tensor,
+    UnsupportedError,
+    Value,
+    along,
+    binary,
+    by_rows,
+    expand,
+    is_positive,
+    reduce,
+)
 
 # What a mask's infinity is raised to before a softmax, so that fp16 holds it.
 _MASKED = -6e4
@@ -79,7 +90,7 @@ def _is_nan(op: Op) -> Value:
     if not softmax or softmax.op_type != "Softmax":
         raise UnsupportedError("looks for NaN, which ncnn cannot tell from a number")
     if op.floor_of(softmax.inputs[0]) > -np.inf:
-        return np.zeros(op.x.shape, bool)
+        return expand(op.x.net, np.False_, op.x.shape)
     x, axis = _softmax_input(op, softmax)
     return (1 - is_positive(reduce("max", x, [axis]) - _MASKED)).expand(x.shape).reshape(op.x.shape)
 
@@ -87,19 +98,21 @@ def _is_nan(op: Op) -> Value:
 @rule("CumSum")
 def _cumulative_sum(op: Op) -> Value:
     axis = op.integers("axis", 1)[0] % op.x.ndim
-    order = np.arange(size := op.x.shape[axis])[:: -1 if op.get("reverse") else 1]
-    x, layout = along(take(op.x, axis, order), [axis])
+    x, layout = along(flipped(op.x, axis) if op.get("reverse") else op.x, [axis])
     sums = layout.tensor(x.net.cumulative_sum(layout.blob(x), layout.axis_of(axis)), x.shape)
     if op.get("exclusive"):
-        sums = concat([np.zeros(resized(x.shape, axis, 1)), crop(sums, axis, 0, size - 1)], axis)
-    return take(sums, axis, order).expand(op.x.shape) if isinstance(sums, Tensor) else 0 * op.x
+        none = [0] * x.ndim
+        sums = pad(sums, resized(none, axis, 1), none, "constant")
+        sums = crop(sums, axis, 0, x.shape[axis])
+    return (flipped(sums, axis) if op.get("reverse") else sums).expand(op.x.shape)
 
 
 def normalized(x: Tensor, axes: Sequence[int], epsilon: float, centred: bool = True) -> Tensor:
     order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
     sizes = [x.shape[axis] for axis in axes]
     length, plane = math.prod(sizes), x.blob.shape[1:]
-    is_of_planes = len(plane) == 2 and min(plane) > 1 and length % math.prod(plane) == 0
+    is_of_planes = len(plane) == 2 and 1 not in plane and not is_dynamic(x.blob.shape[0])
+    is_of_planes = is_of_planes and quotient(length, math.prod(plane)) is not None
     if centred and is_of_planes and x.transpose(order).memory_order() == list(range(x.ndim)):
         return replace(x, blob=x.net.normalize_groups(x.blob, x.size // length, epsilon))
     rows = by_rows(

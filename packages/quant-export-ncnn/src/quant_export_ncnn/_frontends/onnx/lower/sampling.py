@@ -5,14 +5,17 @@ otherwise they are applied as they are.
 """
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from ...._ncnn.graph import Array
 from .indexing import MOST_SELECTOR_VALUES, concat, crop, mixed, planes, take
 from .op import Op, rule
-from .tensor import Tensor, UnsupportedError, Value, as_blob, lead_of, where
+from .sizes import Dim, is_dynamic, on_sample, plain, require_equal
+from .tensor import Layout, Tensor, UnsupportedError, Value, as_blob, lead_of, where
 
+_MOST_DENOMINATOR, _MOST_REGIONS = 1024, 300
 _TRANSFORMS = [
     *("half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners", "asymmetric"),
     *("tf_half_pixel_for_nn", "tf_crop_and_resize"),
@@ -110,12 +113,31 @@ class _Axis:
         return is_wide and self.is_like(replace(own, transform=transform))
 
 
-def _axes(op: Op) -> dict[int, _Axis]:
+def _new_sizes(op: Op) -> tuple[dict[int, Dim], Array]:
+    """The size that each of the op's axes gets, and the scales if it has those."""
     x, is_old = op.x, op.opset < 11 or op.node.op_type == "Upsample"
     axes = [axis % x.ndim for axis in op.get("axes", range(x.ndim))]
-    old = np.array([x.shape[axis] for axis in axes], np.float32)
     scales = np.asarray(op.get("scales", op.constant(1 if is_old else 2, ())), np.float32)
-    counts = np.floor(old * scales) if scales.size else op.constant(3)
+    if not scales.size:
+        return dict(zip(axes, map(plain, op.constant(3)), strict=True)), scales
+    counts = {}
+    for axis, scale in zip(axes, scales, strict=True):
+        size, ratio = x.shape[axis], Fraction(float(scale))
+        if is_dynamic(size) and ratio.denominator <= _MOST_DENOMINATOR:
+            counts[axis] = size * ratio // 1
+            if (size * ratio).value == on_sample([counts[axis]])[0]:
+                # ncnn takes the scale from the two sizes, so it must give a whole number.
+                require_equal(size * ratio.numerator % ratio.denominator, 0)
+                continue
+        counts[axis] = int(np.float32(int(size)) * scale)
+    return counts, scales
+
+
+def _axes(op: Op, sizes: dict[int, Dim], scales: Array) -> dict[int, _Axis]:
+    """The axes that change, as they are on the sample."""
+    x, is_old = op.x, op.opset < 11 or op.node.op_type == "Upsample"
+    axes, shape, counts = list(sizes), on_sample(x.shape), np.array(on_sample(sizes.values()))
+    old = np.array([shape[axis] for axis in axes], np.float32)
     policy = op.require("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if not scales.size:
         scales = counts.astype(np.float32) / old
@@ -129,7 +151,7 @@ def _axes(op: Op) -> dict[int, _Axis]:
     regions = op.constant(1).reshape(2, -1).T if is_cropping else [(0, 1)] * len(axes)
     return {
         axis: _Axis(
-            size=x.shape[axis],
+            size=shape[axis],
             count=int(count),
             scale=float(scale),
             mode=op.require("mode", "nearest", "linear", "bilinear", "cubic").removeprefix("bi"),
@@ -145,13 +167,58 @@ def _axes(op: Op) -> dict[int, _Axis]:
             region=(region[0], region[1]),
         )
         for axis, count, scale, region in zip(axes, counts, scales, regions, strict=True)
-        if scale != 1 or tuple(region) != (0, 1)
+        if scale != 1 or tuple(region) != (0, 1) or _may_differ(sizes[axis], x.shape[axis])
     }
+
+
+def _may_differ(a: Dim, b: Dim) -> bool:
+    return is_dynamic(a, b) and a != b
+
+
+def _resize_any_size(x: Tensor, axes: dict[int, _Axis], sizes: dict[int, Dim]) -> Tensor | None:
+    """The result by an `Interp`, if that has the op's matrices at every size."""
+    first = next(iter(axes.values()))
+    corners = first.transform == "align_corners"
+    if first.mode == "nearest":
+        factors = [sizes[axis] // x.shape[axis] for axis in axes]
+        fits = (first.transform, first.nearest) == ("asymmetric", "floor") or all(
+            sizes[axis] == factor * x.shape[axis]
+            and not is_dynamic(factor)
+            and not corners
+            and replace(each, size=3, count=3 * factor).fits_interp(False)
+            for (axis, each), factor in zip(axes.items(), factors, strict=True)
+        )
+    else:
+        is_plain = not first.antialias and not first.exclude_outside
+        is_plain &= first.mode == "linear" or first.cubic == _Axis.cubic
+        fits = (
+            is_plain
+            and first.transform in _TRANSFORMS[:4]
+            and all(
+                x.shape[axis] >= (4 if first.mode == "cubic" else 2)
+                and (first.transform == "half_pixel" or sizes[axis] >= 2)
+                for axis in axes
+            )
+        )
+    if not fits or len(axes) > 2:
+        return None
+    others, *inner = planes(x, list(axes)).groups
+    layout = Layout(x.net, [others, *filter(None, inner)])
+    blob = x.net.resize(layout.blob(x), first.mode, [sizes[axis] for axis in axes], corners)
+    return layout.tensor(blob, [sizes[i] if i in axes else n for i, n in enumerate(x.shape)])
 
 
 @rule("Resize", "Upsample")
 def _resize(op: Op) -> Value:
-    x, axes = op.x, _axes(op)
+    sizes, scales = _new_sizes(op)
+    x, axes = op.x, _axes(op, sizes, scales)
+    if is_dynamic(*(size for axis in axes for size in (sizes[axis], x.shape[axis]))):
+        is_stretched = op.get("keep_aspect_ratio_policy", "stretch") == "stretch"
+        if is_stretched and (result := _resize_any_size(x, axes, sizes)):
+            return result
+        for axis in axes:
+            require_equal(sizes[axis], *on_sample([sizes[axis]]))
+        x = x.expand([int(n) if axis in axes else n for axis, n in enumerate(x.shape)])
     for corners in (False, True) if len(axes) == 2 else ():
         if all(each.fits_interp(corners) for each in axes.values()):
             layout, (rows, columns) = planes(x, list(axes)), axes.values()
@@ -190,3 +257,26 @@ def _grid_sample(op: Op) -> Value:
         blob = net.sample(x, grid, mode, border, bool(corners))
         results.append(Tensor.of(net, blob, (1, *blob.shape)))
     return concat(results, 0)
+
+
+@rule("RoiAlign")
+def _roi_align(op: Op) -> Value:
+    op.require("mode", "avg")
+    net, (x, boxes, _) = lead_of(op.inputs).net, op.inputs
+    if boxes.shape[0] > _MOST_REGIONS:
+        raise UnsupportedError(f"has over {_MOST_REGIONS} regions, and ncnn takes one a layer")
+    usual = "half_pixel" if op.opset >= 16 else "output_half_pixel"
+    sizes = op.get("output_height", 1), op.get("output_width", 1)
+    params = {
+        "spatial_scale": float(op.get("spatial_scale", 1)),
+        "sampling_ratio": op.get("sampling_ratio", 0),
+        "aligned": int(op.get("coordinate_transformation_mode", usual) == "half_pixel"),
+    }
+    regions = []
+    for index in range(boxes.shape[0]):
+        owner = 0 if x.shape[0] == 1 else int(op.constant(2)[index])
+        image = as_blob(net, crop(x, 0, owner, owner + 1), x.shape[1:])
+        box = as_blob(net, crop(boxes, 0, index, index + 1), [4])
+        blob = net.pool_region(image, box, sizes, **params)
+        regions.append(Tensor.of(net, blob, (1, *blob.shape)))
+    return concat(regions, 0)

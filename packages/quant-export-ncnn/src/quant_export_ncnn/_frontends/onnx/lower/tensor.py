@@ -12,7 +12,9 @@ import numpy as np
 
 from ...._ncnn.graph import Array
 from ...._ncnn.schema import FLOAT_MAX, MOST_AXES
-from .builder import Blob, Builder
+from .builder import Builder
+from .expressions import Blob
+from .sizes import Dim, Shape, broadcast, is_dynamic, magnitude
 from .views import View
 
 Value = Any  # A `Tensor`, an array or a number. Checked types would need a cast at each operator.
@@ -62,10 +64,32 @@ class Tensor(View):
         return (self.copied(), list(range(self.ndim))) if order is None else (self, order)
 
 
-def expand(x: Value, shape: Sequence[int]) -> Value:
+def as_tensor(net: Builder, x: Value) -> Tensor:
+    """A constant as a tensor, which can have dynamic sizes."""
     if isinstance(x, Tensor):
-        return x.expand(shape)
-    return np.broadcast_to(x, np.broadcast_shapes(np.shape(x), tuple(shape)))
+        return x
+    values = narrowed(x)
+    sizes = [size for size in values.shape if size > 1]
+    blob = net.constant(values.reshape(sizes if 0 < len(sizes) <= MOST_AXES else [-1]))
+    return Tensor.of(net, blob, values.shape).expand(np.shape(x))
+
+
+def count_up(net: Builder, count: Dim) -> Value:
+    """numpy's `arange`."""
+    return Tensor.of(net, net.count_up(count), [count]) if is_dynamic(count) else np.arange(count)
+
+
+def expand(net: Builder, x: Value, shape: Sequence[Dim]) -> Value:
+    if isinstance(x, Tensor) or is_dynamic(*broadcast(shape, np.shape(x))):
+        return as_tensor(net, x).expand(shape)
+    return np.broadcast_to(x, broadcast(shape, np.shape(x)))
+
+
+def aligned(x: Value, shape: Sequence[Dim]) -> Value:
+    """An operand with the rank of the result, and size 1 where it does not vary."""
+    if isinstance(x, Tensor):
+        return x.expand(shape).narrowed()
+    return narrowed(np.reshape(x, (1,) * (len(shape) - np.ndim(x)) + np.shape(x)))
 
 
 def narrowed(x: Value) -> Value:
@@ -85,16 +109,16 @@ def moved(x: Value, source: int, destination: int) -> Value:
     return x.transpose(order)
 
 
-def as_blob(net: Builder, x: Value, shape: Sequence[int]) -> Blob:
+def as_blob(net: Builder, x: Value, shape: Sequence[Dim]) -> Blob:
     return x.as_blob(shape) if isinstance(x, Tensor) else net.constant(x.reshape(shape))
 
 
 def lead_of(values: Sequence[Value]) -> Tensor:
     """The one whose layout the others are brought to, so that the least is moved."""
 
-    def merit(x: Tensor) -> tuple[int, bool, bool, int]:
+    def merit(x: Tensor) -> tuple[object, bool, bool, int]:
         order = x.memory_order()
-        return x.size, order is not None, order == list(range(x.ndim)), -x.blob.age
+        return magnitude(x.size), order is not None, order == list(range(x.ndim)), -x.blob.age
 
     return max((x for x in values if isinstance(x, Tensor)), key=merit)
 
@@ -119,7 +143,7 @@ class Layout:
         left, own = list(keys), list[list[int]]()
         for size in lead.blob.shape:
             own.append(group := [left.pop(0)] if left and size == lead.shape[left[0]] else [])
-            while left and math.prod(lead.shape[axis] for axis in group) < size:
+            while left and magnitude(math.prod(lead.shape[i] for i in group)) < magnitude(size):
                 group.append(left.pop(0))
         layout = cls(lead.net, own)
         is_apart = all(len({keys[axis] for axis in group}) < 2 for group in own)
@@ -133,12 +157,12 @@ class Layout:
     def blob(self, x: Value) -> Blob:
         return as_blob(self.net, x.transpose(self._order(x.ndim)), self._sizes(x.shape))
 
-    def tensor(self, blob: Blob, shape: Sequence[int]) -> Tensor:
+    def tensor(self, blob: Blob, shape: Sequence[Dim]) -> Tensor:
         order = self._order(len(shape))
         lying = Tensor.of(self.net, blob, [shape[axis] for axis in order])
         return lying.transpose(np.argsort(order).tolist())
 
-    def _sizes(self, shape: Sequence[int]) -> tuple[int, ...]:
+    def _sizes(self, shape: Sequence[Dim]) -> Shape:
         return tuple(math.prod(shape[axis] for axis in group) for group in self.groups)
 
     def _order(self, rank: int) -> list[int]:
@@ -149,15 +173,15 @@ class Layout:
 def along(x: Tensor, axes: Collection[int]) -> tuple[Tensor, Layout]:
     """The tensor in a layout where no axis of the blob holds both some of `axes` and others."""
     x, order = x.narrowed(keep=axes).in_memory()
-    return x, Layout.of(x, {i: i in axes for i in order if i in axes or x.shape[i] > 1})
+    return x, Layout.of(x, {i: i in axes for i in order if i in axes or x.shape[i] != 1})
 
 
 def binary(kind: str, a: Value, b: Value) -> Value:
     if not isinstance(a, Tensor) and not isinstance(b, Tensor):
         return _IN_NUMPY[kind](np.asarray(a, np.float32), np.asarray(b, np.float32))
     a, b = (x if isinstance(x, Tensor) else np.asarray(x, np.float32) for x in (a, b))
-    shape = np.broadcast_shapes(a.shape, b.shape)
-    a, b = (narrowed(expand(x, shape)) for x in (a, b))
+    shape = broadcast(a.shape, b.shape)
+    a, b = (aligned(x, shape) for x in (a, b))
     if not isinstance(a, Tensor) and kind in ("add", "mul", "max", "min"):
         a, b = b, a
     if not isinstance(b, Tensor) and b.size == 1:
@@ -169,11 +193,12 @@ def binary(kind: str, a: Value, b: Value) -> Value:
         return replace(b, blob=blob).expand(shape)
     if isinstance(a, Tensor) and isinstance(b, Tensor) and _lie_alike(a, b):
         return replace(a, blob=a.net.binary(kind, a.blob, b.blob)).expand(shape)
-    sizes = np.broadcast_shapes(a.shape, b.shape)
+    sizes = broadcast(a.shape, b.shape)
     lead, order = lead_of([a, b]).in_memory()
-    layout = Layout.of(lead, {i: (a.shape[i] > 1, b.shape[i] > 1) for i in order if sizes[i] > 1})
+    varies = {i: (a.shape[i] != 1, b.shape[i] != 1) for i in order if sizes[i] != 1}
+    layout = Layout.of(lead, varies)
     if len(layout.groups) > MOST_AXES:
-        a, b = expand(a, sizes), expand(b, sizes)
+        a, b = expand(lead.net, a, sizes), expand(lead.net, b, sizes)
         layout = Layout(lead.net, [order])
     blob = lead.net.binary(kind, layout.blob(a), layout.blob(b))
     return layout.tensor(blob, sizes).expand(shape)
@@ -186,14 +211,15 @@ def _lie_alike(a: Tensor, b: Tensor) -> bool:
 def reduce(kind: str, x: Tensor, axes: Collection[int]) -> Tensor:
     """The reduced axes stay, with size 1."""
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    if not (axes := [axis for axis in axes if x.shape[axis] > 1]):
+    if not (axes := [axis for axis in axes if x.shape[axis] != 1]):
         return x.unary("square") if kind == "sum of squares" else x
     x, layout = along(x, axes)
     if len(layout.groups) > MOST_AXES:
         first = reduce(kind, x, axes[:1])
         return reduce("sum" if kind == "sum of squares" else kind, first, axes[1:]).expand(shape)
     blob = x.net.reduce(kind, layout.blob(x), sorted(set(map(layout.axis_of, axes))))
-    return layout.tensor(blob, np.minimum(shape, x.shape).tolist()).expand(shape)
+    left = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
+    return layout.tensor(blob, left).expand(shape)
 
 
 def is_positive(x: Tensor) -> Tensor:
@@ -210,20 +236,21 @@ def only_where(condition: Value, x: Value) -> Value:
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
-    shape = np.broadcast_shapes(*(getattr(x, "shape", ()) for x in (condition, a, b)))
+    shape = broadcast(*(getattr(x, "shape", ()) for x in (condition, a, b)))
+    net = lead_of([condition, a, b]).net
     if not isinstance(condition := narrowed(condition), Tensor):
         if condition.size == 1:
-            return expand(a if condition.item() else b, shape)
+            return expand(net, a if condition.item() else b, shape)
         condition = condition.astype(np.float32)
     a, b = narrowed(a), narrowed(b)
-    return expand(binary("add", only_where(condition, a), only_where(1 - condition, b)), shape)
+    return expand(net, binary("add", only_where(condition, a), only_where(1 - condition, b)), shape)
 
 
 def matmul(a: Value, b: Value) -> Tensor:
     """The matrix product, for ranks of two or more. It never becomes a layer with weights."""
     net = lead_of([a, b]).net
-    batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    sizes = [size for size in batch if size > 1]
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    sizes = [size for size in batch if size != 1]
     sizes = sizes if len(sizes) <= MOST_AXES - 2 else [math.prod(sizes)]
     # Attention's keys lie with their features innermost.
     is_transposed = isinstance(b, Tensor) and any(x.stride == 1 for x in b.axes[-2])
@@ -231,7 +258,7 @@ def matmul(a: Value, b: Value) -> Tensor:
     def blob(x: Value) -> Blob:
         if math.prod(x.shape[:-2]) == 1:
             return as_blob(net, x, (*[1] * len(sizes), *x.shape[-2:]))
-        return as_blob(net, expand(x, (*batch, 1, 1)), (*sizes, *x.shape[-2:]))
+        return as_blob(net, expand(net, x, (*batch, 1, 1)), (*sizes, *x.shape[-2:]))
 
     product = net.matmul(blob(a), blob(moved(b, -1, -2) if is_transposed else b), is_transposed)
     return Tensor.of(net, product, (*batch, a.shape[-2], b.shape[-1]))

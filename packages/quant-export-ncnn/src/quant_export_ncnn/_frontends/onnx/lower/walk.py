@@ -1,8 +1,8 @@
-"""Go through an ONNX graph for one size of its inputs: compute what is constant, build the rest."""
+"""Go through an ONNX graph in order: compute what is constant, build the rest."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,28 @@ import onnx_ir as ir
 
 from ...._errors import one_line
 from ...._ncnn.ports import format_shapes
-from . import movement, products, recurrent, sampling, windows  # noqa: F401 (They add their rules.)
+from . import movement, products, recurrent, sampling, spectra, windows  # noqa: F401 (They add rules.)
 from .builder import Builder
 from .curves import Curves
-from .elementwise import ELEMENTWISE
+from .elementwise import ELEMENTWISE, with_finite_result
 from .functions import definition, has_definition
 from .indexing import looked_up
-from .op import RULES, NotConstantError, Op
+from .integers import WholeNumbers
+from .op import RULES, VIEWING, NotConstantError, Op
 from .reductions import spelled_out_norm
-from .tensor import Tensor, UnsupportedError, Value, narrowed
+from .size_rules import as_array, as_numbers, has_sizes, on_sizes, sized_by
+from .sizes import on_sample
+from .tensor import Tensor, UnsupportedError, Value, as_tensor, narrowed
 
-VIEWING = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"}
 _KEEPING_MASKS = ELEMENTWISE | VIEWING | {"Slice", "Concat", "Pad", "Tile", "Gather", "Trilu"}
+_ON_VALUES = ELEMENTWISE | {"Concat", "MatMul", "Gemm", "Einsum"}  # None of their inputs is a size.
 _LOGICAL = {"Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "IsNaN"}
 _SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique"}
 _RANKING = {"TopK", "ArgMax", "ArgMin", "Hardmax"}
 POST_PROCESSING = _SIZED_BY_DATA | _RANKING
 _RANDOM = {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Multinomial"}
 _MOST_TURNS = 256
+_INT64 = np.dtype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -49,32 +53,24 @@ class Obstacle:
 
 @dataclass(frozen=True)
 class Indices:
-    """A view of an input that ncnn is given as int32, which only `Embed` can read.
-
-    Attributes:
-        limit: They are below this.
-    """
+    """A view of an input that ncnn is given as int32, which only `Embed` can read."""
 
     view: Tensor
-    limit: int
 
     def as_floats(self) -> Tensor:
-        return looked_up(np.arange(self.limit)[:, None], self.view).reshape(self.view.shape)
+        return replace(self.view, blob=self.view.net.as_floats(self.view.blob))
 
 
-def looked_up_rows(value: ir.Value) -> int:
-    """The length of the longest constant table that this value picks rows of, if any."""
-
-    def lengths(value: ir.Value) -> Iterator[int]:
-        for node, index in value.uses():
-            if _keeps_indices(node) and not index:
-                yield from lengths(node.outputs[0])
-            elif node.op_type == "Gather" and index and not node.attributes.get_int("axis"):
-                source = node.inputs[0]
-                table = None if source is None else ir.convenience.get_const_tensor(source)
-                yield from () if table is None else table.numpy().shape[:1]
-
-    return max(lengths(value), default=0)
+def picks_rows(value: ir.Value) -> bool:
+    """Whether the value is used as indices into a constant table."""
+    for node, index in value.uses():
+        if _keeps_indices(node) and not index and picks_rows(node.outputs[0]):
+            return True
+        is_lookup = node.op_type == "Gather" and index and not node.attributes.get_int("axis")
+        if is_lookup and (table := node.inputs[0]):
+            if ir.convenience.get_const_tensor(table) is not None:
+                return True
+    return False
 
 
 def _keeps_indices(node: ir.Node) -> bool:
@@ -83,7 +79,7 @@ def _keeps_indices(node: ir.Node) -> bool:
 
 
 class Walk:
-    """One pass over an ONNX graph with real sizes, which applies each node's rule.
+    """One pass over an ONNX graph with real or dynamic sizes, which applies each node's rule.
 
     Attributes:
         values: Those that are known. Any that depends on an obstacle is not.
@@ -97,6 +93,7 @@ class Walk:
         self._dtypes: dict[ir.Value, np.dtype[Any]] = {}
         self._floors: dict[ir.Value, float] = {}
         self._curves = Curves()
+        self.whole_numbers = WholeNumbers()
 
     def value_of(self, value: ir.Value | None) -> Value:
         found = None if value is None else self.values[value]
@@ -105,7 +102,8 @@ class Walk:
     def dtype_of(self, value: ir.Value | None) -> np.dtype[Any]:
         assert value is not None
         found = self.values[value]
-        return found.dtype if isinstance(found, np.ndarray) else self._dtypes[value]
+        is_plain = isinstance(found, np.ndarray) and not has_sizes(found)
+        return found.dtype if is_plain else self._dtypes[value]
 
     def floor_of(self, value: ir.Value | None) -> float:
         found = None if value is None else self.values[value]
@@ -121,7 +119,7 @@ class Walk:
         self._take_constants(graph)
         for node in graph:
             if all(value in self.values for value in reads(node)):
-                self.net.owner = node
+                self.net.assumptions.owner = node
                 try:
                     self._visit(node, opset)
                 except UnsupportedError as error:
@@ -153,10 +151,13 @@ class Walk:
                 self.dtype_of,
                 self.floor_of,
             )
-            if not any(isinstance(x, Tensor) for x in inputs) and kind not in _RANDOM:
+            if kind in ("Shape", "Size"):
+                shape = inputs[0].shape[op.get("start") : op.get("end")]
+                self._keep(op, [as_array(shape if kind == "Shape" else inputs[0].size, _INT64)])
+            elif any(map(has_sizes, inputs)):
+                self._visit_with_sizes(op)
+            elif not any(isinstance(x, Tensor) for x in inputs) and kind not in _RANDOM:
                 self.values.update(zip(node.outputs, _folded(op), strict=False))
-            elif kind in ("Shape", "Size"):
-                [self.values[node.outputs[0]]] = op.evaluate([np.broadcast_to(0, op.x.shape)])
             elif kind in RULES:
                 self._apply(op)
             elif has_definition(kind, opset) and kind not in POST_PROCESSING:
@@ -164,21 +165,59 @@ class Walk:
             else:
                 raise UnsupportedError(_lack(kind))
         except (ValueError, IndexError, TypeError, RuntimeError, NotImplementedError) as error:
-            shapes = format_shapes(x.shape for x in given if isinstance(x, Tensor | np.ndarray))
+            shapes = format_shapes(
+                on_sample(x.shape) for x in given if isinstance(x, Tensor | np.ndarray)
+            )
             raise UnsupportedError(f"fails on inputs of {shapes}: {one_line(error)}") from error
         return None
 
+    def _visit_with_sizes(self, op: Op) -> None:
+        """Lower an op that is given dynamic sizes, as what it computes on or as its result's."""
+        kind, first, *others = op.node.op_type, *op.inputs
+        if kind == "CastLike" or not any(isinstance(x, Tensor) for x in op.inputs):
+            is_known = not isinstance(first, Tensor)
+            if is_known and (
+                found := on_sizes(op, self._result_dtype(op)) or sized_by(op, self.net)
+            ):
+                return self._keep(op, found)
+        if kind not in RULES:
+            raise UnsupportedError("computes on dynamic sizes in a way that ncnn cannot")
+        if kind in _ON_VALUES:
+            inputs = [as_numbers(self.net, x) if has_sizes(x) else x for x in op.inputs]
+        else:
+            first = as_numbers(self.net, first) if has_sizes(first) else first
+            inputs = [as_tensor(self.net, first), *others]
+        if any(isinstance(x, Tensor) for x in inputs):
+            return self._apply(replace(op, inputs=inputs))
+        pinned = [x.astype(self.dtype_of(v)) for v, x in zip(op.node.inputs, inputs, strict=True)]
+        return self._keep(op, op.evaluate(pinned))
+
+    def _result_dtype(self, op: Op) -> np.dtype[Any]:
+        kind = op.node.op_type
+        if kind in ("Shape", "Size") or kind in _LOGICAL:
+            return np.dtype(bool) if kind in _LOGICAL else _INT64
+        if kind == "ConstantOfShape":
+            return (
+                np.dtype(np.float32) if op.get("value") is None else op.get("value").dtype.numpy()
+            )
+        if kind == "Cast":
+            return ir.DataType(op.get("to")).numpy()
+        return self.dtype_of(op.node.inputs[kind in ("Where", "CastLike")])
+
     def _apply(self, op: Op) -> None:
-        node, kind = op.node, op.node.op_type
-        result = self._curves.activation(op) or spelled_out_norm(op) or RULES[kind](op)
-        dtype = self.dtype_of(node.inputs[kind in ("Where", "CastLike")])
-        dtype = ir.DataType(op.get("to")).numpy() if kind == "Cast" else dtype
-        dtype = np.dtype(bool) if kind in _LOGICAL else dtype
+        self.whole_numbers.see(op, self._result_dtype(op))
+        found = self._curves.activation(op) or spelled_out_norm(op)
+        self._keep(op, found or RULES[op.node.op_type](with_finite_result(op)))
+
+    def _keep(self, op: Op, result: Value) -> None:
+        node, kind, dtype = op.node, op.node.op_type, self._result_dtype(op)
         floor = min(map(self.floor_of, node.inputs)) if kind in _KEEPING_MASKS else 0
+        if kind == "ConstantOfShape" and op.get("value") is not None:
+            floor = min(float(op.get("value").numpy().min()), 0)
         for value, x in zip(
             node.outputs, result if isinstance(result, list) else [result], strict=False
         ):
-            is_own = isinstance(x, Tensor) or np.asarray(x).dtype == bool
+            is_own = isinstance(x, Tensor) or np.asarray(x).dtype in (bool, object)
             self.values[value] = x if is_own else np.asarray(x, dtype)
             self._dtypes[value], self._floors[value] = dtype, floor
 
@@ -186,7 +225,7 @@ class Walk:
         first, *others = (x and self.values[x] for x in node.inputs)
         if _keeps_indices(node) and isinstance(first, Indices):
             op = Op(node, opset, [first.view, *others], self.value_of, self.dtype_of, self.floor_of)
-            return Indices(RULES[node.op_type](op), first.limit)
+            return Indices(RULES[node.op_type](op))
         if node.op_type != "Gather" or node.attributes.get_int("axis"):
             return None
         if not isinstance(first, np.ndarray) or not isinstance(indices := others[0], Indices):
@@ -247,9 +286,9 @@ class Walk:
         self.values.update(dict.fromkeys(graph.inputs))
         self._bind(inputs, graph.inputs)
         self._take_constants(graph)
-        owner = self.net.owner
+        owner = self.net.assumptions.owner
         for node in graph:
-            self.net.owner = node if node.name else owner
+            self.net.assumptions.owner = node if node.name else owner
             try:
                 self._visit(node, opset)
             except UnsupportedError as error:

@@ -7,6 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
+from .fused import unfuse
+
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 
 
@@ -23,6 +25,7 @@ def normalize(model: ir.Model) -> None:
         _require_text_names,
         _require_connected,
         passes.InlinePass(),
+        unfuse,
         passes.TopologicalSortPass(),
         passes.RemoveInitializersFromInputsPass(),
         passes.ClearMetadataAndDocStringPass(),

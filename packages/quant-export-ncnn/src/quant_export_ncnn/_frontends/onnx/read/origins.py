@@ -9,7 +9,8 @@ from ...._errors import QuantizeError
 from ...._model.origin import Origin
 from ...._ncnn.graph import Array
 
-_WEIGHTED_OPS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "RNN", "Gather"}
+_WEIGHTED_OPS = {"Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Gather"}
+_WEIGHTED_OPS |= {"LSTM", "GRU", "RNN"}
 _REARRANGING_OPS = {"Identity", "Cast", "Transpose", "Reshape", "Squeeze", "Unsqueeze"}
 
 
@@ -33,7 +34,7 @@ def as_filters(node: ir.Node, weight: Array) -> Array:
     if node.op_type == "ConvTranspose":
         grouped = weight.reshape(node.attributes.get_int("group", 1), -1, *weight.shape[1:])
         return grouped.swapaxes(1, 2).reshape(len(grouped) * weight.shape[1], -1)
-    if node.op_type == "Conv" or node.attributes.get_int("transB"):
+    if node.op_type in ("Conv", "DeformConv") or node.attributes.get_int("transB"):
         return weight.reshape(len(weight), -1)
     return weight.reshape(-1, weight.shape[-1]).T
 

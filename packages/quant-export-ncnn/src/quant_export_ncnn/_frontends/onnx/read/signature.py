@@ -11,6 +11,7 @@ from ...._ncnn.ports import Input, Shape, ShapeOption, format_shape, shapes_by_i
 
 _Declared = tuple[int | str | None, ...]  # A size, the name of a dynamic axis, or None.
 _NOT_A_BATCH = re.compile(r"seq|time|len|frame|token|step", re.IGNORECASE)
+_A_BATCH = re.compile(r"batch|^bs?$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Signature:
     Attributes:
         free_axes: The (input, axis) pairs declared dynamic, batch axes apart, grouped by name.
         batch: The size of a fixed batch. ncnn is given one sample at a time all the same.
+        guesses_batch: Whether an axis is taken for a batch, though the model does not call it one.
         pinned: Whether `--shape` was given.
     """
 
@@ -27,26 +29,27 @@ class Signature:
     outputs: tuple[str, ...]
     free_axes: tuple[tuple[tuple[int, int], ...], ...]
     batch: int
+    guesses_batch: bool
     pinned: bool
 
 
 def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) -> Signature:
     """Inputs of unknown rank get the rank of their `shape`, which changes `graph`.
 
-    Unless it `may_batch`, a fixed first axis belongs to the sample.
+    Unless it `may_batch`, a first axis belongs to the sample, but for one that is named a batch.
     """
     given = shapes_by_index([value.name or "" for value in graph.inputs], shape)
     declared = [_declared(value, given.get(i)) for i, value in enumerate(graph.inputs)]
     batch = _fixed_batch(declared, graph.outputs) if may_batch else 1
-    batch_names = {dims[0] for dims in declared if _leads_with_batch(dims) and dims[0] != 1} - {
-        None
-    }
+    leading = {dims[0] for dims in declared if _leads_with_batch(dims, may_batch)} - {1}
+    batch_names = leading - {None}
+    guesses = batch > 1 or not all(_A_BATCH.search(str(name)) for name in leading)
     inputs = []
     free_axes: dict[object, list[tuple[int, int]]] = {}
     for index, (value, dims) in enumerate(zip(graph.inputs, declared, strict=True)):
         name, sizes = value.name or "", given.get(index)
         batch_axis = next((axis for axis, dim in enumerate(dims) if dim in batch_names), None)
-        if batch_axis is None and (batch > 1 or _leads_with_batch(dims)):
+        if batch_axis is None and (batch > 1 or _leads_with_batch(dims, may_batch)):
             batch_axis = 0
         if batch_axis is not None and sizes is not None:
             if len(sizes) == len(dims) - 1:
@@ -65,7 +68,7 @@ def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) 
         inputs.append(Input(name=name, shape=sample, dtype=_dtype(value), batch_axis=batch_axis))
     outputs = tuple(value.name or "" for value in graph.outputs)
     groups = tuple(tuple(group) for group in free_axes.values())
-    return Signature(tuple(inputs), outputs, groups, batch, pinned=bool(given))
+    return Signature(tuple(inputs), outputs, groups, batch, guesses, pinned=bool(given))
 
 
 def _dtype(value: ir.Value) -> str:
@@ -97,9 +100,11 @@ def declared_sizes(shape: ir.Shape) -> _Declared:
     return tuple(None if dim == "?" or (isinstance(dim, int) and dim < 1) else dim for dim in dims)
 
 
-def _leads_with_batch(dims: _Declared) -> bool:
+def _leads_with_batch(dims: _Declared, may_guess: bool) -> bool:
     if len(dims) < 2:
         return False
+    if not may_guess:
+        return dims[0] == 1 or bool(_A_BATCH.search(str(dims[0])))
     return dims[0] in (1, None) or (isinstance(dims[0], str) and not _NOT_A_BATCH.search(dims[0]))
 
 

@@ -10,7 +10,6 @@ from ...._ncnn.ports import format_shapes
 _Axes = Sequence[tuple[int, int]]  # (input, axis) pairs that keep one size.
 _Rule = Callable[[int, int], int]  # From the size and the group's position to the new size.
 
-# A size that is equal in both lowerings counts as a constant, so the two must differ widely.
 _FAR: Sequence[_Rule] = (
     lambda size, _: size // 2 if size >= 512 else size * 2,
     lambda size, _: size + 64,
@@ -46,6 +45,19 @@ def other_sizes(
         return []
     distinct = first(free_axes, _DISTINCT, far)
     return [far, distinct] if distinct else [far]
+
+
+def changed_axes(
+    samples: Sequence[Sample], trials: Sequence[Sample], free_axes: Sequence[_Axes]
+) -> list[_Axes]:
+    """The axes that the `trials` changed. Those of one name stay together if the samples agree."""
+    groups: dict[object, list[tuple[int, int]]] = {}
+    for number, group in enumerate(free_axes):
+        for index, axis in group:
+            sizes = tuple(x.shapes[index][axis] for x in (*samples, *trials))
+            if sizes[0] != sizes[len(samples)]:
+                groups.setdefault((number, sizes), []).append((index, axis))
+    return list(groups.values())
 
 
 def _resized(sample: Sample, groups: Sequence[_Axes], rule: _Rule) -> Sample:
