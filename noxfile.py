@@ -17,6 +17,11 @@ PACKAGES = {
     "quant-dbr": ["quant-observers", "quant-qat-modules"],
     "quant-export-ncnn": ["quant-observers"],
 }
+# The exporter's tests of files, processes, paths and encodings.
+ON_WINDOWS = (
+    *("safe_files", "runtime", "command", "config", "labels", "array_data", "photo_data"),
+    *("ncnn_files", "ncnn_models", "tables", "report_page", "verify"),
+)
 
 nox.needs_version = ">=2025.5.1"
 nox.options.default_venv_backend = "none"  # One environment, uv's, so that torch is fetched once.
@@ -98,6 +103,29 @@ def targets(session: nox.Session) -> None:
     session.env["NEEDS_TARGETS"] = "1"  # So that nothing is skipped.
     tests = [f"packages/quant-export-ncnn/tests/test_{x}.py" for x in ("on_targets", "verify")]
     uv_run(session, "pytest", *tests, *session.posargs)
+    uv_run(session, "python", "benchmarks/layer_releases.py")
+
+
+@nox.session(default=False)
+def windows(session: nox.Session) -> None:
+    """Install the packages in Windows' Python under Wine, and use each. It needs Debian 12."""
+    session.run("bash", ".ci/install-windows")
+    home = ROOT / ".ci/tools/windows"
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("uv", "build", "--quiet", "--all-packages", "--wheel", "--out-dir", folder)
+        built = sorted(Path(folder).glob("*.whl"))
+        # uv fetches the dependencies. Only Windows' own pip makes the launcher of the command.
+        place = "--target", home / "env/Lib/site-packages", "--python-version=3.11"
+        wanted = *built, "pip", "pytest", "hypothesis", "onnxscript", "pycocotools"
+        with session.chdir(folder):
+            session.run("uv", "pip", "install", "-q", "--python-platform=windows", *place, *wanted)
+        offline = "--quiet", "--no-index", "--no-deps", "--force-reinstall"
+        session.run(home / "python", "-m", "pip", "install", *offline, *built)
+    for package in PACKAGES:
+        session.run(home / "python", "-I", f"tests-integration/alone/{package}.py")
+    tests = [f"packages/quant-export-ncnn/tests/test_{name}.py" for name in ON_WINDOWS]
+    installed = "--override-ini=pythonpath=", "-p", "no:cacheprovider"
+    session.run(home / "python", "-m", "pytest", *installed, *(session.posargs or tests))
 
 
 @nox.session(default=False)

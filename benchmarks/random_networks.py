@@ -114,7 +114,9 @@ def random_network(seed: int, is_wide: bool) -> tuple[Graph, Shapes]:
     for _ in range(3 if is_wide else 8):
         x = made.convolution(x, choose([1, 3, 3])) if is_wide else made.grow(x)
     shapes = {x.name: [(1, *made.net.shapes[x.outputs[0]])] for x in made.net.layers}
-    context = Context(outputs=[x.name], shapes={name: some[0] for name, some in shapes.items()}, dynamic_axes={})
+    context = Context(
+        outputs=[x.name], shapes={name: some[0] for name, some in shapes.items()}, dynamic_axes={}
+    )
     graph = fuse_activations(mark_rows(tidy(made.net.layers, [x.name]), context), context)
     plan, share = (
         replace(Plan.for_graph(graph), per_token=choose([True, True, False])),

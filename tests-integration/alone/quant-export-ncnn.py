@@ -2,7 +2,7 @@
 
 import json
 import subprocess
-import sys
+import sysconfig
 import tempfile
 from importlib.resources import files
 from pathlib import Path
@@ -12,7 +12,7 @@ import onnx
 from PIL import Image
 
 assert (files("quant_export_ncnn") / "py.typed").is_file()
-command = Path(sys.executable).with_name("quant-ncnn")
+command = Path(sysconfig.get_path("scripts"), "quant-ncnn")
 rng = np.random.default_rng(0)
 model = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 17]>
@@ -21,14 +21,14 @@ model = onnx.parser.parse_model("""
 weight = rng.standard_normal((8, 3, 3, 3), np.float32)
 model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "weight"))
 
-with tempfile.TemporaryDirectory() as name:
+with tempfile.TemporaryDirectory(prefix="modèle 模型 ") as name:
     folder = Path(name)
     onnx.save(model, folder / "model.onnx")
     Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(folder / "photo.png")
     for arguments in ("quantize model.onnx --data . --out out --std 255", "run out photo.png"):
         subprocess.run([command, *arguments.split()], cwd=folder, check=True)
     assert "Where the loss is" in (folder / "out/report.html").read_text(encoding="utf-8")
-    report = json.loads((folder / "out/report.json").read_text())
+    report = json.loads((folder / "out/report.json").read_bytes())
 assert report["layers"][0]["precision"] == "int8"
 assert report["outputs"][0]["sqnr_db"] > 30
 print("quant-export-ncnn works alone")

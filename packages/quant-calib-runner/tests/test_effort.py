@@ -186,3 +186,23 @@ def test_the_kept_batches_come_from_all_of_the_data_and_fit_their_room():
     numbers = [int(batch[0, 0]) for batch in by_count.batches]
     assert (len(numbers), len(by_room.batches)) == (8, 3)
     assert max(numbers) - min(numbers) > 500
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.memory = outlying(), nn.GRU(8, 8, batch_first=True)
+
+    def forward(self, x):
+        return self.memory(self.layers(x))[0]
+
+
+def test_a_recurrent_model_is_searched_whatever_the_precision_of_cudnn(monkeypatch):
+    def scales():
+        calibrate(model := Recurrent(), tokens(64).split(32), effort="default")
+        return [model.layers[i].input_quantizer.scale for i in (0, 2)]
+
+    usual = scales()
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    assert scales() == usual
+    assert torch.backends.cudnn.enabled

@@ -93,6 +93,9 @@ def movements(path):
         toy.op("Concat", cube, toy.op("ReduceMax", cube, [2]), axis=2),
         toy.op("Slice", toy.op("Transpose", cube, perm=[0, 3, 1, 4, 2]), [1], [3], [2]),
         toy.op("CumSum", rows, 2),
+        toy.op("Erf", toy.op("CumSum", toy.op("PRelu", cube, noise(4, 1, 1, 1)), 3)),
+        toy.op("InstanceNormalization", toy.op("Tile", cube, [1, 1, 2, 1, 1]), noise(4), noise(4)),
+        toy.op("LayerNormalization", cube, noise(8)),
     ]
     return toy.save(path, *outputs, opset=18), noise(COUNT, 3, 16, 16)
 
@@ -112,4 +115,21 @@ def ncnn_layers(path):
     return path, noise(COUNT, 8, 16)
 
 
-FORMS = {x.__name__: x for x in (convolutions, tokens, recurrent, movements, ncnn_layers)}
+def four_axes(path):
+    """ncnn's own layers that gained a fourth axis in 2026."""
+    path = path.with_suffix(".param")
+    lines = ["PReLU 0=4", "InstanceNorm 0=4 2=0", "Erf", "LayerNorm 0=48 2=0", "CumulativeSum 0=2"]
+    lines += ["ShuffleChannel 0=2", "LayerNorm 0=8 2=0", "GLU 0=-1", "Softplus", "Tile 0=1 1=2"]
+    lines += ["Normalize 3=4", "Reshape 0=4 1=-1 2=4", "Convolution 0=8 1=1 6=32"]
+    text = f"7767517\n{len(lines) + 1} {len(lines) + 1}\nInput x0 0 1 x0 0=8 1=6 11=3 2=4\n"
+    for i, (kind, _, params) in enumerate(line.partition(" ") for line in lines):
+        text += f"{kind} layer{i} 1 1 x{i} x{i + 1} {params}\n"
+    path.write_text(text)
+    arrays = [noise(4), 1 + noise(4) / 4, np.zeros(1, "f"), noise(32)]
+    np.concatenate(arrays).tofile(path.with_suffix(".bin"))
+    return path, noise(COUNT, 4, 3, 6, 8)
+
+
+FORMS = {
+    x.__name__: x for x in (convolutions, tokens, recurrent, movements, ncnn_layers, four_axes)
+}

@@ -112,5 +112,7 @@ class Comparison:
             got, is_number = port.from_ncnn(found[port.blob], shape), np.abs(wanted) < 1e30
             assert got.shape == wanted.shape, name
             tolerance = 2e-4 * max(np.abs(wanted[is_number]).max(initial=0), 1)
-            np.testing.assert_allclose(got[is_number], wanted[is_number], 0, tolerance, err_msg=name)
+            np.testing.assert_allclose(
+                got[is_number], wanted[is_number], 0, tolerance, err_msg=name
+            )
             assert (np.sign(got) == np.sign(wanted))[np.isinf(wanted)].all()

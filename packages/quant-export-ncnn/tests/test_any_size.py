@@ -32,7 +32,7 @@ def joined(toy, *sizes):
 
 
 def random_step(draw, toy, y, earlier):
-    """One more op on `y`, which has four axes, of which the second has 4 channels and keeps them."""
+    """One more op on `y`, which has four axes and keeps its 4 channels."""
     axis, flag, few = draw(st.integers(2, 3)), draw(st.booleans()), st.integers(1, 3)
     size, places = size_of(toy, y, axis), st.sampled_from([0, 1, 2, 5, -1, -2, -5])
     match draw(st.sampled_from(STEPS)):
@@ -42,7 +42,9 @@ def random_step(draw, toy, y, earlier):
             return toy.op("Slice", y, [draw(places)], [end], [axis], [step])
         case "half":
             half = toy.op("Div", toy.op("Add", size, [1]), [2])
-            return toy.op("Slice", y, *([[0], half] if flag else [toy.op("Neg", half), [END]]), [axis])
+            return toy.op(
+                "Slice", y, *([[0], half] if flag else [toy.op("Neg", half), [END]]), [axis]
+            )
         case "gather":
             return toy.op("Gather", y, draw(st.lists(places, min_size=1, max_size=3)), axis=axis)
         case "pad":
@@ -55,12 +57,15 @@ def random_step(draw, toy, y, earlier):
         case "window":
             kind = draw(st.sampled_from(["Conv", "ConvTranspose", "MaxPool", "AveragePool"]))
             kernel = [draw(few), draw(few)]
-            options = {"kernel_shape": kernel, "strides": [draw(few), draw(few)]}
+            strides = [min(draw(few), k + 1) for k in kernel]
+            options = {"kernel_shape": kernel, "strides": strides}
             if flag:
                 options["auto_pad"] = draw(st.sampled_from(["SAME_UPPER", "SAME_LOWER"]))
             else:
                 options["pads"] = [draw(st.integers(0, k - 1)) for k in kernel * 2]
-                options["dilations"] = [draw(st.integers(1, 2))] * 2
+                # A window with gaps may miss every value, for which ONNX defines no result.
+                is_padded = "Pool" in kind and any(options["pads"])
+                options["dilations"] = [1 if is_padded else draw(st.integers(1, 2))] * 2
                 options |= {} if "Conv" in kind else {"ceil_mode": draw(st.booleans())}
             options |= {"count_include_pad": draw(st.booleans())} if "Av" in kind else {}
             return toy.op(kind, y, *([toy.random(4, 4, *kernel)] * ("Conv" in kind)), **options)
@@ -68,10 +73,14 @@ def random_step(draw, toy, y, earlier):
             scales = [1.0, 1, *(draw(st.sampled_from([1, 2, 3, 0.5])) for _ in range(2))]
             mode = "nearest" if flag else "linear"
             transform = draw(st.sampled_from(["half_pixel", "asymmetric", "align_corners"]))
-            return toy.op("Resize", y, "", scales, mode=mode, coordinate_transformation_mode=transform)
+            return toy.op(
+                "Resize", y, "", scales, mode=mode, coordinate_transformation_mode=transform
+            )
         case "resize like":
             other = draw(st.sampled_from(earlier))
-            return toy.op("Add", toy.op("Resize", y, "", "", toy.op("Shape", other), mode="linear"), other)
+            return toy.op(
+                "Add", toy.op("Resize", y, "", "", toy.op("Shape", other), mode="linear"), other
+            )
         case "earlier":
             return toy.op("Sub", y, draw(st.sampled_from(earlier)))
         case "transpose":
@@ -191,6 +200,17 @@ def test_no_length_is_refused_that_onnx_takes(same, build, conditions, first):
     toy = Toy((1, "length", 4))
     same(toy, build(toy), arrays=[noise(1, first, 4)], later=[[noise(1, n, 4)] for n in LENGTHS])
     assert (same.conditions, same.refused) == (conditions, [])
+
+
+@pytest.mark.parametrize("kind", ["Conv", "AveragePool"])
+@pytest.mark.parametrize("side", ["SAME_UPPER", "SAME_LOWER"])
+def test_a_stride_far_above_the_kernel_is_right_or_refused(same, kind, side):
+    toy = Toy((1, 4, 1, "width"))
+    weights = [toy.random(4, 4, 1, 1)] * (kind == "Conv")
+    y = toy.op(kind, toy.x, *weights, kernel_shape=[1, 1], strides=[1, 5], auto_pad=side)
+    later = [[noise(1, 4, 1, n)] for n in range(1, 11)]
+    same(toy, y, arrays=[noise(1, 4, 1, 6)], later=later)
+    assert 0 < len(same.refused) <= 6
 
 
 def test_a_branch_on_a_size_is_a_condition(same):

@@ -22,7 +22,7 @@ PARTIAL = ["Sqrt", "Log", "Reciprocal", "Asin", "Acos", "Acosh", "Atanh", "Exp",
 
 
 def one_by_one(same, toy, y, values=VALUES):
-    """Each value by itself, since a tolerance is by the greatest. 19 fill vectors and leave some."""
+    """Each value by itself, since the tolerance follows the greatest. 19 leave a partial vector."""
     later = [[np.full((1, 19), x, "f")] for x in values]
     same(toy, y, opset=20, arrays=[np.ones((1, 19), "f") * 0.75], later=later)
 
@@ -56,12 +56,18 @@ def test_a_branch_that_is_not_taken_does_no_harm(same, kinds):
     toy = Toy((1, 19))
     y = toy.x
     for kind in kinds:
-        y = toy.op({"times": "Mul", "over": "Div"}[kind], toy.x, y) if kind.islower() else toy.op(kind, y)
+        y = (
+            toy.op({"times": "Mul", "over": "Div"}[kind], toy.x, y)
+            if kind.islower()
+            else toy.op(kind, y)
+        )
     y = toy.op("Where", toy.op("Equal", toy.x, 0.6), y, 7.0)
     one_by_one(same, toy, y)
 
 
-@pytest.mark.parametrize(("kind", "divisor"), [*itertools.product(["Div", "Mod"], [3, 1000, -77777])])
+@pytest.mark.parametrize(
+    ("kind", "divisor"), [*itertools.product(["Div", "Mod"], [3, 1000, -77777])]
+)
 def test_whole_numbers_divide_exactly_up_to_the_stated_limit(same, kind, divisor):
     toy = Toy((1, 500), dtype=TensorProto.INT64)
     y = toy.op("Mod", toy.op(kind, toy.x, divisor), 100)  # So that an error of 1 shows.

@@ -1,6 +1,7 @@
 """Labels and dataset files, as people save them, and as they get them wrong."""
 
 import json
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -28,6 +29,18 @@ def boxes(labels, data):
     photos = sorted((data.parent / "images/val").iterdir())
     found = read_labels(data.parent / labels, photos, None, ignore, pytest.fail).by_photo
     return [[(x.index, x.box.tolist()) for x in found[photo]] for photo in photos]
+
+
+def test_the_annotations_of_other_photos_take_no_memory(data):
+    clean, coco = boxes("val.json", data), json.loads((data.parent / "val.json").read_text())
+    other = {"image_id": 7, "category_id": 9, "bbox": [1, 2, 3, 4], "segmentation": [[1.5] * 40]}
+    coco = {"annotations": [other] * 20_000 + coco.pop("annotations"), **coco}
+    size = (data.parent / "val.json").write_text(json.dumps(coco))
+    tracemalloc.start()
+    found, (_, peak) = boxes("val.json", data), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert found == clean
+    assert peak < 2.5 * size  # Its bytes and its text.
 
 
 SAVED_AS = {

@@ -5,16 +5,18 @@
 
 import functools
 import os
+import shlex
 from pathlib import Path
 
 import pytest
 
 from layer_forms import FORMS
 from quant_export_ncnn import QuantizeError, quantize, verify
+from quant_export_ncnn._options import NCNN_RELEASES as RELEASES
+from quant_export_ncnn._runtime.remote import Remote
 from toys import param_lines
 
-OLDEST, CURRENT = 20240102, 20261020
-RELEASES = [OLDEST, 20240410, 20240820, 20241226, 20250428, 20250916, 20260114, 20260526, CURRENT]
+OLDEST, CURRENT = RELEASES[0], RELEASES[-1]
 QUICK = [("armv8.2", CURRENT, True), ("armv8.2", 20240410, True), ("armv7", CURRENT, True)]
 QUICK += [("vulkan", CURRENT, True), ("x86", OLDEST, True)]
 ALL = [
@@ -68,3 +70,14 @@ def test_it_is_as_accurate_there_as_here(written, emulators, form, target, relea
     assert found["ncnn"] == release
     assert found["sqnr_db"] > min(found["here_sqnr_db"] - 2, 35), found["outputs"]
     assert found["here_sqnr_db"] > 12
+
+
+@pytest.mark.parametrize(
+    "release",
+    [pytest.param(x, marks=() if x in (OLDEST, CURRENT) else pytest.mark.long) for x in RELEASES],
+)
+def test_a_build_from_source_is_known_by_what_it_can_do(emulators, tmp_path, release):
+    (tmp_path / "sitecustomize.py").write_text("import ncnn\nncnn.__version__ = '1.0.20261229'")
+    env, path, python, _ = shlex.split(emulators.command("x86", release))
+    with Remote(shlex.join([env, f"{path}{os.pathsep}{tmp_path}", python]), 60) as remote:
+        assert remote.ncnn == {20240410: OLDEST, 20250503: 20250428}.get(release, release)

@@ -174,7 +174,10 @@ def test_a_transposed_convolution_equals_its_substitute(
         tmp_path_factory.mktemp("up"),
     )
     rewritten, x = (
-        run_passes(graph, Context(outputs=["out0"], shapes={}, dynamic_axes={"in0": [0]}, must_be_int8=["up"])),
+        run_passes(
+            graph,
+            Context(outputs=["out0"], shapes={}, dynamic_axes={"in0": [0]}, must_be_int8=["up"]),
+        ),
         noise(4, 7) if is_1d else noise(4, 6, 7),
     )
     assert kind not in {part.type for part in rewritten}

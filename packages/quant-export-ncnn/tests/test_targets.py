@@ -105,7 +105,9 @@ def test_the_choice_is_near_the_best_of_all_and_never_above_float(target, blocks
         window = Window(*([n, n] for n in (side, 1, 1, side // 2, side // 2)))
         y = net.activation("ReLU", net.convolve(x, weight, 1 if size else count, window, (14, 14)))
         x = net.concat([x, y], 0) if has_branch else y
-    graph = run_passes(tidy(net.layers, [x.name]), Context(outputs=[x.name], shapes={}, dynamic_axes={"in0": [0]}))
+    graph = run_passes(
+        tidy(net.layers, [x.name]), Context(outputs=[x.name], shapes={}, dynamic_axes={"in0": [0]})
+    )
     shapes = {blob: (1, *net.shapes[blob.split("_branch")[0]]) for blob in graph.producer}
     plan = Plan.for_graph(graph)
     for layer in (x for x in graph if x.type in w.STATIC_INT8):
@@ -246,7 +248,9 @@ def test_a_softmax_on_four_axes_is_the_same_on_three(tmp_path, axis):
 @given(st.floats(float(np.finfo("f").min), -65536, width=32))
 def test_a_masks_factor_is_the_same_product_of_factors_that_fit_fp16(factor):
     product = Layer("BinaryOp", "m", ("in0",), ("out0",), {0: 2, 1: 1, 2: factor})
-    graph = run_passes(Graph([INPUT, product]), Context(outputs=["out0"], shapes={}, dynamic_axes={"in0": [0]}))
+    graph = run_passes(
+        Graph([INPUT, product]), Context(outputs=["out0"], shapes={}, dynamic_axes={"in0": [0]})
+    )
     factors = np.float32([x.number("b") for x in graph.layers[1:]])
     assert (factors.prod(), np.abs(factors).max() <= 65504) == (factor, True)
 

@@ -231,3 +231,29 @@ def test_a_state_dict_of_a_later_version_is_refused_without_its_metadata_too():
     saved["_extra_state"][0] = 3
     with pytest.raises(ObserverError, match="version 3"):
         FakeQuantize().load_state_dict(saved)
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_once_it_has_trained_evaluation_changes_nothing(is_loaded):
+    quantizer, x = FakeQuantize(), torch.linspace(-1, 1, 50)
+    quantizer(x)
+    if is_loaded:
+        saved, quantizer = quantizer.state_dict(), FakeQuantize()
+        quantizer.load_state_dict(saved)
+    scale, first = quantizer.eval().scale, quantizer(x * 9)
+    assert torch.equal(quantizer(x * 9), first)
+    assert quantizer.scale == scale
+    quantizer.train()(x * 9)
+    assert (scale := quantizer.scale) > first.max() / 127
+    quantizer.eval().disable_fake_quant()  # As in calibration.
+    quantizer(x * 99)
+    assert quantizer.scale > scale
+
+
+def test_until_it_has_trained_it_observes_in_eval_mode():
+    quantizer, x = FakeQuantize(), torch.linspace(-1, 1, 50)
+    with torch.no_grad():
+        quantizer(x)
+    scale = quantizer.eval().scale
+    quantizer(x * 9)
+    assert quantizer.scale > scale

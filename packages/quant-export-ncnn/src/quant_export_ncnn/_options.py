@@ -26,7 +26,13 @@ Resample = Literal["pillow", "ncnn"]
 TaskName = Literal["classify", "detect", "segment", "pose", "embed", "image"]
 TargetName = Literal["cpu", "x86", "armv7", "armv8", "armv8.2", "armv8.6", "vulkan"]
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
-OLDEST_NCNN = 20240102  # The oldest release that `nox -s targets` runs.
+# The releases that `nox -s targets` runs, by the dates of their wheels.
+NCNN_RELEASES = (
+    *(20240102, 20240410, 20240820, 20241226, 20250428, 20250503, 20250916),
+    *(20260114, 20260526, 20261020),
+)
+OLDEST_NCNN = NCNN_RELEASES[0]
+_WHEEL_OF_TAG = {20260113: 20260114}
 TIMEOUT_SECONDS = 120.0
 
 
@@ -36,15 +42,19 @@ def require_timeout(seconds: float) -> float:
     return seconds
 
 
-def release_of(given: int | str | None) -> int | None:
+def parse_release(text: str) -> int | None:
     """ncnn names a release by its date. Its wheels put "1.0." before that."""
+    found = re.fullmatch(r"(?:v?1\.0\.)?(20\d\d)-?([01]\d)-?([0-3]\d)", text.strip())
+    return _WHEEL_OF_TAG.get(date := int("".join(found.groups())), date) if found else None
+
+
+def release_of(given: int | str | None) -> int | None:
+    """The release that --min-ncnn names."""
     if given is None:
         return None
-    if not (
-        found := re.fullmatch(r"(?:v?1\.0\.)?(20\d\d)-?([01]\d)-?([0-3]\d)", str(given).strip())
-    ):
+    if (release := parse_release(str(given))) is None:
         raise QuantizeError(f"--min-ncnn needs a release, such as 20240410; got {given!r}.")
-    if (release := int("".join(found.groups()))) < OLDEST_NCNN:
+    if release < OLDEST_NCNN:
         raise QuantizeError(
             f"Nothing is tested on an ncnn older than {OLDEST_NCNN}, such as {release}. Upgrade "
             f"it, or give --min-ncnn {OLDEST_NCNN} and check the result with `quant-ncnn verify`."

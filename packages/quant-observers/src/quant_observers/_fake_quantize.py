@@ -33,7 +33,8 @@ _FITTED = (
 class FakeQuantize(TorchAoNames, Stateful):
     """Rounds values to the grid and returns them as floats, with a straight-through gradient.
 
-    It starts with both switches on, so each call observes its input and then quantizes it.
+    It starts with both switches on, so each call observes its input and then quantizes it. Once it
+    has trained, it quantizes in eval mode without observing, so that evaluation changes nothing.
 
     Args:
         observer: Chooses the scale. By default, a moving average of the extremes.
@@ -60,6 +61,7 @@ class FakeQuantize(TorchAoNames, Stateful):
     per_token = weight_only = False  # As in `QuantizerTraits`.
     _version = 2  # Version 1 has nothing that is fitted.
     _shifted = False  # Whether the zero point of a symmetric grid is off its middle.
+    _trained = False  # Whether it has rounded in training mode, with gradients on.
     _lent: tuple[Tensor, list[int]] | None = None  # The switches, as in the latest state dict.
 
     observed_scale: Tensor
@@ -160,7 +162,9 @@ class FakeQuantize(TorchAoNames, Stateful):
         if not x.numel():
             return x
         exporting = export_format()
-        observing = self.observer_enabled and not exporting and not recomputing()
+        if self.training and self.fake_quant_enabled and torch.is_grad_enabled() and not exporting:
+            self._trained = True
+        observing = self._may_observe() and not exporting and not recomputing()
         if not self.fake_quant_enabled:
             if observing:
                 self._observe(x)
@@ -296,13 +300,17 @@ class FakeQuantize(TorchAoNames, Stateful):
         self.clear_fit()
         for tensor in (*self.buffers(recurse=False), *self.parameters(recurse=False)):
             tensor.detach().zero_()
-        self._has_scale = self._outdated = self._shifted = False
+        self._has_scale = self._outdated = self._shifted = self._trained = False
         self._unset = self.observed_scale.is_meta
         self._replay = Replay()
 
     def extra_repr(self) -> str:
         flags = ("observer_enabled", "fake_quant_enabled", "for_weight")
         return ", ".join(f"{name}={getattr(self, name)}" for name in flags)
+
+    def _may_observe(self) -> bool:
+        is_evaluating = not self.training and self.fake_quant_enabled and self._trained
+        return self.observer_enabled and (self.for_weight or not is_evaluating)
 
     def _clear_if_unset(self) -> None:
         """Loaders such as Hugging Face's build on the meta device, and fill gaps with garbage."""
@@ -379,7 +387,7 @@ class FakeQuantize(TorchAoNames, Stateful):
         return qparams
 
     def _fixed_qparams(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        if self.observer_enabled and recomputing() and self._replay:
+        if self._may_observe() and recomputing() and self._replay:
             return self._replay.find(x)
         self._ensure_scale()
         if export_format():
@@ -454,7 +462,7 @@ class FakeQuantize(TorchAoNames, Stateful):
         switches = (
             self.observer_enabled,
             self.fake_quant_enabled,
-            self._outdated + 2 * self._is_fitted(),
+            self._outdated + 2 * self._is_fitted() + 4 * self._trained,
         )
         state = [int(value) for value in (self._version, self.spec.qmin, self.spec.qmax, *switches)]
         with torch.inference_mode(False):
@@ -471,7 +479,7 @@ class FakeQuantize(TorchAoNames, Stateful):
                 "arrive. Load it with load_state_dict(), and make any weight average after that."
             )
         self.observer_enabled, self.fake_quant_enabled = bool(observing), bool(rounding)
-        self._outdated = bool(int(flags) & 1)
+        self._outdated, self._trained = bool(int(flags) & 1), bool(int(flags) & 4)
         self._unset, self._lent = False, None
 
     def __setstate__(self, state: dict[str, Any]) -> None:

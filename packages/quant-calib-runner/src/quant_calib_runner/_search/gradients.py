@@ -1,7 +1,7 @@
 """The gradients of a model's outputs at its rounded inputs, which rate their grids."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -59,7 +59,7 @@ def rate_grids(
         taps = {site: partial(x.tap, anchor, count_of(batch)) for site, x in errors.items()}
         with (
             hooked({quantizer: taps[site] for site in taps for quantizer in site.quantizers}),
-            torch.backends.cudnn.flags(enabled=False) if is_recurrent else nullcontext(),
+            _without_cudnn() if is_recurrent else nullcontext(),
             torch.enable_grad(),
         ):
             pairs = zip(trial.run(batch), signals, strict=False)
@@ -77,3 +77,13 @@ def rate_grids(
             more = probe < _PROBES - 1
             torch.autograd.grad([*outputs], anchor, signs, retain_graph=more, allow_unused=True)
     return {site: x.total.cpu() for site, x in errors.items() if x.total.any()}
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    # Not `cudnn.flags`, which raises once the user has set a `fp32_precision`.
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

@@ -88,7 +88,7 @@ def require_met(conditions: Iterable[str], sample: Sample, names: Sequence[str])
 def simplify(conditions: Iterable[str]) -> list[str]:
     """The same conditions, with all those on one axis alone as its bounds and its remainders."""
     by_axis: dict[str, list[str]] = {}
-    others = []
+    others: list[str] = []
     for condition in conditions:
         axes = set(_AXIS.findall(condition))
         (by_axis.setdefault(axes.pop(), []) if len(axes) == 1 else others).append(condition)

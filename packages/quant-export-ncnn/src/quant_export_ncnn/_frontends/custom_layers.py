@@ -20,14 +20,18 @@ def without_custom_layers(graph: Graph) -> Graph:
         reorg = new_layer("Reorg", focus.name, focus.inputs, focus.outputs, stride=2, mode=1)
         reader = graph.consumer.get(focus.outputs[0])
         is_alone = sum(focus.outputs[0] in layer.inputs for layer in graph) == 1
-        if reader and is_alone and reader.type == "Convolution" and "weight" in reader.arrays:
-            if w.input_channels(reader) % len(_BLOCK_ORDER) == 0:
-                blocks = w.filters(reader).reshape(w.outputs(reader), len(_BLOCK_ORDER), -1)
-                reordered = reader.with_arrays(weight=np.take(blocks, _BLOCK_ORDER, 1).ravel())
-                parts |= {focus.name: [reorg], reader.name: [reordered]}
-                continue
-        parts[focus.name] = list(_between_transpositions(reorg))
+        if reader and is_alone and _can_reorder(reader):
+            blocks = w.filters(reader).reshape(w.outputs(reader), len(_BLOCK_ORDER), -1)
+            reordered = reader.with_arrays(weight=np.take(blocks, _BLOCK_ORDER, 1).ravel())
+            parts |= {focus.name: [reorg], reader.name: [reordered]}
+        else:
+            parts[focus.name] = list(_between_transpositions(reorg))
     return graph.with_replaced(parts) if parts else graph
+
+
+def _can_reorder(reader: Layer) -> bool:
+    is_convolution = reader.type == "Convolution" and "weight" in reader.arrays
+    return is_convolution and w.input_channels(reader) % len(_BLOCK_ORDER) == 0
 
 
 def _between_transpositions(reorg: Layer) -> Iterator[Layer]:

@@ -10,7 +10,7 @@ from .._ncnn.int8 import DYNAMIC_INT8
 from .._ncnn.weighted import STATIC_INT8, outputs
 from .._options import Options
 from .._report.migration import matches
-from .._targets.releases import INT8_SINCE
+from .._targets.releases import INT8, first_release
 from .._targets.target import TARGETS
 from .plan import Plan
 
@@ -42,7 +42,7 @@ def empty_plan(model: FloatModel, options: Options) -> Plan:
     for layer in model.graph:
         if layer.name in names and (reason := _obstacle(layer)):
             plan = plan.with_float(reason, layer.name)
-        elif layer.name in names and not options.has(since := INT8_SINCE.get(layer.type, 0)):
+        elif layer.name in names and not options.has(since := first_release(layer.type, INT8)):
             plan = plan.with_float(f"ncnn has an int8 {layer.type} only from {since}", layer.name)
     return plan
 

@@ -101,7 +101,7 @@ class FloatCheck:
         reference.unload()
 
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
-        """Check each new size as it comes, and the samples with the most extreme values at the end."""
+        """Check each new size as it comes, and at the end the samples with extreme values."""
         for sample in samples:
             require_met(self._model.conditions, sample, self.reference.inputs)
             needs_proof = self.unproven and self.checked < _MOST_TRIES

@@ -144,6 +144,7 @@ PARAMS: Mapping[str, Mapping[str, Field]] = {
         output_transpose=14,
         int8_scale_term=18,
     ),
+    "GLU": _fields(axis=0),
     "GridSample": _fields(
         sample_type=Field(0, 1, choices=("", "linear", "nearest", "cubic")),
         padding_mode=Field(1, 1, choices=("", "zeros", "border", "reflection")),

@@ -7,13 +7,13 @@ import numpy as np
 
 from .._ncnn.graph import Graph, Layer, new_layer
 from .._ncnn.layers import is_binary
-from .._targets.releases import TYPES_SINCE
+from .._targets.releases import first_release
 from .context import Context
 from .patterns import shape_of
 
 
 def fuse_attention(graph: Graph, context: Context) -> Graph:
-    if context.target.is_arm or not context.has_release(TYPES_SINCE["SDPA"]):
+    if context.target.is_arm or not context.has_release(first_release("SDPA")):
         return graph
     parts: dict[str, list[Layer]] = {}
     for scores in (x for x in graph if x.type == "MatMul" and x.integer("trans_b")):

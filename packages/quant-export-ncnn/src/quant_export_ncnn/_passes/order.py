@@ -18,10 +18,10 @@ from .gemm_as_inner_product import gemm_as_inner_product
 from .keep_indices_exact import keep_indices_exact
 from .literal_sizes import literal_sizes
 from .mark_rows import mark_rows
+from .on_three_axes import on_three_axes
 from .reshape_as_flatten import reshape_as_flatten
 from .scale_as_batch_norm import scale_as_batch_norm
 from .separate_pad_values import separate_pad_values
-from .softmax_on_three_axes import softmax_on_three_axes
 from .split_expand_dims import split_expand_dims
 from .split_mask_factors import split_mask_factors
 
@@ -47,7 +47,7 @@ PASSES: tuple[Callable[[Graph, Context], Graph], ...] = (
     split_mask_factors,
     keep_indices_exact,
     literal_sizes,
-    softmax_on_three_axes,
+    on_three_axes,
     mark_rows,
 )
 

@@ -23,7 +23,7 @@ from .._report.schema import BudgetEntry, SearchStep
 from .._runtime.remote import connect
 from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
-from .._targets.releases import INT8_SINCE
+from .._targets.releases import INT8, first_release
 from .._targets.target import TARGETS
 from .._tasks.detect import Detect
 from .searching import search_plan
@@ -65,7 +65,8 @@ def choose(
     conversion, budget, steps = judge.conversion, options, list[SearchStep]()
     model, target = conversion.model, TARGETS[options.target]
     by_costs = options.prefer == "speed" and target.unit is not None and options.on is None
-    may_use_gemm = source.allows_search and target.has_int8_gemm and options.has(INT8_SINCE["Gemm"])
+    has_gemm = options.has(first_release("Gemm", INT8))
+    may_use_gemm = source.allows_search and target.has_int8_gemm and has_gemm
     few = cache(lambda: Evaluator(judge, splits.validation[:_FORM_SAMPLES], store))
     if by_costs and splits.fit:  # So that the search is spent on the layers that will be int8.
         events.stage("Estimating the work")

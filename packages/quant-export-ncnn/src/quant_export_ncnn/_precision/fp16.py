@@ -137,11 +137,19 @@ def _small_blobs(graph: Graph, peaks: Mapping[str, float]) -> set[str]:
         if not given and layer.type != "Input":
             constants.update(layer.outputs)
         has_epsilon = not small.isdisjoint(constants.intersection(layer.inputs))
-        if has_epsilon or _nears_zero(graph, layer) or (given and near_zero.issuperset(given) and _keeps_near_zero(layer)):
+        if (
+            has_epsilon
+            or _nears_zero(graph, layer)
+            or (given and near_zero.issuperset(given) and _keeps_near_zero(layer))
+        ):
             near_zero.update(layer.outputs)
         if is_binary(layer, "div") and len(layer.inputs) == 2:
             enlarged.append(layer.inputs[1])
-        elif is_binary(layer, "rdiv", "pow") or layer.type == "Log" or _is_unary(layer, "log", "log10", "sqrt", "rsqrt", "reciprocal"):
+        elif (
+            is_binary(layer, "rdiv", "pow")
+            or layer.type == "Log"
+            or _is_unary(layer, "log", "log10", "sqrt", "rsqrt", "reciprocal")
+        ):
             enlarged.append(layer.inputs[0])
     return small | _upstream(graph, enlarged, near_zero.__contains__)
 

@@ -124,7 +124,7 @@ def describe_resizing(report: Report) -> str | None:
 def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
         if not entry["ncnn_name"]:
-            yield f"{entry['onnx_name']} is always {entry['fixed_value']}, and ncnn does not take it"
+            yield f"{entry['onnx_name']} is always {entry['fixed_value']}, and no input in ncnn"
             continue
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = map(readable_number, entry["range"])

@@ -25,8 +25,9 @@ from pydantic import NonNegativeInt, TypeAdapter
 
 from .._errors import QuantizeError, one_line
 from .._ncnn.graph import Array
-from .._options import Options, release_of
+from .._options import NCNN_RELEASES, Options, parse_release
 from .guest import GREETING
+from .markers import release_by_markers
 from .programs import last_words
 
 T = TypeVar("T")
@@ -100,13 +101,16 @@ class Remote:
         advice = f"It must start a Python that reads from its standard input, {_EXAMPLE}."
         self._in_time(greet, "starting", advice)
         found, _ = self.ask("starting ncnn", "start", vulkan=self._vulkan)
-        self.ncnn, self.machine = release_of(found["ncnn"]) or 0, str(found["machine"])
+        self.ncnn, self.machine = parse_release(str(found["ncnn"])) or 0, str(found["machine"])
         self.gpu: str | None = found["gpu"]
         if self._vulkan and not self.gpu:
             raise QuantizeError(
                 f"The ncnn of {self.command!r} finds no Vulkan device. Install its driver there, "
                 "or run on the CPU."
             )
+        if self.ncnn not in NCNN_RELEASES:
+            self.ncnn = release_by_markers(self.load_ncnn, self.ncnn)
+            self._log.truncate(self._log.seek(0))  # What it said of those explains no later fault.
 
     def _end(self) -> None:
         with contextlib.suppress(psutil.Error):  # A wrapper script has Python as its child.

@@ -6,8 +6,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+import psutil
+
 _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-_ASSUMED_BYTES = 2**33  # Where Python cannot ask the system.
 
 
 def usable_cores() -> int:
@@ -21,8 +22,7 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """The bytes that this process and its children may use."""
-    is_posix = os.name == "posix"
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if is_posix else _ASSUMED_BYTES
+    host = psutil.virtual_memory().total
     names = ("memory.max", "memory.high", "memory.limit_in_bytes")
     return min([host, *(limit for name in names for [limit] in _numbers("memory", name))])
 

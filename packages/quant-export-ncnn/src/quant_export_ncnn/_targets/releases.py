@@ -1,71 +1,108 @@
-"""The oldest ncnn that runs a graph. An older one may load it, and give garbage without a word."""
+"""The oldest ncnn that runs a graph. An older one may load it, and give garbage without a word.
 
-from collections.abc import Iterator, Mapping
+releases.json has the forms of layers that some release gets wrong. benchmarks/layer_releases.py
+writes it, from runs of each form at each rank in each release.
+"""
+
+import functools
+import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from importlib import resources
 from typing import NamedTuple
 
-from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer
-from .._ncnn.int8 import is_int8
-from .._ncnn.schema import Sizes
+from .._ncnn.schema import PARAMS, Sizes
 from .._options import OLDEST_NCNN
 
-TYPES_SINCE = {
-    "RMSNorm": 20240820,
-    "Spectrogram": 20241226,
-    "InverseSpectrogram": 20241226,
-    "Flip": 20250916,
-    "SDPA": 20260114,
-    "RotaryEmbed": 20260114,
-}
-INT8_SINCE = {
-    **dict.fromkeys(w.RECURRENT, 20240820),
-    **dict.fromkeys(("Gemm", "Embed", "MultiHeadAttention"), 20241226),
-}
-_SIZE_EXPRESSIONS = {"Reshape": "shape_expr", "Crop": "starts_expr", "Interp": "size_expr"}
-_LAST_OLD_OPERATION = {"UnaryOp": 19, "BinaryOp": 11}
+INT8, COMPUTED_SIZES, BATCH = "int8", "computed sizes", "a batch axis"
+# The params whose value selects other code in ncnn.
+_MODES = (
+    *("op_type", "operation", "axis", "order_type", "resize_type", "mode", "pooling_type"),
+    *("pad_mode", "sample_type", "padding_mode", "direction", "reverse", "with_scalar"),
+    *("global_pooling", "adaptive_pooling", "keepdims", "dynamic_weight", "attn_mask", "kv_cache"),
+)
+_EXPRESSIONS = ("shape_expr", "starts_expr", "size_expr")
+
+
+class Entry(NamedTuple):
+    """The first release that is right for the layers of a type that have all of these traits.
+
+    Attributes:
+        ranks: Those of the layer's input that it holds for. If there are none, it holds for all.
+    """
+
+    type: str
+    traits: list[str]
+    ranks: list[int]
+    release: int
 
 
 class Need(NamedTuple):
-    """A release, and the layer that needs it.
-
-    Attributes:
-        is_for_sizes: Whether a model of one fixed size would do without it.
-    """
+    """A release, and the layer that needs it."""
 
     release: int
     layer: str
-    feature: str
-    is_for_sizes: bool = False
+    entry: Entry
+
+    @property
+    def is_for_sizes(self) -> bool:
+        """Whether a model of one fixed size may do without it."""
+        return COMPUTED_SIZES in self.entry.traits or self.entry.ranks == [4]
 
     def __str__(self) -> str:
-        return f"the layer {self.layer!r} is {self.feature}"
+        kind, traits, ranks, _ = self.entry
+        details = f" with {' and '.join(traits)}" if traits else ""
+        axes = f" on {' or '.join(map(str, ranks))} axes" if ranks else ""
+        return f"the layer {self.layer!r} is a {kind}{details}{axes}"
 
 
-def _needs(layer: Layer, has_four_axes: bool) -> Iterator[Need]:
-    kind, name = layer.type, layer.name
-    if kind in TYPES_SINCE:
-        yield Need(TYPES_SINCE[kind], name, f"a {kind}")
-    if kind == "Softmax" and has_four_axes:
-        yield Need(20250428, name, "a Softmax on four axes of computed sizes", is_for_sizes=True)
-    if kind in INT8_SINCE and is_int8(layer):
-        yield Need(INT8_SINCE[kind], name, f"an int8 {kind}")
-    if text := kind in _SIZE_EXPRESSIONS and layer.get(_SIZE_EXPRESSIONS[kind]):
-        yield Need(20250428, name, f"a {kind} with computed sizes", is_for_sizes=True)
-    if kind == "Reshape" and (
-        layer.has("input_batch_axis", "output_batch_axis")
-        or "n" in str(text or "").replace("min", "")
-    ):
-        yield Need(20261020, name, "a Reshape through the batch axis")
-    if kind in _LAST_OLD_OPERATION and layer.integer("op_type") > _LAST_OLD_OPERATION[kind]:
-        yield Need(20260526, name, f"a {kind} of type {layer.integer('op_type')}")
-    if kind == "MultiHeadAttention":
-        width, heads = layer.integer("embed_dim"), layer.integer("num_heads")
-        usual = (width / heads) ** -0.5
-        scale = layer.number("scale") or usual
-        if abs(scale / usual - 1) > 1e-4 or layer.integer("weight_data_size") != width**2:
-            yield Need(20240820, name, "attention with a scale or a width of its own")
-        if layer.integer("kv_cache"):
-            yield Need(20260114, name, "attention with a cache")
+@functools.cache
+def _table() -> list[Entry]:
+    text = resources.files(__package__).joinpath("releases.json").read_bytes()
+    return [Entry(*row) for row in json.loads(text)]
+
+
+def traits_of(layer: Layer) -> Iterator[str]:
+    """What sets the layer's form apart from the default one of its type."""
+    stated = {name: layer.get(name) for name in PARAMS.get(layer.type, ()) if layer.has(name)}
+    for name in _MODES:
+        if name in stated and stated[name] != PARAMS[layer.type][name].default:
+            yield f"{name}={stated[name]}"
+    if stated.get("int8_scale_term"):
+        yield INT8
+    if text := next(filter(None, map(stated.get, _EXPRESSIONS)), ""):
+        yield COMPUTED_SIZES
+    if {"input_batch_axis", "output_batch_axis"} & stated.keys() or re.search(r"\dn", str(text)):
+        yield BATCH
+    if len(axes := layer.numbers("axes") if "axes" in stated else ()) > 1:
+        yield "several axes"
+    if min(axes, default=0) < 0 or "-" in str(stated.get("axes_expr", "")):
+        yield "a negative axis"
+    if layer.type == "MultiHeadAttention":
+        width = layer.integer("embed_dim")
+        usual = (width / layer.integer("num_heads")) ** -0.5
+        if abs((layer.number("scale") or usual) / usual - 1) > 1e-4:
+            yield "a scale of its own"
+        if layer.integer("weight_data_size") != width**2:
+            yield "a width of its own"
+
+
+def latest_entry(
+    entries: Iterable[Entry], kind: str, traits: Collection[str], rank: int | None
+) -> Entry:
+    """The entry that decides for a form. An unknown rank meets only those that hold for all."""
+    found = (
+        x
+        for x in entries
+        if x.type == kind and set(x.traits) <= set(traits) and (rank in x.ranks or not x.ranks)
+    )
+    return max(found, key=lambda x: x.release, default=Entry(kind, [], [], OLDEST_NCNN))
+
+
+def first_release(kind: str, *traits: str, rank: int | None = None) -> int:
+    """The oldest release that runs a layer of this type with these traits."""
+    return latest_entry(_table(), kind, traits, rank).release
 
 
 def greatest_need(graph: Graph, shapes: Mapping[str, Sizes] | None = None) -> Need | None:
@@ -73,7 +110,10 @@ def greatest_need(graph: Graph, shapes: Mapping[str, Sizes] | None = None) -> Ne
 
     `shapes` are by blob, with the batch first.
     """
-    wide = {blob for blob, shape in (shapes or {}).items() if len(shape) == 5}
-    needs = (need for x in graph for need in _needs(x, x.outputs[0] in wide))
-    found = (need for need in needs if need.release > OLDEST_NCNN)
-    return max(found, key=lambda need: need.release, default=None)
+    needs, shapes = [], shapes or {}
+    for layer in graph:
+        ranks = (len(shapes[x]) - 1 for x in (*layer.inputs[:1], *layer.outputs) if x in shapes)
+        entry = latest_entry(_table(), layer.type, [*traits_of(layer)], next(ranks, None))
+        if entry.release > OLDEST_NCNN:
+            needs.append(Need(entry.release, layer.name, entry))
+    return max(needs, key=lambda need: need.release, default=None)

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -162,13 +162,38 @@ class _Annotation(_Entry):
 
 class _Coco(_Entry):
     images: list[_Image]
-    annotations: list[_Annotation]
+    annotations: list[_Annotation | None]  # None for those of other photos.
     categories: list[_Category]
+
+
+def _parse_coco(text: str, image_ids: Collection[str]) -> _Coco:
+    """Parse the file, and drop the annotations of other images at once: they may be millions."""
+
+    def kept(entry: dict[str, Any]) -> dict[str, Any] | None:
+        is_other = "image_id" in entry and str(entry["image_id"]).strip() not in image_ids
+        return None if is_other and "category_id" in entry else entry
+
+    return _Coco.model_validate(json.loads(text, object_hook=kept))
+
+
+def _coco_ids(images: Sequence[_Image], photos: Sequence[Path]) -> dict[Path, str]:
+    by_name = defaultdict(list)
+    for image in images:
+        by_name[PureWindowsPath(image.file_name).name].append(image)
+    ids = {}
+    for photo in photos:
+        rivals = by_name.get(photo.name, [])
+        parts = ((x, PureWindowsPath(x.file_name).parts) for x in rivals)
+        fitting = [x for x, own in parts if len(rivals) == 1 or photo.parts[-len(own) :] == own]
+        if len(fitting) == 1:
+            ids[photo] = str(fitting[0].id)
+    return ids
 
 
 def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
     try:
-        data = _Coco.model_validate(json.loads(read_text(path)))
+        ids = _coco_ids(_parse_coco(text := read_text(path), ()).images, photos)
+        data = _parse_coco(text, set(ids.values()))
     except ValueError as error:
         raise QuantizeError(
             f"{path} is not in COCO's format: {validation_fault(error)}. Give such a .json file, "
@@ -178,6 +203,8 @@ def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
     indices = {category.id: index for index, category in enumerate(categories)}
     by_image = defaultdict(list)
     for number, entry in enumerate(data.annotations):
+        if entry is None:
+            continue
         where = f"{path}, annotations[{number}],"
         if entry.category_id not in indices:
             raise QuantizeError(
@@ -185,16 +212,7 @@ def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
                 "it to its categories."
             )
         by_image[str(entry.image_id)].append(_instance(entry, indices[entry.category_id], where))
-    ids = defaultdict(list)
-    for image in data.images:
-        ids[PureWindowsPath(image.file_name).name].append(image)
-    by_photo = {}
-    for photo in photos:
-        rivals = ids.get(photo.name, [])
-        parts = ((x, PureWindowsPath(x.file_name).parts) for x in rivals)
-        fitting = [x for x, own in parts if len(rivals) == 1 or photo.parts[-len(own) :] == own]
-        if len(fitting) == 1:
-            by_photo[photo] = by_image[str(fitting[0].id)]
+    by_photo = {photo: by_image[image] for photo, image in ids.items()}
     return ObjectLabels(str(path), by_photo, [x.name for x in categories], in_pixels=True)
 
 

@@ -42,7 +42,8 @@ class Converter:
     ) -> Lowering:
         """Lower all that can be, with the sizes of `sample` but for the `dynamic` axes.
 
-        The walk lists the nodes that cannot be lowered. An input that has to be constant is taken as one if it is the same in all `samples`.
+        The walk lists the nodes that cannot be lowered. An input that has to be constant is taken
+        as one if it is the same in all `samples`.
         """
         signature = self.source.signature
         axes = [spec.batch_axis for spec in signature.inputs]
@@ -108,7 +109,7 @@ class Converter:
             raise self._refusal(error) from None
 
     def fixed_size_error(self, lowered: Lowered, sample: Sample) -> QuantizeError:
-        """The error for a model whose conditions rule out this other size, like all that we tried."""
+        """The error for a model whose conditions rule out this size, and all others tried."""
         node = lowered.conditions.get(first_unmet(lowered.conditions, sample.arrays) or "")
         why = "has a form in ncnn only for a fixed size"
         return self._refusal(Obstacle(node, why) if node else f"it {why}")

@@ -57,8 +57,8 @@ def _logarithm(x: Tensor) -> Value:
 
 
 def _as_divisor(x: Tensor) -> Value:
-    """ncnn may refine a reciprocal, and so give NaN for a division by 0."""
-    return x + (1 - _differ(x, 0)) * 1e-30
+    """ncnn may refine a reciprocal, and so give NaN for a division by 0 or by infinity."""
+    return x.clip(-FLOAT_MAX, FLOAT_MAX) + (1 - _differ(x, 0)) * 1e-30
 
 
 def _sign(x: Tensor) -> Value:

@@ -210,7 +210,7 @@ def looked_up(table: Array, indices: Tensor) -> Tensor:
 
 
 def in_place_of(indices: Tensor, rows: Blob) -> Tensor:
-    """A view with one more axis, of a matrix that has a row for each value in the blob of `indices`."""
+    """A view with one more axis, of a matrix with a row for each value in the indices' blob."""
     width = rows.shape[1]
     axes = [tuple(x._replace(stride=x.stride * width) for x in axis) for axis in indices.axes]
     columns = Tensor.of(indices.net, rows, rows.shape).axes[1]

@@ -214,7 +214,8 @@ def _resize(op: Op) -> Value:
     x, axes = op.x, _axes(op, sizes, scales)
     if is_dynamic(*(size for axis in axes for size in (sizes[axis], x.shape[axis]))):
         is_stretched = op.get("keep_aspect_ratio_policy", "stretch") == "stretch"
-        if is_stretched and (result := _resize_any_size(x, axes, sizes)):
+        is_whole = all(abs(each.size * each.scale - each.count) < 1e-3 for each in axes.values())
+        if is_stretched and is_whole and (result := _resize_any_size(x, axes, sizes)):
             return result
         for axis in axes:
             require_equal(sizes[axis], *on_sample([sizes[axis]]))

@@ -140,7 +140,8 @@ def as_numbers(net: Builder, sizes: Array) -> Value:
     """Sizes as values to compute with, as in a division by the length."""
     if sizes.size > 1:
         return sizes.astype(np.float32)
-    size, total = sizes.item(), 0
+    size = sizes.item()
+    total: Any = 0
     for atoms, k in size.terms.items():
         term = float(k)
         for atom in atoms:

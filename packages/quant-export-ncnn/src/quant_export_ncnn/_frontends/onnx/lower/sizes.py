@@ -182,7 +182,7 @@ def bounds(size: Dim) -> tuple[float, float]:
             top, divisor = atoms[0].operands
             exact = size - _size(size.assumptions, {atoms: k}) + top * Fraction(k, divisor)
             (least, most), slack = bounds(exact), k * Fraction(1 - divisor, divisor)
-            return max(low, least + min(slack, 0)), min(high, most + max(slack, 0))
+            return max(low, least + slack * (k > 0)), min(high, most + slack * (k < 0))
     return low, high
 
 
@@ -258,7 +258,7 @@ def _order(atoms: _Product) -> tuple[int, list[str]]:
 def _bounds_by_terms(size: Size) -> tuple[float, float]:
     low = high = 0.0
     for atoms, k in size.terms.items():
-        ends = [k]
+        ends: list[Any] = [k]
         for atom in atoms:
             ends = [a * b if a and b else 0 for a in (min(ends), max(ends)) for b in atom.bounds]
         low, high = low + min(ends), high + max(ends)

@@ -67,9 +67,9 @@ def picks_rows(value: ir.Value) -> bool:
         if _keeps_indices(node) and not index and picks_rows(node.outputs[0]):
             return True
         is_lookup = node.op_type == "Gather" and index and not node.attributes.get_int("axis")
-        if is_lookup and (table := node.inputs[0]):
-            if ir.convenience.get_const_tensor(table) is not None:
-                return True
+        table = node.inputs[0]
+        if is_lookup and table and ir.convenience.get_const_tensor(table) is not None:
+            return True
     return False
 
 

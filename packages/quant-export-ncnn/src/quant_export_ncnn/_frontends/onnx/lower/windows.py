@@ -45,7 +45,14 @@ def _window(
 def _sliding(op: Op, kernel: Sequence[int]) -> Window:
     def totals(window: Window) -> list[Dim]:
         axes = zip(op.x.shape[2:], window.strides, _spans(window), strict=True)
-        return [larger(span - 1 - (size - 1) % step, 0) for size, step, span in axes]
+        needed = [span - 1 - (size - 1) % step for size, step, span in axes]
+        # Where more values than this are left over, ONNX Runtime skips some at the start.
+        spare = 1 + (op.node.op_type == "Conv") + (op.get("auto_pad") == "SAME_LOWER")
+        if not all(total >= -spare for total in needed):
+            raise UnsupportedError(
+                "has SAME padding with a stride far above its kernel, on which runtimes disagree"
+            )
+        return [larger(total, 0) for total in needed]
 
     return _window(op, kernel, totals if op.get("auto_pad", "").startswith("SAME") else None)
 
@@ -148,8 +155,10 @@ def _conv_transpose(op: Op) -> Value:
         return sizes
 
     def totals(window: Window) -> list[int]:
-        wanted = op.get("output_shape") or np.multiply(x.shape[2:], window.strides)
-        return [int(total) for total in whole(window) - wanted[2 - x.ndim :]]
+        if wanted := op.get("output_shape"):
+            return [int(total) for total in whole(window) - wanted[2 - x.ndim :]]
+        # With a stride above the kernel, ONNX Runtime gives less than SAME asks for.
+        return [max(int(total), 0) for total in _spans(window) + extra - window.strides]
 
     is_computed = op.get("output_shape") or op.get("auto_pad", "").startswith("SAME")
     window = _window(op, weight.shape[2:], totals if is_computed else None)

@@ -79,7 +79,7 @@ def _gemm(op: _Writer) -> _Outputs:
 def _matmul(op: _Writer) -> _Outputs | None:
     if op.get("transBatchA") or op.get("transBatchB"):
         return None
-    pair = []
+    pair: list[ir.Value | None] = []
     for x, name in zip(op.node.inputs, ("transA", "transB"), strict=True):
         if op.get(name) and x is not None and x.shape is not None:
             rank = len(x.shape)
@@ -130,22 +130,22 @@ def _embed_norm(op: _Writer) -> _Outputs | None:
     total = op.plus(total, None if segments is None else op("Gather", kinds, segments))
     lengths = None
     if mask is not None:
-        axes = ([mask, [1]], {}) if op.opset >= 13 else ([mask], {"axes": [1]})
-        lengths = op("ReduceSum", *axes[0], keepdims=0, **axes[1])
+        if op.opset >= 13:
+            lengths = op("ReduceSum", mask, [1], keepdims=0)
+        else:
+            lengths = op("ReduceSum", mask, keepdims=0, axes=[1])
     return [op.normalized(total, gamma, beta, 1e-12), lengths, total]
 
 
 def _attention(op: _Writer) -> _Outputs | None:
     """An encoder's attention, with a mask of tokens or with their number."""
     x, weight, bias, mask, past, added = map(op.input, range(6))
-    table = weight and ir.convenience.get_const_tensor(weight)
+    table = ir.convenience.get_const_tensor(weight) if weight else None
     is_plain = not any(map(op.get, ("unidirectional", "do_rotary"))) and past is None
     if table is None or not is_plain or op.opset < 11:
         return None
-    heads, widths = (
-        op.get("num_heads"),
-        op.get("qkv_hidden_sizes", [table.numpy().shape[1] // 3] * 3),
-    )
+    heads = op.get("num_heads")
+    widths = op.get("qkv_hidden_sizes", [table.numpy().shape[1] // 3] * 3)
     joined, parts = op.plus(op("MatMul", x, weight), bias), []
     for index, order in enumerate(([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])):
         part = op("Slice", joined, [sum(widths[:index])], [sum(widths[: index + 1])], [2])
@@ -188,7 +188,7 @@ _RULES: dict[tuple[str, str], Callable[[_Writer], _Outputs | None]] = {
 
 
 def unfuse(model: ir.Model) -> None:
-    """Change the model in place. A form that has no rule stays, and is refused by its name later."""
+    """Change the model in place. A form with no rule stays, and is later refused by name."""
     for node in list(model.graph.all_nodes()):
         if (rule := _RULES.get((node.domain, node.op_type))) is None or node.graph is None:
             continue

@@ -110,7 +110,7 @@ def _is_row(part: Array, whole: Array, index: int, count: int) -> bool:
 
 
 def load_with_true_batch(engine: WorkerPool, load: Callable[..., OnnxSource]) -> OnnxSource:
-    """Call `load`, which is `load_source` with its arguments, and probe what it took for a batch."""
+    """Call `load`, a `load_source` with its arguments, and probe what it took for a batch."""
     source = load()
     if source.signature.guesses_batch and not Session(engine, source, False).treats_rows_apart():
         return load(may_batch=False)
