@@ -119,7 +119,13 @@ def windows(session: nox.Session) -> None:
         wanted = *built, "pip", "pytest", "hypothesis", "onnxscript", "pycocotools"
         with session.chdir(folder):
             session.run("uv", "pip", "install", "-q", "--python-platform=windows", *place, *wanted)
-        offline = "--quiet", "--no-index", "--no-deps", "--force-reinstall"
+        offline = (
+            "--quiet",
+            "--no-index",
+            "--no-deps",
+            "--force-reinstall",
+            "--no-warn-script-location",
+        )
         session.run(home / "python", "-m", "pip", "install", *offline, *built)
     for package in PACKAGES:
         session.run(home / "python", "-I", f"tests-integration/alone/{package}.py")
@@ -157,4 +163,9 @@ def _use_alone(session: nox.Session, folder: Path, package: str, requirements: l
     with session.chdir(folder):
         session.run("uv", "venv", "--quiet", "--clear", "--no-project", "--python", ">=3.11", "env")
         session.run("uv", "pip", "install", "--quiet", "--python", "env", *requirements)
+        listed = session.run("uv", "pip", "freeze", "--python", "env", silent=True)
+        if extra := [
+            x for x in PACKAGES.keys() - {package, *PACKAGES[package]} if x in str(listed)
+        ]:
+            session.error(f"{package} brings {extra} with it.")
         session.run(python, "-I", script)

@@ -1,6 +1,6 @@
 """Run each form of ncnn layer at each rank in each release, and tabulate where it became right.
 
-usage: python benchmarks/layer_releases.py [--write] [--targets x86 armv8.2]
+usage: python benchmarks/layer_releases.py [--write] [--targets x86 armv8.2] [--only TYPE...]
 
 The reference is the current release on this machine. Without --write, this fails if the exporter's
 table, `_targets/releases.json`, names too old a release for any form.
@@ -88,6 +88,7 @@ def _of_one_input(shape: Shape) -> Iterator[str]:
     for axis in range(-rank, rank):
         yield from (f"Softmax 0={axis} 1=1", f"CumulativeSum 0={axis}", f"GLU 0={axis}")
         yield from (f"Tile 0={axis} 1=2", f'Crop 19="1" 20="max(2,-(0w,3))" 21="{axis}"')
+        yield f'Crop 19="+(1,0)" 20="max(2,-(0w,3))" 21="+({axis},0)"'
     some = [x for count in (1, 2, 3) for x in itertools.combinations(range(rank), count)]
     for axes in (*some, (-1,)):
         ones = (1,) * len(axes)
@@ -147,7 +148,7 @@ def _of_matrices(shape: Shape) -> Iterator[Case]:
         own_width = f"0=4 2={4 * width} 3={width} 4={width}"
         yield from (Case(_layer(f"{attention} {x}"), [shape]) for x in ("", "6=0.05", own_width))
         yield Case(_layer(f"{attention} 5=1", 2), [shape, (rows, rows)])
-        yield Case(_layer(f"{attention} 7=1", 3, 3), [shape, *[(width, 3)] * 2])
+        yield Case(_layer(f"{attention} 7=1", 3, 3), [shape, *[(2, 3, width // 2)] * 2])
     yield Case(_layer(f"Fold 1=1 20=2 21={width // 2}"), [shape])
 
 
@@ -156,6 +157,7 @@ def _of_images(shape: Shape) -> Iterator[Case]:
     for term in (0, 2):
         yield Case(_layer(f"SDPA 18={term}", 3), [shape] * 3)
         yield Case(_layer(f"SDPA 5=1 18={term}", 4), [*[shape] * 3, (height, height)])
+        yield Case(_layer(f"SDPA 7=1 18={term}", 5, 3), [shape] * 5)
     yield Case(_layer("RotaryEmbed", 3), [shape, *[(height, width // 2)] * 2])
     yield Case(_layer("ROIAlign 0=2 1=2 2=4.0 3=2 4=1 5=1", 2), [shape, (4,)])
     deformed = _layer(f"DeformableConv2D 0=8 1=1 6={8 * first}", 3)
@@ -217,9 +219,11 @@ def run_all(command: str, some: list[Case], folder: Path) -> list[Outputs]:
             for case in some[len(found) :]:
                 inputs = (Layer("Input", blob, (), (blob,)) for blob in case.layer.inputs)
                 param = write_graph(Graph([*inputs, case.layer]), folder / "case.param")
+                # A cache is a Mat with room to grow, which cannot be read as an array.
+                blobs = case.layer.outputs[: 1 if "kv_cache=1" in traits_of(case.layer) else None]
                 try:
                     with remote.load_ncnn(param, "a form") as net:
-                        outputs = [*net.run(_feed(case), case.layer.outputs, "noise").values()]
+                        outputs = [*net.run(_feed(case), blobs, "noise").values()]
                 except QuantizeError:
                     found.append(None)
                     break
@@ -232,14 +236,17 @@ def agree(case: Case, expected: Outputs, actual: Outputs) -> bool:
         return False
     share = 0.1 ** ((LEAST_INT8_DB if INT8 in traits_of(case.layer) else LEAST_DB) / 20)
     return all(
-        x.shape == y.shape and np.linalg.norm(np.float64(x) - y) <= share * np.linalg.norm(x)
+        x.shape == y.shape
+        and np.linalg.norm(np.float64(x) - y) <= share * np.linalg.norm(np.float64(x))
         for x, y in zip(expected, actual, strict=True)
     )
 
 
-def first_right_releases(targets: list[str], folder: Path) -> Iterator[tuple[Case, int]]:
+def first_right_releases(
+    every: list[Case], targets: list[str], folder: Path
+) -> Iterator[tuple[Case, int]]:
     """Each form that ncnn takes, with the release from which it is right on all the targets."""
-    every, here = list(cases()), emulators.command("x86")
+    here = emulators.command("x86")
     # A form that ncnn does not take may leave memory unwritten, which another order shows.
     runs = run_all(here, every, folder), run_all(here, every[::-1], folder)[::-1]
     valid = [(case, a) for case, a, b in zip(every, *runs, strict=True) if agree(case, a, b)]
@@ -284,12 +291,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="replace the table")
     parser.add_argument("--targets", nargs="+", default=["x86", "armv8.2"])
+    parser.add_argument("--only", nargs="+", metavar="TYPE")
     arguments = parser.parse_args()
+    chosen = [x for x in cases() if not arguments.only or x.layer.type in arguments.only]
     with tempfile.TemporaryDirectory() as folder:
-        found = list(first_right_releases(arguments.targets, Path(folder)))
+        found = list(first_right_releases(chosen, arguments.targets, Path(folder)))
     print(f"{len(found)} cases of {len({case.layer.type for case, _ in found})} types of layer")
     if arguments.write:
-        rows = ",\n".join(map(json.dumps, tabulate(found)))
+        others = [x for x in releases.table() if arguments.only and x.type not in arguments.only]
+        rows = ",\n".join(map(json.dumps, sorted([*others, *tabulate(found)])))
         Path(releases.__file__).with_suffix(".json").write_text(f"[\n{rows}\n]\n")
     elif missed := [
         f"{layer.type} {dict(layer.params)} on {shapes} needs {release}"

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from quant_export_ncnn._frontends.onnx.lower.builder import Blob, Builder, Window
+from quant_export_ncnn._frontends.onnx.lower.builder import Builder, Window
+from quant_export_ncnn._frontends.onnx.lower.expressions import Blob
 from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.nearest import round_to_nearest
 from quant_export_ncnn._int8.plan import Plan
@@ -52,7 +53,8 @@ class _Network:
     def pooling(self, x: Blob) -> Blob:
         size, stride = self.random.choice([(2, 2), (3, 2), (3, 1), (5, 1)][2 * (x.shape[1] < 12) :])
         window = Window(*([n] * 2 for n in (size, stride, 1, (size - 1) // 2, (size - 1) // 2)))
-        return self.net.pool(self.random.choice(["max", "max", "mean"]), x, window, True)
+        sizes = [(n + (size - 1) // 2 * 2 - size) // stride + 1 for n in x.shape[1:]]
+        return self.net.pool(self.random.choice(["max", "max", "mean"]), x, window, sizes, True)
 
     def excitation(self, x: Blob) -> Blob:
         net, count = self.net, x.shape[0]

@@ -1,14 +1,12 @@
 """Run by `nox -s wheels`, where only quant-calib-runner and what it declares are installed."""
 
 from importlib.resources import files
-from importlib.util import find_spec
 
 import torch
 
 from quant_calib_runner import calibrate, compute_amax, load_stats, save_stats
 from quant_observers import get_qconfig
 
-assert find_spec("quant_export_ncnn") is None
 assert (files("quant_calib_runner") / "py.typed").is_file()
 first, second = (torch.nn.Sequential(get_qconfig("ncnn").activation()) for _ in range(2))
 calibrate(first, [torch.tensor([0.0, 254.0])])

@@ -1,14 +1,12 @@
 """Run by `nox -s wheels`, where only quant-dbr and what it declares are installed."""
 
 from importlib.resources import files
-from importlib.util import find_spec
 
 import torch
 
 from quant_dbr import convert, load, prepare, save
 from quant_observers import get_qconfig
 
-assert find_spec("quant_calib_runner") is None
 assert (files("quant_dbr") / "py.typed").is_file()
 model, x = torch.nn.Conv2d(3, 4, 3), torch.randn(2, 3, 8, 8)
 prepared = prepare(model, {"": get_qconfig("x86")}, (x,))

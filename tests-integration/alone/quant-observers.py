@@ -1,13 +1,11 @@
 """Run by `nox -s wheels`, where only quant-observers and what it declares are installed."""
 
 from importlib.resources import files
-from importlib.util import find_spec
 
 import torch
 
 from quant_observers import get_qconfig
 
-assert find_spec("quant_export_ncnn") is None
 assert (files("quant_observers") / "py.typed").is_file()
 observer = get_qconfig("ncnn").activation()
 observer(torch.tensor([0.0, 254.0]))

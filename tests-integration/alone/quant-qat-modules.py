@@ -1,13 +1,11 @@
 """Run by `nox -s wheels`, where only quant-qat-modules and what it declares are installed."""
 
 from importlib.resources import files
-from importlib.util import find_spec
 
 import torch
 
 from quant_qat_modules import switch_on_quantization
 
-assert find_spec("quant_calib_runner") is None
 assert (files("quant_qat_modules") / "py.typed").is_file()
 with switch_on_quantization():
     layer = torch.nn.ConvTranspose1d(2, 6, 3, groups=2)

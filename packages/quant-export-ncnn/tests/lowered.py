@@ -79,9 +79,9 @@ class Comparison:
             self.compare_later(sample)
         return [layer.type for layer in graph if layer.type not in ("Input", "Split")]
 
-    def is_valid(self, toy, values, arrays):
-        """Whether ONNX Runtime computes these values, and none is empty or huge."""
-        path = toy.save(self.folder / "toy.onnx", *values[1:], opset=19)
+    def is_valid(self, toy, value, arrays):
+        """Whether ONNX Runtime computes this value, and it is neither empty nor huge."""
+        path = toy.save(self.folder / "toy.onnx", value, opset=19)
         try:
             self.session = onnxruntime.InferenceSession(path, self.options)
             return all(x.size and np.abs(x).max() < 1e30 for x in self.expected(arrays))

@@ -129,12 +129,14 @@ STEPS = [
 @given(st.data())
 def test_random_graphs_at_random_sizes(same, data):
     toy = Toy((1, 4, "height", "width"))
-    earlier = [toy.x]
+    earlier, first = [toy.x], [noise(1, 4, *data.draw(st.sampled_from(PLANES)))]
     for _ in range(data.draw(st.integers(1, 4))):
         earlier.append(random_step(data.draw, toy, earlier[-1], earlier))
-    first = [noise(1, 4, *data.draw(st.sampled_from(PLANES)))]
-    assume(same.is_valid(toy, earlier, first))
-    same(toy, earlier[-1], arrays=first, later=[[noise(1, 4, *x)] for x in PLANES])
+        assume(same.is_valid(toy, earlier[-1], first))  # ONNX Runtime may crash on an empty value.
+    same(toy, earlier[-1], arrays=first)
+    for sample in ([noise(1, 4, *x)] for x in PLANES):
+        if not first_unmet(same.conditions, sample):
+            same.compare_later(sample)
 
 
 def bound(toy):

@@ -23,7 +23,7 @@ def lower(graph: Graph, plan: Plan) -> Graph:
     scaled = {k: x.qparams for k, x in plan.int8.items() if x.qparams.channel_scale is not None}
     floats, graph = graph, Graph(part for layer in graph for part in _padded_int8(layer, plan))
     graph = Graph(part for x in apply_channel_scales(graph, scaled) for part in ungrouped(x))
-    graph = _with_float32(in_fast_forms(graph, plan.per_token), floats, plan)
+    graph = _with_float32(in_fast_forms(graph, plan.per_token, plan.float_gemm), floats, plan)
     unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
     graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
     changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]
@@ -53,7 +53,8 @@ def unfused(graph: Graph, plan: Plan) -> Graph:
             before += scaling_layers(chosen.qparams, layer.name, int8.inputs[0])
             int8 = replace(int8, inputs=before[-1].outputs)
         found[layer.name] = [*before, *ungrouped(int8)]
-    return _with_float32(in_fast_forms(graph.with_replaced(found), plan.per_token), graph, plan)
+    fast = in_fast_forms(graph.with_replaced(found), plan.per_token, plan.float_gemm)
+    return _with_float32(fast, graph, plan)
 
 
 def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:

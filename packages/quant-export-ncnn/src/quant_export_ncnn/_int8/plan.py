@@ -53,6 +53,7 @@ class Plan:
         qconfig: What gives the filters their scales.
         max_scale_ratio: By how much a filter's scale may grow to keep Winograd from overflowing.
         per_token: Whether linear layers over rows round each row by its own range.
+        float_gemm: Whether those that stay float may be a `Gemm`, which is faster.
         half_floats: Whether the weights that stay float are stored as fp16.
         float32: Why each of the layers that must not use fp16 cannot, with weights or without.
     """
@@ -64,6 +65,7 @@ class Plan:
     qconfig: QConfig = field(default_factory=lambda: get_qconfig("ncnn"))
     max_scale_ratio: float = USUAL_SCALE_RATIO
     per_token: bool = False
+    float_gemm: bool = True
     half_floats: bool = False
     float32: Mapping[str, str] = field(default_factory=dict)
 

@@ -28,7 +28,8 @@ def empty_plan(model: FloatModel, options: Options) -> Plan:
     }
     ratio = TARGETS[options.target].max_scale_ratio(options.prefer == "speed")
     plan = replace(Plan.for_graph(model.graph), max_scale_ratio=ratio)
-    plan = replace(plan, qconfig=options.qconfig or plan.qconfig)
+    has_gemm = options.has(first_release("Gemm"))
+    plan = replace(plan, qconfig=options.qconfig or plan.qconfig, float_gemm=has_gemm)
     for pattern in options.keep_float:
         matched = [x for x, aliases in names.items() if any(matches(y, pattern) for y in aliases)]
         if not matched:

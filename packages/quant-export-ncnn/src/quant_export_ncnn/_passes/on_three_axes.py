@@ -2,13 +2,14 @@
 
 from .._ncnn.graph import Graph, Layer, chain, helper
 from .._ncnn.schema import Sizes, size_params
+from .._options import OLDEST_NCNN
 from .._targets.releases import first_release, traits_of
 from .context import Context
 
 _ALONG_AN_AXIS = {"Softmax", "CumulativeSum", "Tile", "GLU"}
 _BY_ROW = {"LayerNorm", "RMSNorm"}
 # These treat all the values of a channel alike.
-_BY_CHANNEL = {"AbsVal", "Dropout", "Erf", "Exp", "InstanceNorm", "Log", "MVN"}
+_BY_CHANNEL = {"AbsVal", "BNLL", "Dropout", "Erf", "Exp", "InstanceNorm", "Log", "MVN"}
 _BY_CHANNEL |= {"Normalize", "Power", "PReLU", "ShuffleChannel", "Softplus", "Threshold"}
 
 
@@ -19,8 +20,9 @@ def on_three_axes(graph: Graph, context: Context) -> Graph:
         given, made = (context.shapes.get(blob, ())[1:] for blob in blobs)
         if len(given) != 4 or len(made) != 4 or context.dynamic_axes.get(blobs[0]):
             continue
-        gains = first_release(layer.type, *traits, rank=4) > first_release(layer.type, rank=3)
-        if gains and (found := _merged(layer, given)):
+        if first_release(layer.type, *traits, rank=4) > OLDEST_NCNN and (
+            found := _merged(layer, given)
+        ):
             first, changed = found
             three = (*given[:first], given[first] * given[first + 1], *given[first + 2 :])
             steps = [

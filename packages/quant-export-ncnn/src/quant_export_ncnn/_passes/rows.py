@@ -25,10 +25,11 @@ _NO_BIAS = -1
 _MOST_BIAS = 2**12  # Well within fp16.
 
 
-def in_fast_forms(graph: Graph, per_token: bool = False) -> Graph:
+def in_fast_forms(graph: Graph, per_token: bool = False, float_gemm: bool = True) -> Graph:
     """Write linear layers over rows in the forms that ncnn runs fastest.
 
-    If `per_token`, int8 layers round each row by its own range, and not by their scale.
+    If `per_token`, int8 layers round each row by its own range, and not by their scale. Without
+    `float_gemm`, float layers stay as they are.
     """
 
     def parts(layer: Layer) -> Iterator[Layer]:
@@ -37,7 +38,8 @@ def in_fast_forms(graph: Graph, per_token: bool = False) -> Graph:
             return chain(layer, [gemm, *_activation(layer)], "rows")
         return _as_int8_gemm(layer) if per_token else _as_convolution(layer)
 
-    return graph.with_replaced({layer.name: parts(layer) for layer in graph if layer.over_rows})
+    layers = (x for x in graph if x.over_rows and (float_gemm or "input_inv_scale" in x.arrays))
+    return graph.with_replaced({layer.name: parts(layer) for layer in layers})
 
 
 def _gemm(layer: Layer, bias: Array | None) -> Layer:

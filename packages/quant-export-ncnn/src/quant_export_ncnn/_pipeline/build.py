@@ -35,7 +35,6 @@ from .._scales.choose import choose_source
 from .._scales.qdq import departures
 from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
-from .._targets.releases import greatest_need
 from .choose import Choice, choose
 from .convert import OpenJob
 from .judging import make_judge
@@ -72,7 +71,7 @@ def build(
     `restrict` may take from the first plan what another tool could not build.
     """
     options, frontend, reader = job.options, given.frontend, given.reader
-    require_release(given.conversion.model, options)
+    require_release(given.conversion.model.graph, given.conversion.model, options)
     source = choose_source(frontend, options, events)
     searches = source.allows_search and options.effort != "fast"
     with one_torch_thread():
@@ -95,12 +94,12 @@ def build(
         )
         layers = _measure_layers(chosen, options)
 
-        floats, lowered = _safe_floats(model, peaks), lower(model.graph, plan)
-        need = greatest_need(lowered, model.shapes)
+        floats, lowered = _safe_floats(model, peaks, plan), lower(model.graph, plan)
+        need = require_release(lowered, model, options)
         estimated = estimates(model, floats, lowered)
         param = _write(model, lowered, "model.param")
         if unrounded := conversion.baseline:
-            floats = _safe_floats(unrounded.model, _measure_peaks(unrounded, None, splits))
+            floats = _safe_floats(unrounded.model, _measure_peaks(unrounded, None, splits), plan)
         baseline = _write(conversion.floats.model, floats, "shipped-float.param")
         del floats, lowered
         table = make_table(model.graph, plan, first, conversion.floats.model.origins)
@@ -167,9 +166,10 @@ def _measure_peaks(conversion: Conversion, peaks: Peaks | None, splits: Splits) 
     return peaks.by_blob()
 
 
-def _safe_floats(model: FloatModel, peaks: Mapping[str, float]) -> Graph:
+def _safe_floats(model: FloatModel, peaks: Mapping[str, float], plan: Plan) -> Graph:
     """The float model as it ships, which is safe in fp16 too."""
-    return lower(model.graph, Plan(float32=float32_layers(model.graph, peaks, Plan())))
+    float32 = float32_layers(model.graph, peaks, Plan())
+    return lower(model.graph, Plan(float32=float32, float_gemm=plan.float_gemm))
 
 
 def _write(model: FloatModel, graph: Graph, name: str) -> Path:

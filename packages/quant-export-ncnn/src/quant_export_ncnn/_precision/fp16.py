@@ -74,7 +74,8 @@ def _inner_reasons(layer: Layer, given: float, plan: Plan) -> Iterator[str]:
         sizes += [1 / chosen.qparams.inv_scale * 4, max(map(abs, chosen.qparams.range))]
     elif layer.type in w.WEIGHTED and layer.type != "Embed":
         sizes += [peak_of(x) for role, x in layer.arrays.items() if role.startswith("weight")]
-        gain = _WINOGRAD_GAIN if w.may_use_winograd(layer) and w.input_channels(layer) > 8 else 1
+        if layer.type == "Convolution" and w.may_use_winograd(layer):
+            gain = _WINOGRAD_GAIN if w.input_channels(layer) > 8 else 1
     elif layer.type == "Pooling" and layer.choice("pooling_type") == "mean":
         gain = math.prod(w.kernel(layer))  # It sums before it divides.
     if given * gain > FP16_MAX or any(FP16_MAX < size < INFINITE for size in sizes):

@@ -121,6 +121,11 @@ def describe_resizing(report: Report) -> str | None:
     )
 
 
+def stated_conditions(report: Report) -> list[str]:
+    """All but those on a fixed input, whose value is stated with it."""
+    return [condition for condition in report["conditions"] if ".tolist" not in condition]
+
+
 def _inputs(report: Report) -> Iterator[str]:
     for entry in report["inputs"]:
         if not entry["ncnn_name"]:
@@ -129,7 +134,7 @@ def _inputs(report: Report) -> Iterator[str]:
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = map(readable_number, entry["range"])
         yield f"{_names(entry)}, {shape}, values {low} to {high}"
-    if conditions := [x for x in report["conditions"] if ".tolist" not in x]:
+    if conditions := stated_conditions(report):
         yield f"right only where {listed(conditions, ' and ')}"
     if recipe := report["preprocessing"]:
         yield describe_preprocessing(recipe)

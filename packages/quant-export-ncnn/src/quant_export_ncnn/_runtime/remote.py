@@ -236,8 +236,13 @@ class RemoteNet:
         fields = {"inputs": {blob: x.shape for blob, x in feed.items()}, "outputs": outputs}
         doing = f"running {self.title} on {sample}"
         reply, found = self.engine.ask(doing, "run", data, key=self.key, **fields)
-        results = zip(outputs, found, reply["shapes"], strict=True)
-        arrays = {blob: np.frombuffer(x, "<f4").reshape(shape).copy() for blob, x, shape in results}
+        try:
+            results = zip(outputs, found, reply["shapes"], strict=True)
+            arrays = {blob: np.frombuffer(x, "<f4").reshape(n).copy() for blob, x, n in results}
+        except (KeyError, ValueError):
+            raise QuantizeError(
+                f"{self.engine.command!r} sent something other than the outputs while {doing}."
+            ) from None
         return arrays, reply["seconds"]
 
 

@@ -18,7 +18,7 @@ from .._options import OLDEST_NCNN
 INT8, COMPUTED_SIZES, BATCH = "int8", "computed sizes", "a batch axis"
 # The params whose value selects other code in ncnn.
 _MODES = (
-    *("op_type", "operation", "axis", "order_type", "resize_type", "mode", "pooling_type"),
+    *("op_type", "operation", "order_type", "resize_type", "mode", "pooling_type"),
     *("pad_mode", "sample_type", "padding_mode", "direction", "reverse", "with_scalar"),
     *("global_pooling", "adaptive_pooling", "keepdims", "dynamic_weight", "attn_mask", "kv_cache"),
 )
@@ -58,21 +58,29 @@ class Need(NamedTuple):
 
 
 @functools.cache
-def _table() -> list[Entry]:
+def table() -> list[Entry]:
     text = resources.files(__package__).joinpath("releases.json").read_bytes()
     return [Entry(*row) for row in json.loads(text)]
 
 
 def traits_of(layer: Layer) -> Iterator[str]:
-    """What sets the layer's form apart from the default one of its type."""
+    """What sets the layer's form apart from others of its type."""
     stated = {name: layer.get(name) for name in PARAMS.get(layer.type, ()) if layer.has(name)}
     for name in _MODES:
         if name in stated and stated[name] != PARAMS[layer.type][name].default:
             yield f"{name}={stated[name]}"
+    if "axis" in PARAMS.get(layer.type, ()):
+        yield f"axis={layer.get('axis')}"
     if stated.get("int8_scale_term"):
         yield INT8
     if text := next(filter(None, map(stated.get, _EXPRESSIONS)), ""):
         yield COMPUTED_SIZES
+    if (
+        layer.type == "Crop"
+        and text
+        and not all("," in x for x in stated.values() if isinstance(x, str))
+    ):
+        yield "a text without a comma"  # Old releases read on past its closing quote.
     if {"input_batch_axis", "output_batch_axis"} & stated.keys() or re.search(r"\dn", str(text)):
         yield BATCH
     if len(axes := layer.numbers("axes") if "axes" in stated else ()) > 1:
@@ -102,7 +110,7 @@ def latest_entry(
 
 def first_release(kind: str, *traits: str, rank: int | None = None) -> int:
     """The oldest release that runs a layer of this type with these traits."""
-    return latest_entry(_table(), kind, traits, rank).release
+    return latest_entry(table(), kind, traits, rank).release
 
 
 def greatest_need(graph: Graph, shapes: Mapping[str, Sizes] | None = None) -> Need | None:
@@ -113,7 +121,7 @@ def greatest_need(graph: Graph, shapes: Mapping[str, Sizes] | None = None) -> Ne
     needs, shapes = [], shapes or {}
     for layer in graph:
         ranks = (len(shapes[x]) - 1 for x in (*layer.inputs[:1], *layer.outputs) if x in shapes)
-        entry = latest_entry(_table(), layer.type, [*traits_of(layer)], next(ranks, None))
+        entry = latest_entry(table(), layer.type, [*traits_of(layer)], next(ranks, None))
         if entry.release > OLDEST_NCNN:
             needs.append(Need(entry.release, layer.name, entry))
     return max(needs, key=lambda need: need.release, default=None)

@@ -183,7 +183,9 @@ class Builder:
             last = int(most) if stop == smaller(int(most), size) else None  # ncnn clamps it too.
         if first is None or last is None:
             write = Expressions(x, self._inputs)
-            params = {"starts_expr": write(start), "ends_expr": write(stop), "axes_expr": str(axis)}
+            texts = {"starts_expr": write(start), "ends_expr": write(stop), "axes_expr": str(axis)}
+            # Releases before 2026 misread a text that has no comma, if another follows it.
+            params = {key: x if "," in x else f"+({x},0)" for key, x in texts.items()}
             y = self._one("Crop", write.inputs, shape, **params)
         else:
             y = self._one("Crop", [x], shape, starts=(first,), ends=(last,), axes=(axis,))
