@@ -116,7 +116,7 @@ def windows(session: nox.Session) -> None:
         built = sorted(Path(folder).glob("*.whl"))
         # uv fetches the dependencies. Only Windows' own pip makes the launcher of the command.
         place = "--target", home / "env/Lib/site-packages", "--python-version=3.11"
-        wanted = *built, "pip", "pytest", "hypothesis", "onnxscript", "pycocotools"
+        wanted = *built, "pip", "pytest", "hypothesis", "pycocotools", "ppq==0.6.6"
         with session.chdir(folder):
             session.run("uv", "pip", "install", "-q", "--python-platform=windows", *place, *wanted)
         offline = (

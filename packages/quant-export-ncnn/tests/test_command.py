@@ -102,7 +102,7 @@ def test_quantize_then_run(command, tmp_path, out):
 def test_a_repeated_run_gives_the_same_bytes_but_for_the_timing(classifier, samples, baseline, out):
     report = quantize(classifier, samples, out)
     assert report == json.loads((out / "report.json").read_text())
-    assert (report["format"], report["version"]) == ("quant-ncnn-report", 1)
+    assert (report["format"], report["version"]) == ("quant-ncnn-report", 2)
     assert contents(out) == contents(baseline)
     before, after = (
         (f / "report.json").read_text().partition('"timing"')[0] for f in (baseline, out)
@@ -174,7 +174,7 @@ def test_run_takes_arrays_and_refuses_photos_without_a_recipe(baseline, samples)
         ("report.json", lambda b: b.replace(b'"inputs"', b'"x"'), "it lacks .inputs"),
         ("report.json", lambda b: b.replace(b'"in0"', b"null"), "ncnn_name cannot be None"),
         ("report.json", lambda b: b.replace(b'"in0"', b'"data"'), "the blob 'data'"),
-        ("report.json", lambda b: b.replace(b'"version": 1', b'"version": 2'), "Upgrade"),
+        ("report.json", lambda b: b.replace(b'"version": 2', b'"version": 3'), "Upgrade"),
         ("model.bin", None, r"model\.bin: No such file"),
         ("model.bin", lambda b: b[:-8], "damaged: the .bin ends within"),
         ("model.param", lambda b: b[:300], "damaged"),

@@ -12,7 +12,7 @@ PACKAGE = Path(quant_export_ncnn.__file__).parent
 ORDER = [
     *("__init__", "_cli", "_api", "_mmdeploy", "_pipeline", "_precision", "_search", "_scales"),
     *("_inputs", "_measure", "_tasks", "_int8", "_frontends", "_model", "_data", "_runtime"),
-    *("_passes", "_targets", "_ncnn", "_report", "_options", "_support", "_errors"),
+    *("_passes", "_targets", "_report", "_ncnn", "_options", "_support", "_errors"),
 ]
 TREES = {
     file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())
@@ -58,6 +58,7 @@ def test_each_float_pass_has_a_file_and_a_place_in_the_list():
     assert files - {x.__name__ for x in PASSES} == {
         "__init__",
         "context",
+        "float32",
         "order",
         "patterns",
         "rows",

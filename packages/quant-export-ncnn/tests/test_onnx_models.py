@@ -165,7 +165,7 @@ def test_a_late_sample_of_a_size_that_the_model_cannot_take_is_named(path, out):
     toy = Toy((1, 3, "height", "width"))
     up = toy.op("Resize", toy.conv(toy.x, 3, 3, strides=[2, 2]), "", [1.0, 1, 2, 2])
     toy.save(path, toy.op("Add", up, toy.x, name="the skip"))
-    with pytest.raises(QuantizeError, match=r"data\[6\].*the skip.*\[1, 3, 9, 9\]"):
+    with pytest.raises(QuantizeError, match=r"shape\[2\] % 2 == 0.*data\[6\].*\[1, 3, 9, 9\]"):
         quantize(path, [*noise(6, 3, 8, 8), noise(3, 9, 9)], out)
 
 
@@ -184,8 +184,8 @@ def test_a_model_that_runs_at_one_size_only_says_so(path, out, samples):
 
 def test_freezing_a_size_that_cannot_stay_dynamic_needs_consent(path, out, samples):
     toy = Toy((1, 3, "height", "width"))
-    width = toy.op("Cast", toy.op("Gather", toy.op("Shape", toy.x), 3), to=TensorProto.FLOAT)
-    toy.save(path, toy.op("Add", toy.conv(toy.x, 3, 4), toy.op("Range", 0.0, width, 1.0)))
+    options = {"mode": "linear", "coordinate_transformation_mode": "asymmetric"}
+    toy.save(path, toy.op("Resize", toy.conv(toy.x, 3, 4), "", [1.0, 1, 2, 2], **options))
     with pytest.raises(QuantizeError, match="add --shape x=1,3,16,16"):
         quantize(path, samples, out)
     with pytest.warns(QuantizeWarning, match="right only for"):

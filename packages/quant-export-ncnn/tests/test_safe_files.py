@@ -17,6 +17,8 @@ from toys import noise, quantize
 
 OVER = "would be written over"
 
+needs_links = pytest.mark.skipif(os.name == "nt", reason="Windows lets few users make links")
+
 
 def with_external_data(path, location):
     options = {"save_as_external_data": True, "location": location, "size_threshold": 0}
@@ -140,11 +142,12 @@ def test_a_pytorch_file_is_named(name, samples, out, tmp_path):
 
 def test_a_list_past_the_limit_is_named(classifier, out, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "UNSTREAMED_BYTES", 10)
-    (tmp_path / "list.txt").write_text("a.png\n" * 2)
+    (tmp_path / "list.txt").write_bytes(b"a.png\n" * 2)
     with pytest.raises(QuantizeError, match="12 bytes, and the limit for a text file is 1 GiB"):
         quantize(classifier, tmp_path / "list.txt", out)
 
 
+@needs_links
 def test_external_data_linked_as_in_hugging_faces_cache(samples, baseline, out, tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots/main/onnx"
     for folder in (blobs, snapshot):
@@ -157,6 +160,7 @@ def test_external_data_linked_as_in_hugging_faces_cache(samples, baseline, out, 
     assert toys.contents(out) == toys.contents(baseline)
 
 
+@needs_links
 def test_external_data_elsewhere_on_the_machine_is_refused(samples, out, tmp_path):
     (folder := tmp_path / "model").mkdir()
     path = with_external_data(folder / "m.onnx", "weights")

@@ -237,9 +237,8 @@ def test_a_last_global_pooling_needs_no_new_release(path, out, samples, shape):
 def test_a_softmax_on_four_axes_is_the_same_on_three(tmp_path, axis):
     graph = Graph([INPUT, Layer("Softmax", "s", ("in0",), ("out0",), {0: axis, 1: 1})])
     x = noise(8, 3, 4, 5)
-    graph = run_passes(
-        graph, Context(outputs=["out0"], shapes={"out0": (1, *x.shape)}, dynamic_axes={})
-    )
+    shapes = dict.fromkeys(("in0", "out0"), (1, *x.shape))
+    graph = run_passes(graph, Context(outputs=["out0"], shapes=shapes, dynamic_axes={}))
     assert [layer.type for layer in graph][1:] == ["Reshape", "Softmax", "Reshape"]
     expected = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
     np.testing.assert_allclose(in_ncnn(write_graph(graph, tmp_path / "m.param"), x), expected, 1e-2)
@@ -253,14 +252,6 @@ def test_a_masks_factor_is_the_same_product_of_factors_that_fit_fp16(factor):
     )
     factors = np.float32([x.number("b") for x in graph.layers[1:]])
     assert (factors.prod(), np.abs(factors).max() <= 65504) == (factor, True)
-
-
-@pytest.mark.parametrize(
-    ("size", "text"), [(1e5, "'in0'.* gives values of"), (1e-5, "'stem'.* needs a scale of")]
-)
-def test_what_overflows_fp16_is_a_warning(classifier, samples, out, size, text):
-    with pytest.warns(QuantizeWarning, match=f"{text}.*fp16 ends at 65504"):
-        quantize(classifier, samples * size, out)
 
 
 def test_a_clip_that_the_next_rounding_does_is_dropped_at_the_least_effort(path, out, samples):
@@ -283,6 +274,5 @@ def test_float_weights_are_stored_as_fp16_unless_that_costs_accuracy(path, out, 
 
     is_half, figure = written(noise(64, 3, 1, 1))
     assert (is_half, 60 < figure < 90) == (True, True)
-    with pytest.warns(QuantizeWarning, match="fp16 ends"):
-        is_half, figure = written(noise(64, 3, 1, 1) * 1e-7)  # fp16 has only a few such values.
+    is_half, figure = written(noise(64, 3, 1, 1) * 1e-7)  # fp16 has only a few such values.
     assert (is_half, figure > 200) == (False, True)

@@ -18,8 +18,8 @@ import pytest
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run, verify
 from toys import Toy, in_onnx, noise, quantize, sqnr
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="the stand-ins for a board need POSIX")
-HERE = shlex.join([sys.executable])
+needs_posix = pytest.mark.skipif(os.name == "nt", reason="the stand-ins for a board need POSIX")
+HERE = f'"{sys.executable}"'
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
 
 
@@ -64,12 +64,14 @@ def test_the_figures_are_those_of_the_written_model(folder, classifier, samples,
     assert (folder / "report.html").read_text().count("<h2>On <code>") == 1
 
 
+@needs_posix
 def test_a_command_stays_text_in_the_page(folder, samples):
     verify(folder, samples, f"env 'X=<script>$(a)' {HERE}")
     page = (folder / "report.html").read_text()
     assert ("<script>" in page, "&lt;script&gt;$(a)" in page) == (False, True)
 
 
+@needs_posix
 def test_a_wrong_result_there_is_a_warning_that_names_the_layer(folder, samples, tmp_path):
     board = with_fault(tmp_path, "mat.fill(float('nan')) if blob == 'out0' else None")
     with pytest.warns(QuantizeWarning, match=r"has 0\.0 dB.*differs is head \(InnerProduct"):
@@ -84,6 +86,7 @@ def test_a_wrong_result_there_is_a_warning_that_names_the_layer(folder, samples,
         ("status = -100", "returned -100"),
     ],
 )
+@needs_posix
 def test_a_failure_on_the_way_changes_no_file(folder, samples, tmp_path, fault, message):
     before, children = snapshot(folder), psutil.Process().children(recursive=True)
     with pytest.raises(QuantizeError, match=message):
@@ -103,6 +106,7 @@ def test_a_failure_on_the_way_changes_no_file(folder, samples, tmp_path, fault, 
         (" ", "--on is empty"),
     ],
 )
+@needs_posix
 def test_a_wrong_command_is_explained(folder, samples, command, tmp_path, on, message):
     before = snapshot(folder)
     np.save(data := tmp_path / "data.npy", samples)
@@ -125,6 +129,7 @@ def test_frames_that_are_folded_into_the_batch_go_there_as_a_batch(path, out):
     assert verify(out, data, HERE)["sqnr_db"] > 30
 
 
+@needs_posix
 def test_quantize_goes_by_the_times_of_the_other_machine(path, samples, out, tmp_path):
     toy = Toy()
     y = toy.op("Relu", toy.conv(toy.x, 3, 8, name="first"))
@@ -157,6 +162,7 @@ ncnn.Net, now, time.perf_counter = Net, [0], lambda: now[0]
     assert "env" not in (out / "quant-ncnn.toml").read_text().replace(str(path), "")
 
 
+@needs_posix
 def test_a_config_may_not_start_a_command(classifier, command, tmp_path, out):
     (config := tmp_path / "c.toml").write_text(f"on = 'touch {tmp_path}/ran'")
     code, _, errors = command("quantize", classifier, "--out", out, "--config", config)
@@ -198,6 +204,7 @@ def ssh(tmp_path):
             server.terminate()
 
 
+@needs_posix
 def test_through_ssh(folder, samples, ssh, emulators):
     client, server = ssh
     # The Python there has ncnn, and no numpy.

@@ -86,7 +86,7 @@ def _is_miscomputed(layer: Layer) -> bool:
 def _weight_row(layer: Layer, chosen: Int8Layer, unsigned: bool) -> tuple[Array, list[str]]:
     inv_scales, notes = chosen.inv_scales, []
     if chosen.winograd_off:
-        filters, scales = torch.from_numpy(w.filters(layer)), torch.from_numpy(1 / inv_scales)
+        filters, scales = torch.tensor(w.filters(layer)), torch.from_numpy(1 / inv_scales)
         inv_scales = (1 / winograd_safe_scales(filters, scales, unsigned)).numpy()
         notes.append("smaller weight scales, since a table cannot turn Winograd off")
     if layer.type == "ConvolutionDepthWise" and not w.is_depthwise(layer):

@@ -14,7 +14,7 @@ from .._model.conversion import Conversion
 from .._model.kinds import vector_kind
 from .._model.parts import Parts
 from .._ncnn.files import write_graph
-from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.graph import Array, Graph, new_layer
 from .._options import TaskOptions
 from .._runtime.engine import Feed, Net
 from .._tasks.decoders import UserDecoder
@@ -57,7 +57,7 @@ def _own_decoder(conversion: Conversion) -> UserDecoder:
     given, made = (
         [blob for x in layers for blob in getattr(x, side)] for side in ("inputs", "outputs")
     )
-    graph = Graph([*(Layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *layers])
+    graph = Graph([*(new_layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *layers])
     param = write_graph(graph, model.param.with_name("boxes.param"))
     net = conversion.net.engine.load_ncnn(param, "the detection layers", exact=True, boxes=made)
 
