@@ -103,7 +103,7 @@ def shipped(folder, x):
 def assert_ships(model, plain, x, folder):
     """Far nearer to the simulation than that is to float, and with the same integers."""
     report, expected = export(model, x[:2], folder), simulated(model, x)
-    layers = [layer for layer in report["layers"] if layer["onnx_nodes"]]
+    layers = [layer for layer in report["layers"] if layer["weights"]]
     assert {layer["precision"] for layer in layers} == {"int8"}
     assert min(layer["qdq_sqnr_db"] for layer in layers) > 100
     assert decibels(expected, shipped(folder, x)) > decibels(simulated(plain, x), expected) + 15

@@ -1,3 +1,4 @@
+import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,6 +50,13 @@ def same(tmp_path_factory):
 def emulators():
     script = Path(__file__).parents[3] / "benchmarks/emulators.py"
     return SimpleNamespace(**runpy.run_path(str(script)))
+
+
+@pytest.fixture
+def on_arm(emulators):
+    if not (emulators.can_emulate() or os.environ.get("NEEDS_TARGETS")):
+        pytest.skip("needs Debian 12 with qemu-user")
+    return emulators.command
 
 
 @pytest.fixture

@@ -19,6 +19,7 @@ from quant_export_ncnn._model.float_model import FloatModel
 from quant_export_ncnn._ncnn import weighted as w
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer, tidy
+from quant_export_ncnn._options import release_of
 from quant_export_ncnn._passes.context import Context
 from quant_export_ncnn._passes.order import run_passes
 from quant_export_ncnn._passes.rows import in_fast_forms
@@ -203,8 +204,8 @@ def test_a_layer_that_the_release_lacks_is_named(path, out):
     toy.save(path, toy.op("Slice", toy.conv(toy.x, 3, 4), [-1], [-999], [3], [-1]))
     samples = noise(4, 3, 16, 200)
     needed = quantize(path, samples, out)["needs_ncnn"]
-    assert (needed["release"], "is a Flip" in needed["reason"]) == (20250916, True)
-    with pytest.raises(QuantizeError, match=r"20240410: the layer '\w+' is a Flip.*20250916"):
+    assert (needed["release"], "type Flip" in needed["reason"]) == (20250916, True)
+    with pytest.raises(QuantizeError, match=r"20240410: the layer '\w+' is of the type Flip.*20250916"):
         quantize(path, samples, out, min_ncnn=20240410)
 
 
@@ -276,3 +277,9 @@ def test_float_weights_are_stored_as_fp16_unless_that_costs_accuracy(path, out, 
     assert (is_half, 60 < figure < 90) == (True, True)
     is_half, figure = written(noise(64, 3, 1, 1) * 1e-7)  # fp16 has only a few such values.
     assert (is_half, figure > 200) == (False, True)
+
+
+def test_the_tag_of_a_release_stands_for_its_wheel():
+    assert [release_of(x) for x in (20260113, "1.0.20260114", "2024-08-20")] == [20260114] * 2 + [
+        20240820
+    ]

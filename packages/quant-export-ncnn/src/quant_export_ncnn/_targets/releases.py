@@ -52,9 +52,9 @@ class Need(NamedTuple):
 
     def __str__(self) -> str:
         kind, traits, ranks, _ = self.entry
-        details = f" with {' and '.join(traits)}" if traits else ""
-        axes = f" on {' or '.join(map(str, ranks))} axes" if ranks else ""
-        return f"the layer {self.layer!r} is a {kind}{details}{axes}"
+        details = f", with {' and '.join(traits)}" if traits else ""
+        axes = f", on {' or '.join(map(str, ranks))} axes" if ranks else ""
+        return f"the layer {self.layer!r} is of the type {kind}{details}{axes}"
 
 
 @functools.cache

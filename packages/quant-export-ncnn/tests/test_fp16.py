@@ -1,0 +1,92 @@
+"""What fp16 would ruin computes in float32, as emulated phones show, and nothing else does."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from quant_export_ncnn import verify
+from toys import Toy, noise, quantize
+
+COUNT = 12
+
+
+def over_rows(toy, x, width=16):
+    return toy.op("MatMul", x, toy.random(8, width).T)
+
+
+def large_values():
+    toy = Toy((1, 8, 8, 8))
+    y = toy.op("Sqrt", toy.op("Abs", toy.op("Mul", toy.conv(toy.x, 8, 8), 3e4)))
+    return toy, toy.conv(y, 8, 8), noise(COUNT, 8, 8, 8) * 4
+
+
+def one_loud_sample():
+    toy, data = Toy((1, 6, 16)), noise(COUNT, 6, 16)
+    data[7] *= 300
+    energy = toy.op("ReduceSum", toy.op("Mul", toy.x, toy.x), [2])
+    return toy, over_rows(toy, toy.op("Div", toy.x, toy.op("Sqrt", energy))), data
+
+
+def large_product():
+    toy = Toy((1, 6, 16))
+    y = toy.op("MatMul", toy.x, toy.random(16, 16) * 200)
+    return toy, over_rows(toy, toy.op("Mul", toy.op("Abs", y), 1e-4)), noise(COUNT, 6, 16) * 500
+
+
+def small_input():
+    toy = Toy((1, 8, 8, 8))
+    y = toy.conv(toy.x, 8, 8, weight=toy.random(8, 8, 3, 3) * 1e6)
+    return toy, toy.conv(y, 8, 8), noise(COUNT, 8, 8, 8) * 1e-6
+
+
+def epsilon_on_a_later_silence():
+    toy, data = Toy((1, 6, 16)), noise(COUNT, 6, 16)
+    y = toy.op("Log", toy.op("Add", toy.op("Mul", toy.x, toy.x), 1e-9))
+    return toy, over_rows(toy, y), data, data * (np.arange(16) > 5)
+
+
+def angles_at_later_positions():
+    toy = Toy((1, 6, 1), "position", TensorProto.INT64)
+    angles = toy.op("Mul", toy.op("Cast", toy.x, to=TensorProto.FLOAT), 0.7 ** np.arange(16))
+    places = np.random.default_rng(0).integers(0, 20, (COUNT, 6, 1))
+    return toy, over_rows(toy, toy.op("Sin", angles)), places, places + 2500
+
+
+def one_id_among_its_neighbours():
+    toy = Toy((1, 6), "ids", TensorProto.INT64)
+    is_word = toy.op("Cast", toy.op("Not", toy.op("Equal", toy.x, 50256)), to=TensorProto.FLOAT)
+    y = toy.op("Mul", toy.op("Gather", noise(50260, 16), toy.x), toy.op("Unsqueeze", is_word, [2]))
+    return toy, over_rows(toy, y), np.random.default_rng(0).integers(50252, 50260, (COUNT, 6))
+
+
+CASES = [large_values, one_loud_sample, large_product, small_input, epsilon_on_a_later_silence]
+CASES += [angles_at_later_positions, one_id_among_its_neighbours]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_phone_gives_what_this_machine_does(case, path, out, on_arm):
+    toy, y, data, *later = case()
+    assert quantize(toy.save(path, y), data, out, jobs=1)["float32_layers"]
+    for target in ("armv8.2", "armv8"):
+        found = verify(out, (later or [data])[0][4:8], on_arm(target))
+        assert found["sqnr_db"] > min(found["here_sqnr_db"] - 3, 35)
+        assert found["float_sqnr_db"] > 35
+
+
+def test_an_ordinary_network_has_no_such_layer(classifier, samples, out):
+    assert quantize(classifier, samples * 60 + 128, out)["float32_layers"] == {}
+
+
+def test_a_mask_may_become_infinite(path, out):
+    toy = Toy((1, 16, 16))
+    masked = toy.op("Add", toy.x, np.triu(np.full((16, 16), -1e9, "f"), 1))
+    toy.save(path, over_rows(toy, toy.op("Softmax", masked)))
+    assert quantize(path, noise(COUNT, 16, 16), out)["float32_layers"] == {}
+
+
+def test_the_summary_and_the_page_name_the_layers(path, out, command, tmp_path):
+    toy, y, data = large_values()
+    np.save(tmp_path / "data.npy", data)
+    arguments = toy.save(path, y), "--data", tmp_path / "data.npy", "--out", out, "--effort=fast"
+    assert "because values would overflow in fp16: " in command("quantize", *arguments)[1]
+    assert "Values would overflow in fp16" in (out / "report.html").read_text(encoding="utf-8")
