@@ -31,6 +31,10 @@ SETTINGS = settings(
 REFUSALS = errors.Fail, errors.InvalidArgument, errors.RuntimeException
 
 
+class NotLoweredError(AssertionError):
+    """A node was refused."""
+
+
 class Comparison:
     """Asserts that ncnn computes what ONNX Runtime does, and gives the types of the layers.
 
@@ -59,7 +63,8 @@ class Comparison:
                     named.setdefault(size.value, []).append((index, axis))
         shapes, axes = [x.shape for x in arrays], [batch_axis] * len(arrays)
         lowering = Lowering(model, shapes, axes, {}, dynamic=list(named.values()))
-        assert [str(x) for x in lowering.walk.obstacles] == []
+        if lowering.walk.obstacles:
+            raise NotLoweredError(lowering.walk.obstacles[0])
         made = self.made = lowering.up_to(list(model.graph.outputs))
         blobs = [port.blob for port in made.outputs]
         context = Context(

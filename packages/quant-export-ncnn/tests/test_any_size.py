@@ -8,7 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto
 
-from lowered import MANY, SETTINGS
+from lowered import MANY, SETTINGS, NotLoweredError
 from quant_export_ncnn._data.conditions import first_unmet, simplify
 from quant_export_ncnn._frontends.onnx.lower.sizes import Assumptions, Size, bounds, larger, smaller
 from toys import Toy, noise
@@ -133,7 +133,12 @@ def test_random_graphs_at_random_sizes(same, data):
     for _ in range(data.draw(st.integers(1, 4))):
         earlier.append(random_step(data.draw, toy, earlier[-1], earlier))
         assume(same.is_valid(toy, earlier[-1], first))  # ONNX Runtime may crash on an empty value.
-    same(toy, earlier[-1], arrays=first)
+    try:
+        same(toy, earlier[-1], arrays=first)
+    except NotLoweredError as error:
+        # The first is a limit of ncnn's. ONNX Runtime alone takes the second.
+        assume("longer expression" not in str(error) and "kernel does not fit" not in str(error))
+        raise
     for sample in ([noise(1, 4, *x)] for x in PLANES):
         if not first_unmet(same.conditions, sample):
             same.compare_later(sample)

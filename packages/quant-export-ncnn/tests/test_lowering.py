@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import TensorProto, helper
 
-from lowered import SETTINGS
+from lowered import MANY, SETTINGS
 from quant_export_ncnn._frontends.onnx.lower.lowering import fits_ncnn
 from toys import Toy, noise
 
@@ -85,7 +85,7 @@ def random_step(draw, toy, y, x, earlier):
     return toy.op("Tanh", y), x
 
 
-@settings(SETTINGS, max_examples=400)
+@settings(SETTINGS, max_examples=MANY or 400)
 @given(st.data())
 def test_random_graphs(same, data):
     shape = data.draw(st.lists(st.sampled_from([1, 2, 3, 4, 6, 8, 16]), min_size=1, max_size=4))
@@ -105,7 +105,7 @@ def test_any_order_of_seven_axes(same, data):
     same(toy, toy.op("Reshape", y, [-1, 16]))
 
 
-@settings(SETTINGS, max_examples=300)
+@settings(SETTINGS, max_examples=MANY or 300)
 @given(st.data())
 def test_every_window(same, data):
     def some(low, high):
@@ -130,7 +130,7 @@ def test_every_window(same, data):
     same(toy, toy.op("Flatten", toy.op(kind, toy.x, *weights, **options)))
 
 
-@settings(SETTINGS, max_examples=200)
+@settings(SETTINGS, max_examples=MANY or 200)
 @given(
     st.sampled_from(["nearest", "linear", "cubic"]),
     st.sampled_from(["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]),

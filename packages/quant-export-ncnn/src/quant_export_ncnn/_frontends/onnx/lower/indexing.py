@@ -181,7 +181,7 @@ def _pad_axis(x: Tensor, axis: int, amounts: Sequence[int], mode: Any, fill: Val
         return concat([ends[0], x, ends[1]], axis)
     size, width = x.shape[axis], {"edge": 1, "wrap": max(amounts)}.get(mode, max(amounts) + 1)
     if not is_dynamic(size) or size < width:
-        return take(x, axis, np.pad(np.arange(size), amounts, mode))
+        return take(x, axis, np.pad(np.arange(int(size)), amounts, mode))
     # What is added comes from the two ends alone.
     edges = concat([crop(x, axis, 0, width), crop(x, axis, size - width, size)], axis)
     places = np.pad(np.arange(2 * width), amounts, mode)
