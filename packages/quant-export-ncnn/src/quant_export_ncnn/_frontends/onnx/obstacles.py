@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import networkx as nx
 import onnx_ir as ir
 
 from .lower.lowering import fits_ncnn
@@ -38,6 +37,8 @@ class Remedy:
 
 def find_remedy(source: OnnxSource, graph: ir.Graph, walk: Walk) -> Remedy | None:
     """The fewest tensors that part the built layers with weights from all that was not built."""
+    import networkx as nx  # Slow to import, and only a refused model needs it.
+
     flows, weighted = nx.DiGraph(), {x.output: x.size for x in source.origins}
     flows.add_nodes_from((_START, _END))
     built = 0
