@@ -45,7 +45,7 @@ jobs:
   targets:
     runs-on: ubuntu-latest
     container: python:3.11-bookworm # The emulated Pythons are Debian 12's.
-    timeout-minutes: 45
+    timeout-minutes: 75
     steps:
       - uses: actions/checkout@v5
       - uses: astral-sh/setup-uv@v7
