@@ -20,7 +20,7 @@ PACKAGES = {
 # The exporter's tests of files, processes, paths and encodings.
 ON_WINDOWS = (
     *("safe_files", "runtime", "command", "config", "labels", "array_data", "photo_data"),
-    *("ncnn_files", "ncnn_models", "tables", "report_page", "verify"),
+    *("ncnn_files", "ncnn_models", "tables", "report_page", "verify", "for_scripts"),
 )
 
 nox.needs_version = ">=2025.5.1"
@@ -113,9 +113,9 @@ def windows(session: nox.Session) -> None:
     home = ROOT / ".ci/tools/windows"
     with tempfile.TemporaryDirectory() as folder:
         session.run("uv", "build", "--quiet", "--all-packages", "--wheel", "--out-dir", folder)
-        built = sorted(Path(folder).glob("*.whl"))
+        built = sorted(map(str, Path(folder).glob("*.whl")))
         # uv fetches the dependencies. Only Windows' own pip makes the launcher of the command.
-        place = "--target", home / "env/Lib/site-packages", "--python-version=3.11"
+        place = "--target", str(home / "env/Lib/site-packages"), "--python-version=3.11"
         wanted = *built, "pip", "pytest", "hypothesis", "pycocotools", "ppq==0.6.6"
         with session.chdir(folder):
             session.run("uv", "pip", "install", "-q", "--python-platform=windows", *place, *wanted)

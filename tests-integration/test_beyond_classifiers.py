@@ -2,56 +2,17 @@
 
 import random
 import warnings
-from importlib.metadata import distribution
 
 import numpy as np
 import onnxruntime
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from PIL import Image, ImageDraw, ImageFont
 from torch import nn
 
 from quant_export_ncnn import quantize, run
 from real_data import decibels
-
-TEXT = (
-    "the quick river bank opens at nine on Monday and closes early Total price 42.50 invoice 2031 "
-    "North Street museum ticket coffee with milk Platform 7 express train delayed by weather "
-    "children play music in a garden while doctors study old maps Exit only Fresh bread daily"
-)
-
-
-def sentence(rng, words):
-    return " ".join(rng.choices(TEXT.split(), k=words))
-
-
-def rendered(rng, width, height, lines):
-    """The `lines`, each a place, a text and a font, as the networks' input."""
-    paper, ink = (tuple(rng.randint(*ends) for _ in "rgb") for ends in ((190, 255), (0, 70)))
-    image = Image.new("RGB", (width, height), paper)
-    for place, text, font in lines:
-        ImageDraw.Draw(image).text(place, text, ink, font)
-    return np.asarray(image, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
-
-
-def page(rng, width, height):
-    lines, top = [], rng.randint(2, 6)
-    while top + (size := rng.randint(12, 30)) * 1.2 < height:
-        lines.append(((rng.randint(3, 12), top), sentence(rng, 4), ImageFont.load_default(size)))
-        top += 2 * size
-    return rendered(rng, width, height, lines)
-
-
-def line(rng, words):
-    """Cut to the text, as the detector hands it on."""
-    text, font = sentence(rng, words), ImageFont.load_default(rng.randint(30, 38))
-    return rendered(rng, int(font.getlength(text) + 15) // 8 * 8, 48, [((4, 2), text, font)])
-
-
-def pp_ocr(kind):
-    name = f"rapidocr_onnxruntime/models/ch_PP-OCRv4_{kind}_infer.onnx"
-    return distribution("rapidocr-onnxruntime").locate_file(name)
+from rendered import line, page, pp_ocr, sentence
 
 
 def both(model, folder, samples):

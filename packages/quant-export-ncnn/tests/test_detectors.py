@@ -191,7 +191,7 @@ def test_a_decoder_covers_any_other_layout(data, path, out):
     report = quantize(two_outputs(path), data, out, decode=decode, **PHOTOS)
     assert report["task"]["boxes"]["kept"] == reds
     assert measures(report)["mAP50"]["value"] == 50
-    assert "also given, in Python: decode" in (out / "quant-ncnn.toml").read_text()
+    assert "in Python or as code: decode" in (out / "quant-ncnn.toml").read_text()
     with pytest.raises(QuantizeError, match=r"decode must return a row .* got \(3, 4\)"):
         quantize(path, data, out, decode=lambda _: np.ones((3, 4)), **PHOTOS)
 
@@ -199,7 +199,7 @@ def test_a_decoder_covers_any_other_layout(data, path, out):
 def test_samples_without_objects_prove_nothing(path, out):
     model, blank = toy_detector.model(path), np.abs(toys.noise(8, 3, 64, 64)) / 20
     report = quantize(model, blank, out, eval_data=blank[::-1] / 2)
-    assert report["verdict"] == "fair"
+    assert report["verdict"] == "not judged"
     assert "finds nothing" in dict(summarize(report))["Verdict"]
     with pytest.raises(QuantizeError, match="--max-drop has nothing to go by"):
         quantize(model, blank, out, max_drop=1)
@@ -225,7 +225,8 @@ def test_the_page_shows_results_and_keeps_names_as_text(path, out, tmp_path):
     (tmp_path / "images/val/100.png").rename(tmp_path / "images/val/a&b 'c'.png")
     with pytest.warns(QuantizeWarning, match="There are no labels for val in"):
         quantize(toy_detector.model(path), data, out)
-    page = (out / "report.html").read_text()
+    assert "data:image" not in (out / "report.html").read_text()
+    page = (out / "pictures.html").read_text()
     assert page.count('src="data:image/') == 1
     assert "a&amp;b" in page
     assert "a&b" not in page

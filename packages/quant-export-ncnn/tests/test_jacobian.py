@@ -45,7 +45,7 @@ def test_the_squared_projection_of_an_error_is_its_decoded_noise(shape, seed, pa
 
 
 def test_a_decoder_that_drops_candidates_adds_nothing():
-    y = np.random.default_rng(0).uniform(8, 40, (1, 6, 3, 4)).astype(np.float32)
+    y = np.random.default_rng(0).uniform(0.1, 0.5, (1, 6, 3, 4)).astype(np.float32)
     for count in (0, 5):
         decoder = UserDecoder(lambda outputs, count=count: on_a_grid(outputs)[:count])
         found = decoded_gradients(decoder, {"y": y}, (64, 64), np.ones(2), np.random.default_rng(0))

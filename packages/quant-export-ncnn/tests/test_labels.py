@@ -12,8 +12,8 @@ import toy_detector
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._data.yolo import read_dataset
 from quant_export_ncnn._tasks.label_files import read_labels
-from quant_export_ncnn._tasks.labels import model_indices
-from toys import quantize
+from quant_export_ncnn._tasks.pairing import pair_classes, pairings
+from toys import photo_folder, quantize
 
 
 def ignore(*_):
@@ -138,7 +138,7 @@ def test_boxes_cannot_score_masks(data, path, out):
     ],
 )
 def test_classes_are_paired_by_name_then_number_then_order(given, names, expected):
-    assert model_indices("labels", given, 2, names) == expected
+    assert pairings("labels", given, 2, names)[0][0] == expected
 
 
 @given(st.text("0123456789.-e #\n\t,nainf", max_size=40) | st.text(max_size=20))
@@ -153,3 +153,93 @@ def test_any_label_file_is_read_or_refused(tmp_path_factory, text):
         assert "a.txt" in found
     else:
         assert all(np.abs(x.box).max() <= 1.5 for x in found.by_photo[folder / "a.png"])
+
+
+NUMBERED = sorted(map(str, range(12)))  # As ImageFolder has them: "10" is its class 2.
+
+
+@pytest.mark.parametrize(
+    ("folders", "own", "how"),
+    [
+        (NUMBERED, [*map(int, NUMBERED)], "by number"),
+        (NUMBERED, range(12), "in their order"),
+        ([str(int(x) + 1) for x in NUMBERED], [*map(int, NUMBERED)], "by number, counted from 1"),
+        ("abcdefghijkl", np.roll(range(12), 5), "as the float model plainly has them"),
+    ],
+)
+def test_the_float_model_shows_how_classes_pair(folders, own, how):
+    labels = np.arange(60) % 12
+    chosen = np.take(own, np.where(np.arange(60) % 7, labels, 0))
+    assert pair_classes("x", pairings("x", folders, 12, ()), labels, chosen) == ([*own], how)
+
+
+@pytest.mark.parametrize(("spread", "cause"), [(12, "another order"), (1, "one class")])
+def test_a_float_score_near_chance_is_an_error(spread, cause):
+    chosen = np.random.default_rng(0).integers(0, spread, 60)
+    with pytest.raises(QuantizeError, match=f"near chance.*{cause}"):
+        pair_classes("x", pairings("x", NUMBERED, 12, ()), np.arange(60) % 12, chosen)
+
+
+def test_names_that_differ_only_in_case_stay_apart():
+    assert pairings("x", ["A", "a", "B"], 3, ["a", "A", "b"]) == [([1, 0, 2], "by name")]
+
+
+def with_coco(data, change):
+    change(coco := json.loads((data.parent / "val.json").read_text()))
+    (data.parent / "val.json").write_text(json.dumps(coco))
+
+
+def at_twice_the_size(coco):
+    for image in coco["images"]:
+        image.update(width=256, height=128)
+    for entry in coco["annotations"]:
+        entry["bbox"] = [2 * x for x in entry["bbox"]]
+
+
+def in_shares(coco):
+    for entry in coco["annotations"]:
+        entry["bbox"] = np.divide(entry["bbox"], [128, 64] * 2).tolist()
+
+
+def with_a_parent(coco):
+    children = [{**x, "supercategory": "tiles"} for x in coco["categories"]]
+    coco["categories"] = [{"id": 0, "name": "tiles", "supercategory": "none"}, *children]
+
+
+@pytest.mark.parametrize("change", [at_twice_the_size, in_shares, with_a_parent])
+def test_coco_as_other_tools_write_it(data, path, out, change):
+    with_coco(data, change)
+    report = quantize(toy_detector.model(path), data, out, labels=data.parent / "val.json")
+    assert toy_detector.measures(report)["mAP50"]["float_value"] > 95
+    assert report["task"]["pairing"] == "by name"
+
+
+def test_coco_of_a_photo_that_is_turned(data, path, out):
+    with_coco(data, lambda coco: coco["images"][0].update(width=64, height=128))
+    with pytest.raises(QuantizeError, match="as 64 x 128, but it is 128 x 64"):
+        quantize(toy_detector.model(path), data, out, labels=data.parent / "val.json")
+
+
+def test_labels_with_their_classes_swapped_are_an_error(path, out, tmp_path):
+    data = toy_detector.dataset(tmp_path / "tiles", train=4, val=10)
+    for file in data.parent.glob("labels/val/*"):
+        file.write_text("\n".join(f"{1 - int(x[0])}{x[1:]}" for x in file.read_text().splitlines()))
+    with pytest.raises(QuantizeError, match=r"only 0 of 30 objects.*30 under other classes"):
+        quantize(toy_detector.model(path), data, out)
+
+
+def test_label_files_as_ultralytics_reads_them(tmp_path):
+    photos = [tmp_path / name for name in ("a/0.png", "b/0.png", "b/1.png")]
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/0.txt").write_text("0 0.5 0.5 0.2 0.2 0.1 0.1 -1 -1\n" * 2)
+    found = read_labels(tmp_path, photos, (2, 2), ignore, (warnings := []).append).by_photo
+    assert [len(found[photo]) for photo in photos] == [1, 0, 0]
+    assert found[photos[0]][0].keypoints[:, 2].tolist() == [1, 0]
+    assert "only 1 of the 3 photos" in warnings[0]
+
+
+def test_captions_in_class_folders_and_dots_in_the_path(tmp_path):
+    photos = [photo_folder(tmp_path / "set" / name, 1) / "photo 0.png" for name in ("cat", "dog")]
+    photos[0].with_suffix(".txt").write_text("A cat on a mat.")
+    found = read_labels(tmp_path / "set/cat/..", photos, None, ignore, pytest.fail)
+    assert (found.names, [*found.by_photo.values()]) == (["cat", "dog"], [0, 1])

@@ -92,7 +92,7 @@ def test_compare_finds_the_layer_that_another_tool_gave_a_bad_scale(
         toys.photo_folder(tmp_path / "photos"),
     )
     options = ["--data", photos, "--out", out, "--crop", "16", "--mean", "128", "--std", "64"]
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match="3"):
         main(list(map(str, ["compare", baseline / "float.param", theirs, *options])))
     assert re.search(f"Worst layers +[-0-9.]+ dB +{head.name}", capsys.readouterr().out)
     assert f"{head.name} (InnerProduct) costs the most" in Page(out).text

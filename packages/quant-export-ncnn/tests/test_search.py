@@ -131,15 +131,12 @@ def floats(report):
 def test_the_layer_that_causes_the_loss_is_named_first(path, out, samples, tmp_path, capsys):
     np.save(tmp_path / "x.npy", samples)
     arguments = ["--data", str(tmp_path / "x.npy"), "--out", str(out), "--effort", "fast"]
-    with pytest.raises(SystemExit, match="0"):
+    with pytest.raises(SystemExit, match="3"):
         main(["quantize", str(one_bad_layer(path)), *arguments])
     [first] = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Worst layers")]
     assert " bad (" in first
     name = first.split()[4]
-    assert (
-        f"costs the most. To leave it float, add --keep-float {name}"
-        in (out / "report.html").read_text()
-    )
+    assert f"costs the most. Add --keep-float {name}" in (out / "report.html").read_text()
 
 
 def closeness(expected, actual):
@@ -152,20 +149,22 @@ def closeness(expected, actual):
     "budget", [{"min_sqnr": 28}, {"metric": closeness, "min_metric": -0.4}], ids=["sqnr", "metric"]
 )
 def test_a_budget_leaves_just_that_layer_float(budget, path, out, samples):
-    unseen = noise(6, 3, 16, 16, seed=5)
+    unseen = noise(24, 3, 16, 16, seed=5)
     report = quantize(
         one_bad_layer(path), samples, out, effort="fast", eval_data=iter(unseen), **budget
     )
     assert floats(report) == ["bad"]
     [goal] = report["budget"]
     assert goal["reached"] >= goal["least"]
-    assert goal["samples"] == report["verification"]["samples"] == 6
+    assert goal["samples"] == report["verification"]["samples"] == 24
     assert unseen_sqnr(path, out, unseen) >= 28
 
 
 def test_a_budget_that_is_met_already_changes_nothing(classifier, samples, baseline, out):
     report = quantize(classifier, samples, out, effort="fast", min_agreement=50)
-    assert report["budget"][0]["reached"] == report["outputs"][0]["agreement_percent"]
+    assert report["budget"][0]["reached"] == pytest.approx(
+        report["task"]["measures"][1]["value"], abs=0.1
+    )
     assert toys.contents(out) == toys.contents(baseline)
 
 

@@ -51,7 +51,7 @@ def test_with_too_few_samples_the_summary_says_so(classifier, out):
 def test_a_budget_leaves_some_of_the_evaluation_data_for_the_test(classifier, samples, out):
     unseen = by_checksum(noise(32, 3, 16, 16, seed=3))
     louder = by_checksum(noise(400, 3, 16, 16, seed=2) * 4)[:8]
-    with pytest.warns(QuantizeWarning, match="--min-sqnr 30 is met .* but the test samples give"):
+    with pytest.warns(QuantizeWarning, match="--min-sqnr 30 is not met: .* on the test samples"):
         report = quantize(classifier, samples, out, eval_data=unseen[8:] + louder, min_sqnr=30)
     [goal] = report["budget"]
     assert (goal["samples"], report["verification"]["samples"]) == (24, 8)

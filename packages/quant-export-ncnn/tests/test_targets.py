@@ -205,7 +205,9 @@ def test_a_layer_that_the_release_lacks_is_named(path, out):
     samples = noise(4, 3, 16, 200)
     needed = quantize(path, samples, out)["needs_ncnn"]
     assert (needed["release"], "type Flip" in needed["reason"]) == (20250916, True)
-    with pytest.raises(QuantizeError, match=r"20240410: the layer '\w+' is of the type Flip.*20250916"):
+    with pytest.raises(
+        QuantizeError, match=r"20240410: the layer '\w+' is of the type Flip.*20250916"
+    ):
         quantize(path, samples, out, min_ncnn=20240410)
 
 

@@ -96,7 +96,7 @@ def test_an_embedding_is_judged_by_its_cosine(classifier, samples, out):
 
 def test_an_image_is_judged_by_its_psnr(path, samples, out):
     others = noise(8, 3, 16, 16, seed=5)
-    report = quantize(convolutions(path, 3), samples, out, eval_data=others)
+    report = quantize(convolutions(path, 3), samples, out, eval_data=others, task="image")
     expected, actual = both(out, others)
     psnr = -10 * np.log10(np.square(expected - actual).mean())
     assert report["task"]["name"] == "image"

@@ -65,10 +65,10 @@ def test_the_figures_are_those_of_the_written_model(folder, classifier, samples,
 
 
 @needs_posix
-def test_a_command_stays_text_in_the_page(folder, samples):
+def test_the_page_has_only_the_commands_program(folder, samples):
     verify(folder, samples, f"env 'X=<script>$(a)' {HERE}")
     page = (folder / "report.html").read_text()
-    assert ("<script>" in page, "&lt;script&gt;$(a)" in page) == (False, True)
+    assert ("script" in page, "<code>env #" in page) == (False, True)
 
 
 @needs_posix

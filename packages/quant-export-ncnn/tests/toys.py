@@ -77,6 +77,15 @@ def classifier(path, shape=(1, 3, 16, 16), names=("stem", "body", "head"), **opt
     return toy.save(path, toy.linear(y, 16, 10, name=names[2]), **options)
 
 
+def numbers(path, outlier=0.0, name="output"):
+    """Ten coordinates far from zero. With an `outlier`, int8 loses all that moves them."""
+    toy = Toy((1, 16))
+    weight = toy.random(10, 16) * (np.arange(16) > 0)
+    read = toy.op("Add", toy.op("Tanh", toy.x), np.eye(16)[0] * outlier)
+    y = toy.op("Gemm", read, weight, np.linspace(200, 900, 10), transB=1, name=name)
+    return toy.save(path, y)
+
+
 def noise(*shape, seed=1):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 

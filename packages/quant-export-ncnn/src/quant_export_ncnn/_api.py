@@ -178,6 +178,7 @@ def verify(
     vulkan: bool = False,
     fp16: bool = True,
     timeout: float = TIMEOUT_SECONDS,
+    decode: Callable[[dict[str, Any]], Any] | None = None,
     progress: bool = False,
 ) -> DeviceEntry:
     """Run a written model on another machine, and add the result to its report.
@@ -189,6 +190,7 @@ def verify(
         vulkan: Whether to run on that machine's GPU.
         fp16: Whether ncnn may use fp16 there, as it does by default.
         timeout: The seconds to wait for any one answer.
+        decode: As for `quantize`. The folder holds no code, so give it again.
         progress: Whether to show progress on standard error.
 
     Returns:
@@ -201,7 +203,8 @@ def verify(
     from ._runtime.remote import Remote
 
     remote = Remote(on, require_timeout(timeout), vulkan, fp16)
-    return run_stages(partial(verify_folder, as_path("The folder", folder), data, remote), progress)
+    work = partial(verify_folder, as_path("The folder", folder), data, remote, decode)
+    return run_stages(work, progress)
 
 
 def run_stages(work: Callable[[Events], T], progress: bool, stacklevel: int = 3) -> T:

@@ -23,7 +23,9 @@ EngineName = Literal["native", "ppq"]
 Method = Literal["kl", "percentile", "mse", "max"]
 Preference = Literal["size", "speed"]
 Resample = Literal["pillow", "ncnn"]
-TaskName = Literal["classify", "detect", "segment", "pose", "embed", "image"]
+TaskName = Literal[
+    "classify", "detect", "segment", "pose", "embed", "image", "regress", "matte", "text", "audio"
+]
 TargetName = Literal["cpu", "x86", "armv7", "armv8", "armv8.2", "armv8.6", "vulkan"]
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
 # The releases that `nox -s targets` runs, by the dates of their wheels.
@@ -118,6 +120,10 @@ class TaskOptions(_Checked):
             "Those of the measured photos: class folders, COCO's JSON or YOLO's text files.",
             form="path",
         ),
+    ] = None
+    names: Annotated[
+        StrPath | None,
+        About("The model's classes in order: a text file with one a line, or YAML.", form="path"),
     ] = None
     decode: Annotated[
         Callable[[dict[str, Any]], Any] | None,
@@ -299,6 +305,9 @@ class MeasureOptions(TaskOptions, PhotoOptions):
             "N",
         ),
     ] = None
+    pictures: Annotated[
+        bool, About("Write pictures.html, with your photos, even into a folder for Ultralytics.")
+    ] = False
     progress: Annotated[bool, About("Show progress on standard error.", form="python")] = False
 
     def __post_init__(self) -> None:
@@ -321,6 +330,10 @@ class Options(TargetOptions, Budget, ScaleOptions, MeasureOptions):
             "End at these ONNX tensors, as before a detector's post-processing.", "NAME", "names"
         ),
     ] = ()
+    state: Annotated[
+        str | Sequence[str],
+        About("Feed this output back to this input. The data is then frames.", "IN=OUT", "names"),
+    ] = ()
     eval_data: Annotated[
         StrPath | Iterable[Any] | None,
         About("Measure on these samples, rather than on some that are held out.", form="path"),
@@ -337,7 +350,7 @@ class Options(TargetOptions, Budget, ScaleOptions, MeasureOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("inputs", "outputs", "keep_float"):
+        for name in ("inputs", "outputs", "state", "keep_float"):
             given = getattr(self, name) or ()
             object.__setattr__(self, name, [given] if isinstance(given, str) else list(given))
         object.__setattr__(self, "device", self.device and str(self.device))

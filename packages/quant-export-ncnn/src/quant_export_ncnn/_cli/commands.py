@@ -1,5 +1,6 @@
 """The subcommands of `quant-ncnn`, and their options."""
 
+import json
 import logging
 import warnings
 from collections.abc import Sequence
@@ -14,10 +15,12 @@ from typer import Argument, Option
 from .. import _api
 from .._errors import QuantizeWarning, as_path
 from .._options import CompareArguments, QuantizeArguments
+from .._report.schema import NOT_JUDGED, BudgetEntry, DeviceEntry
 from .._report.text import summarize, summarize_device, summarize_table
 from .._support.option import options_of
-from .._support.terminal import plain_console, printable
+from .._support.terminal import plain_console, printable, say
 from .config import RENAMED, require_repeatable, take_config
+from .decoding import load_decoder
 from .options import as_in_python, with_options
 
 _QUANTIZE, _COMPARE = options_of(QuantizeArguments), options_of(CompareArguments)
@@ -44,22 +47,50 @@ Config = Annotated[
         callback=take_config,
     ),
 ]
+Require = Annotated[
+    Literal["nothing", "fair", "good"],
+    Option(
+        help="Exit with 3, and keep the files, below this verdict. Unless it is nothing, an unmet "
+        "budget or a device that differs does that too."
+    ),
+]
+Decode = Annotated[
+    str | None,
+    Option(
+        help="For a detector of any layout: a function from the outputs by name to rows of left, "
+        "top, right, bottom, score and class. The file is run.",
+        metavar="FILE.py:FUNCTION",
+        rich_help_panel="Task",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the report as JSON, and no summary.")]
+_BELOW_REQUIRED = 3
 LogLevel = Literal["CRITICAL", "FATAL", "ERROR", "WARN", "WARNING", "INFO", "DEBUG", "NOTSET"]
 
 
 @app.command()
 @with_options(*_QUANTIZE.values(), arguments=["model"], optional=["data"])
-def quantize(context: typer.Context, config: Config = None, **options: Any) -> None:
+def quantize(
+    context: typer.Context,
+    config: Config = None,
+    require: Require = "fair",
+    as_json: AsJson = False,
+    decode: Decode = None,
+    **options: Any,
+) -> None:
     """Calibrate, write and verify an int8 ncnn model."""
     out, path = options["out"], Path(config) if config else None
     if path:
         require_repeatable(context, path, Path(out))
-    arguments = QuantizeArguments(**as_in_python(options, _QUANTIZE))
+    arguments = QuantizeArguments(**as_in_python(options, _QUANTIZE), decode=load_decoder(decode))
     stages = partial(_api.quantize_stages, arguments, path, context.meta.get(RENAMED, {}))
     report = _api.run_stages(stages, progress=True)
-    _show(
-        summarize(report), f"{Path(out, 'model.param')}, with model.bin and report.html beside it"
-    )
+    written = f"{Path(out, 'model.param')}, with model.bin and report.html beside it"
+    again = context.obj
+    if path and Path(out).resolve() == path.resolve().parent:  # Its own config takes no options.
+        again = [*again, "--out", f"{Path(out).resolve()}-2"]
+    _print_json(report) if as_json else _show(summarize(report, again), written)
+    _exit_below(require, report["verdict"], report["budget"], report["devices"])
 
 
 @app.command()
@@ -76,11 +107,18 @@ def verify(
     ],
     vulkan: Annotated[bool, Option("--vulkan", help="Run on that machine's GPU.")] = False,
     fp16: Annotated[bool, Option(help="Let ncnn use fp16 there, as it does by default.")] = True,
+    require: Require = "fair",
+    as_json: AsJson = False,
+    decode: Decode = None,
     **options: Any,
 ) -> None:
     """Run a written model on another machine, and add accuracy and time to its report."""
+    options["decode"] = load_decoder(decode)
     device = _api.verify(folder, data, on, vulkan=vulkan, fp16=fp16, progress=True, **options)
-    _show(summarize_device(device), f"{Path(folder, 'report.json')} and report.html")
+    report = json.loads((path := Path(folder, "report.json")).read_bytes())
+    lines = [*summarize_device(device), ("Verdict", judged := report.get("verdict", NOT_JUDGED))]
+    _print_json(report) if as_json else _show(lines, f"{path} and report.html")
+    _exit_below(require, judged, report.get("budget", ()), [device])
 
 
 @app.command()
@@ -96,10 +134,20 @@ def inspect(model: Annotated[str, Argument(help="An ONNX file.")], **options: An
 
 @app.command()
 @with_options(*_COMPARE.values(), arguments=["float_param", "int8_param"])
-def compare(config: Config = None, **options: Any) -> None:
+def compare(
+    config: Config = None,
+    require: Require = "fair",
+    as_json: AsJson = False,
+    decode: Decode = None,
+    **options: Any,
+) -> None:
     """Show where an int8 ncnn model loses accuracy and time."""
-    report = _api.compare(**as_in_python(options, _COMPARE), progress=True)
-    _show(summarize(report), str(Path(options["out"], "report.html")))
+    report = _api.compare(
+        **as_in_python(options, _COMPARE), decode=load_decoder(decode), progress=True
+    )
+    written = str(Path(options["out"], "report.html"))
+    _print_json(report) if as_json else _show(summarize(report), written)
+    _exit_below(require, report["verdict"], (), ())
 
 
 @app.command()
@@ -136,6 +184,24 @@ def table(
         _show(summarize_table(report), f"{out_table} and {out_onnx}")
 
 
+def _print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def _exit_below(
+    require: str, verdict: str, budget: Sequence[BudgetEntry], devices: Sequence[DeviceEntry]
+) -> None:
+    if require == "nothing":
+        return
+    faults = [f"{x['option']} {x['least']:g} is not met" for x in budget if not x.get("met", True)]
+    faults += ["the device gives other results" for x in devices if not x["matches"]]
+    if verdict == "poor" or (require == "good" and verdict != "good"):
+        faults.append(f"the verdict is {verdict}")
+    if faults:
+        say("Failed", f"{faults[0]}. The files are written; --require nothing accepts them.")
+        raise typer.Exit(_BELOW_REQUIRED)
+
+
 def _show(lines: Sequence[tuple[str, str]], *written: str) -> None:
     console = plain_console()
     for heading, line in (*lines, *(("Written", x) for x in written)):
@@ -153,11 +219,15 @@ def run(
     draw: Annotated[
         str | None, _path_option("Draw the float and the int8 results side by side in this file.")
     ] = None,
+    decode: Decode = None,
 ) -> None:
     """Run a written model, with the preprocessing that it was calibrated with."""
+    from .._pipeline.run import WrittenModel
     from .running import run_model
 
     paths = (
         x if x is None else as_path(name, x) for name, x in (("--save", save), ("--draw", draw))
     )
-    run_model(as_path("The folder", folder), data, use_float, *paths)
+    run_model(
+        WrittenModel(as_path("The folder", folder), load_decoder(decode)), data, use_float, *paths
+    )

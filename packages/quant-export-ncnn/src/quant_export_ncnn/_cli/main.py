@@ -61,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             warnings.simplefilter("ignore")
             warnings.simplefilter("always", QuantizeWarning)
             warnings.showwarning = lambda message, *_: say_warning(str(message))
-            app(arguments, prog_name="quant-ncnn")
+            words = sys.argv[1:] if arguments is None else list(arguments)
+            app(words, prog_name="quant-ncnn", obj=["quant-ncnn", *words])
     except QuantizeError as error:
         say("Error", str(error))
         sys.exit(1)

@@ -8,25 +8,23 @@ from typing import Any
 from PIL import Image
 
 from .._data.fitting import Sample
-from .._data.preprocess import input_size
 from .._errors import QuantizeError, file_errors
 from .._pipeline.run import WrittenModel
 from .._support.output import Outputs, publish
 from .._support.terminal import plain_console, printable, say_warning
-from .._tasks.detect import Detect
-from .._tasks.drawing import class_name, side_by_side
+from .._tasks.drawing import side_by_side
 from .._tasks.results import drawn_results
 from .._tasks.task import Outputs as Results
 from .outputs import describe_output, save_outputs
 
-_MOST_DRAWN, _MOST_LISTED = 8, 20
+_MOST_DRAWN = 8
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp")
 
 
 def run_model(
-    folder: Path, data: str, use_float: bool, save: Path | None, draw: Path | None
+    model: WrittenModel, data: str, use_float: bool, save: Path | None, draw: Path | None
 ) -> None:
-    model, console = WrittenModel(folder), plain_console()
+    console = plain_console()
     if draw and (
         draw.suffix.lower() not in _PICTURES or (save and draw.resolve() == save.resolve())
     ):
@@ -57,15 +55,9 @@ def run_model(
 def _lines(model: WrittenModel, sample: Sample, outputs: Results) -> Iterator[str]:
     yield sample.name
     yield from (f"  {name} {describe_output(array)}" for name, array in outputs.items())
-    if isinstance(task := model.task, Detect):
-        found, photo = task.detections(outputs, input_size(sample.arrays[0])), sample.photo
-        boxes = (found.boxes - photo.offset * 2) / (photo.scale * 2) if photo else found.boxes
-        rows = [*zip(boxes, found.scores, found.classes.tolist(), strict=True)]
-        for box, score, index in rows[:_MOST_LISTED]:
-            place = "{:.0f}, {:.0f} to {:.0f}, {:.0f}".format(*box)
-            yield f"  {class_name(task.names, index)} {score:.2f} at {place}"
-        if len(rows) > _MOST_LISTED:
-            yield f"  and {len(rows) - _MOST_LISTED} more boxes"
+    yield from (
+        f"  {line}" for line in (model.task.describe(sample, outputs) if model.task else ())
+    )
 
 
 def _drawn(
@@ -75,5 +67,5 @@ def _drawn(
         return row
     raise QuantizeError(
         "--draw needs photos, and a model that was quantized with a --task that has something to "
-        "show and without decode=. Use --save."
+        "show. For a detector of your own layout, add --decode. Otherwise use --save."
     )

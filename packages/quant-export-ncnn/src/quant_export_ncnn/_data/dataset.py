@@ -158,7 +158,9 @@ class Dataset:
             require_fit(shape[1:], spec, name)
         columns = (itertools.repeat(None) if a is None else map(np.asarray, a) for a in arrays)
         for index, row in enumerate(zip(*columns, strict=False)):
-            yield from split_batch(row, self._inputs, f"{name}[{index}]")
+            for sample in split_batch(row, self._inputs, f"{name}[{index}]"):
+                starts = not index and max(counts.values()) > 1
+                yield replace(sample, starts_sequence=True) if starts else sample
 
     def _item(self, item: Any, name: str) -> Iterator[Sample]:
         first = item[0] if isinstance(item, tuple | list) and item else item

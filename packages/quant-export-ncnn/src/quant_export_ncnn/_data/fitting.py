@@ -37,11 +37,20 @@ class PhotoFacts:
 
 @dataclass(frozen=True)
 class Sample:
-    """One finite array per input, in its shape and dtype. `name` lets the user find it."""
+    """One finite array per input, in its shape and dtype. `name` lets the user find it.
+
+    Attributes:
+        left_out: The positions of the inputs that the data lacks, which have their default.
+        starts_sequence: Whether it is the first of several frames in a file or an array.
+        in_loop: For a streaming model, the arrays with the int8 model's own states.
+    """
 
     name: str
     arrays: tuple[Array, ...]
     photo: PhotoFacts | None = None
+    left_out: tuple[int, ...] = ()
+    starts_sequence: bool = False
+    in_loop: tuple[Array, ...] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -129,8 +138,15 @@ def split_batch(
         rows = {
             s.name: a if s.batch_axis is None else a.take([index], s.batch_axis) for a, s in pairs
         }
-        given = (_cast(rows.get(s.name, np.array(s.default)), s, label) for s in inputs)
-        yield Sample(label, tuple(given))
+        given = (_cast(rows[s.name] if s.name in rows else _default(s), s, label) for s in inputs)
+        left_out = tuple(place for place, spec in enumerate(inputs) if spec.name not in rows)
+        starts = count > 1 and not index
+        yield Sample(label, tuple(given), left_out=left_out, starts_sequence=starts)
+
+
+def _default(spec: Input) -> Array:
+    array = np.array(spec.default)
+    return array if array.ndim else np.broadcast_to(array, [size or 1 for size in spec.shape])
 
 
 def _cast(array: Array, spec: Input, name: str) -> Array:

@@ -169,7 +169,12 @@ def plan_preprocess(
             f"The input {inputs[0].name!r} takes {inputs[0].dtype} pixels, so the model "
             "normalizes them itself. Drop --mean and --std."
         )
-    if inputs[0].dtype == "float32" and (warning := _scale_warning(options, mean, std)):
+    if inputs[0].dtype == "float32" and options.mean is None and options.std is None:
+        raise QuantizeError(
+            "The model does not say what range of pixels it takes. Give the --mean and --std that "
+            "it was trained with, on the 0..255 scale: --std 255 for 0..1, or --std 1 for 0..255."
+        )
+    if inputs[0].dtype == "float32" and (warning := _scale_warning(mean, std)):
         warn(warning)
     return Preprocess(
         channels="GRAY" if count == 1 else "BGR" if options.bgr else "RGB",
@@ -234,17 +239,12 @@ def _normalization(options: PhotoOptions, count: int) -> tuple[list[float], list
     return mean, std
 
 
-def _scale_warning(options: PhotoOptions, mean: list[float], std: list[float]) -> str | None:
+def _scale_warning(mean: list[float], std: list[float]) -> str | None:
     """Wrong preprocessing verifies perfectly well, so its usual forms are pointed out."""
 
     def joined(values: Sequence[float]) -> str:
         return ",".join(f"{value:g}" for value in values)
 
-    if options.mean is None and options.std is None:
-        return (
-            "Without --mean and --std the model gets pixels as 0..255. "
-            "If it was trained on 0..1, add --std 255."
-        )
     if 0 < max(mean) <= 1:
         likely_std = [value * 255 for value in std] if max(std) <= 1 else std
         return (

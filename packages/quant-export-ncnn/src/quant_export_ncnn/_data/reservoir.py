@@ -17,7 +17,7 @@ _LEAST_HELD, _MOST_HELD, _ONE_IN = 8, 64, 8
 ENOUGH_TO_HOLD_OUT = 4 * _LEAST_HELD
 
 
-def _stored(sample: Sample, store: SampleStore) -> Callable[[], Sample]:
+def stored(sample: Sample, store: SampleStore) -> Callable[[], Sample]:
     fetch, rest = store.put(dict(enumerate(sample.arrays))), replace(sample, arrays=())
     return lambda: replace(rest, arrays=tuple(fetch().values()))
 
@@ -66,7 +66,7 @@ class SampleReservoir:
         """Keep the sample if it is drawn, and return those that it displaces, by checksum."""
         dropped = {}
         if (checksum := sample.checksum) < self._too_high and checksum not in self._kept:
-            self._kept[checksum] = _stored(sample, self._store), sample.nbytes
+            self._kept[checksum] = stored(sample, self._store), sample.nbytes
             while self._is_overfull():
                 self._too_high = max(self._kept)
                 dropped[self._too_high] = self._kept.pop(self._too_high)[0]
@@ -104,7 +104,7 @@ class Holdout:
                 yield sample
                 continue
             if checksum not in self._held:
-                self._held[checksum] = _stored(sample, self._store)
+                self._held[checksum] = stored(sample, self._store)
             self._repeats[checksum] += 1
             yield from self._released(_MOST_HELD)
         count = len(different)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from .._data.fitting import Sample
 from .._model.conversion import Conversion
 from .._ncnn.graph import Array
-from .._ncnn.ports import Input
+from .._ncnn.ports import Input, Shape
 from .._options import Options
 from .._runtime.engine import WorkerPool
 from .._support.events import Events
@@ -28,6 +28,10 @@ class Frontend(Protocol):
 
     @property
     def inputs(self) -> Sequence[Input]: ...
+
+    @property
+    def outputs(self) -> Mapping[str, Shape | None]:
+        """By name, with the shape that the model declares, if it does."""
 
     @property
     def files(self) -> Sequence[Path]:

@@ -85,6 +85,7 @@ class NcnnFrontend:
         sizes = shapes_by_index([layer.outputs[0] for layer in sources], shape)
         self.inputs = [_input(graph, x, sizes.get(index)) for index, x in enumerate(sources)]
         ports = [Port(blob=x.name, batch_axis=0, dtype=x.dtype) for x in self.inputs]
+        self.outputs: dict[str, Shape | None] = dict.fromkeys(ends)
         outputs = [Port(blob=blob, batch_axis=0) for blob in ends]
         origins: dict[str, list[Origin]] = {x.name: [] for x in graph if x.type in w.WEIGHTED}
         require_known_types(engine, graph, f"{param} has layers that ncnn lacks")

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +23,7 @@ class Metadata:
     """What Ultralytics records of a model's task, classes and input.
 
     Attributes:
-        task: None for one that we have no measure for, such as oriented boxes.
+        task: None for one that we have no measure for.
         size: Height and width.
         fields: All of the metadata.
         has_outputs: Whether the model still ends as Ultralytics expects.
@@ -36,14 +37,23 @@ class Metadata:
     has_outputs: bool = True
 
     @property
+    def is_oriented(self) -> bool:
+        return bool(self.fields["task"] == "obb")
+
+    @property
     def shape(self) -> tuple[int, ...] | None:
-        """The input's shape. A classifier takes any size; others have their anchors built in."""
+        """The input's shape. A square classifier takes any size, since it crops to its own."""
         channels = self.fields.get("channels", 3)
-        return None if self.task == "classify" else (1, channels, *self.size)
+        crops = self.task == "classify" and self.size[0] == self.size[1]
+        return None if crops else (1, channels, *self.size)
 
     @property
     def photos(self) -> PhotoOptions:
         """Its predictor's preprocessing. OpenCV resizes as ncnn does, and torchvision as Pillow."""
+        if "rtdetr" in str(self.fields.get("description")).lower().replace("-", ""):
+            return PhotoOptions(std=255, resample="ncnn")  # It stretches.
+        if self.task == "classify" and self.size[0] != self.size[1]:
+            return PhotoOptions(std=255)
         if self.task == "classify":
             return PhotoOptions(resize=max(self.size), crop=self.size, std=255)
         return PhotoOptions(letterbox=True, std=255, resample="ncnn")
@@ -55,6 +65,8 @@ class Metadata:
         """The metadata of the int8 model, which takes one photo at a time, at one size."""
         arguments = {**(self.fields.get("args") or {}), "batch": 1, "dynamic": False}
         fields = {**self.fields, "batch": 1, "args": arguments}
+        if isinstance(text := fields.get("description"), str):  # It ends in the dataset's path.
+            fields["description"] = re.sub(r"(?<=trained on ).*[/\\]", "", text)
         return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True)
 
 
@@ -80,8 +92,9 @@ def _card(fields: Mapping[str, Any], path: Path) -> Metadata | None:
     if (points and len(points) != 2) or not isinstance(fields.get("args") or {}, Mapping):
         shown = one_line({key: fields.get(key) for key in ("kpt_shape", "args")}, 120)
         raise QuantizeError(f"The metadata of {path} is damaged: {shown}. Export the model again.")
+    task = "detect" if fields["task"] == "obb" else fields["task"]
     return Metadata(
-        task=cast(TaskName, fields["task"]) if fields["task"] in get_args(TaskName) else None,
+        task=cast(TaskName, task) if task in get_args(TaskName) else None,
         size=(sizes[0], sizes[-1]),
         names=class_names(fields["names"], path),
         kpt_shape=(points[0], points[1]) if points else None,

@@ -8,9 +8,11 @@ from pathlib import Path
 from .._data import yolo
 from .._data.dataset import Data
 from .._data.files import PhotoList, find_files
-from .._errors import QuantizeError, as_path
+from .._errors import QuantizeError, as_path, optional_path
 from .._frontends.ultralytics import Metadata
+from .._options import TaskOptions
 from .._support.events import Events
+from .._support.text import read_text
 from .._tasks import coco
 from .._tasks.label_files import Labels, read_labels, yolo_labels
 
@@ -32,7 +34,7 @@ class Sources:
 def find_sources(
     data: Data | None,
     eval_data: Data | None,
-    labels: Path | None,
+    options: TaskOptions,
     metadata: Metadata | None,
     reading: Callable[..., None],
     events: Events,
@@ -46,6 +48,7 @@ def find_sources(
         is_classifier = metadata and metadata.task == "classify" and path.is_dir()
         return yolo.read_class_dataset(path, events.warn) if is_classifier else None
 
+    labels, file = (optional_path(f"--{x}", getattr(options, x)) for x in ("labels", "names"))
     whole, measured = dataset(data, "--data"), dataset(eval_data, "--eval-data")
     measured = measured or (whole if eval_data is None else None)
     data, eval_data = whole.train if whole else data, measured.val if measured else eval_data
@@ -59,9 +62,22 @@ def find_sources(
     elif measured:
         found = _dataset_labels(measured, keypoints, reading, events)
     either = measured or whole
-    return Sources(
-        data, eval_data, found, metadata.names if metadata else either.names if either else ()
-    )
+    names = metadata.names if metadata else either.names if either else ()
+    return Sources(data, eval_data, found, _read_names(file, reading) if file else names)
+
+
+def _read_names(path: Path, reading: Callable[..., None]) -> list[str]:
+    if not path.is_file():
+        raise QuantizeError(f"There is no file {path}. Give --names one with a class on each line.")
+    reading(path)
+    if path.suffix.lower() in (*yolo.SUFFIXES, ".json"):
+        fields = yolo.read_yaml(path)  # As Ultralytics or Hugging Face has them.
+        return yolo.class_names(fields.get("names", fields.get("id2label", fields)), path)
+    try:
+        lines = read_text(path).strip("\n").split("\n")
+    except ValueError as error:
+        raise QuantizeError(f"Cannot read the names in {path}: {error}.") from None
+    return [line.strip() or line for line in lines if line]  # A space may be a symbol of text.
 
 
 def _dataset_labels(
@@ -84,7 +100,9 @@ def _dataset_labels(
             "with float. Install pycocotools."
         )
         return None
-    return replace(yolo_labels(dataset.val.title, files, keypoints, reading), names=dataset.names)
+    return replace(
+        yolo_labels(dataset.val.title, files, keypoints, reading, events.warn), names=dataset.names
+    )
 
 
 def _as_photos(

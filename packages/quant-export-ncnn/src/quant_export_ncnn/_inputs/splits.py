@@ -3,16 +3,21 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
 
 from .._data.dataset import Data, Dataset
+from .._data.files import PhotoList
 from .._data.fitting import Sample
 from .._data.preprocess import Recipe
 from .._data.random_inputs import random_inputs
 from .._data.reservoir import Holdout, SampleReservoir
+from .._data.states import Frames, are_named_so, feeding_back, named_states, possible_states
 from .._data.store import SampleStore
 from .._data.summary import InputSummary
-from .._errors import QuantizeError, optional_path
+from .._errors import QuantizeError
 from .._frontends.frontend import Frontend
 from .._model.conversion import CHECKED_SAMPLES, FloatCheck
 from .._options import EFFORTS
@@ -35,6 +40,7 @@ class TestSet:
         samples: They can be read once, unless they are a sequence.
         used_for: What they chose too, where there were too few samples to hold any out.
         is_random: Whether there are no real samples, so that random inputs stand in.
+        frames: For a streaming model, the sequences that the samples are scored in.
     """
 
     samples: Iterable[Sample]
@@ -42,6 +48,7 @@ class TestSet:
     size: int | None
     used_for: Sequence[SampleUse] = ()
     is_random: bool = False
+    frames: Frames | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +76,8 @@ class DataReader:
         summary: Of the samples in `data`.
         is_random: Whether there are none, so that random inputs stand in.
         withheld: How many samples `stream` kept back for validation.
+        states: Those of a streaming model.
+        feeds_back: Whether they are computed, and the data is sequences of frames.
     """
 
     def __init__(
@@ -81,11 +90,15 @@ class DataReader:
         reading: Callable[..., None],
     ) -> None:
         """`ranges` are for random inputs, by name."""
-        inputs, metadata = frontend.inputs, frontend.metadata
+        options, metadata = job.options, frontend.metadata
+        states = named_states(options.state, frontend.inputs, frontend.outputs)
+        states = states or ([] if job.exact else possible_states(frontend.inputs, frontend.outputs))
+        inputs = [
+            replace(spec, default=0) if index in (x.input for x in states) else spec
+            for index, spec in enumerate(frontend.inputs)
+        ]
         self._inputs, self._store, self._events = inputs, store, events
-        options = job.options
-        labels = optional_path("--labels", options.labels)
-        self.sources = find_sources(job.data, options.eval_data, labels, metadata, reading, events)
+        self.sources = find_sources(job.data, options.eval_data, options, metadata, reading, events)
         self._has_budget, self._reading = bool(options.goals), reading
         self.recipe = Recipe(options, metadata.photos if metadata else None, inputs, events.warn)
         self.summary = InputSummary(inputs)
@@ -107,6 +120,23 @@ class DataReader:
         self._reservoir = SampleReservoir(store, effort.samples, effort.sample_bytes)
         self._holdout = Holdout(store)
         self.withheld = 0
+        first, *later = self.first
+        is_still = all(
+            np.array_equal(x.arrays[s.input], first.arrays[s.input]) for x in later for s in states
+        )
+        self.feeds_back = bool(states and opened and (options.state or is_still))
+        self.states = states if self.feeds_back or are_named_so(states, inputs) else []
+        self._frames = Frames(self.states, store, holds_all=False)
+
+    @property
+    def kept(self) -> Sequence[Sample]:
+        """A fair draw from what was streamed."""
+        return self._reservoir.kept
+
+    def photos(self, paths: Sequence[Path]) -> Dataset:
+        return Dataset(
+            PhotoList("the labelled photos", [*paths]), self._inputs, self.recipe, self._events.warn
+        )
 
     @property
     def first(self) -> Sequence[Sample]:
@@ -120,8 +150,11 @@ class DataReader:
             fits: Whether scales are fitted to them, so that the test samples are left out.
             validates: Whether those scales must compete, so that the validation ones are too.
         """
-        samples = check.watching(self.summary.watching(self._events.count(self._data)))
-        if (fits or self._has_budget) and not self._evaluation:
+        given = self._with_states(self._events.count(self._data), check)
+        samples = check.watching(self.summary.watching(given))
+        if self.feeds_back and not self._evaluation:
+            samples = self._frames.withholding(samples)
+        elif (fits or self._has_budget) and not self._evaluation:
             samples = self._holdout.withholding(samples)
         if validates:
             self.withheld = yield from self._reservoir.withholding(samples, _validates)
@@ -151,13 +184,19 @@ class DataReader:
         budget, source, used_for = validation, self._data, [use for use in uses if uses[use]]
         test: Iterable[Sample] = validation
         range_check = SampleReservoir(self._store, _RANGE_CHECK_SAMPLES, 0)
+        frames = self._frames if self.feeds_back else None
         if self._evaluation:
             source, used_for = self._evaluation, used_for[-1:] if self._has_budget else []
-            test = range_check.watching(check.watching(source))
-            if self._has_budget:
-                reservoir = SampleReservoir(self._store, _BUDGET_SAMPLES, _BUDGET_BYTES)
+            test = range_check.watching(check.watching(self._with_states(source, check)))
+            reservoir = SampleReservoir(self._store, _BUDGET_SAMPLES, _BUDGET_BYTES)
+            if frames:
+                frames = Frames(self.states, self._store, holds_all=not self._has_budget)
+                budget = reservoir.drawn(frames.withholding(test))
+            elif self._has_budget:
                 test = budget = reservoir.drawn(self._holdout.withholding(test))
-        if held := self._holdout.held:
+        if frames:
+            test, used_for = frames.scored, [] if frames.has_held else used_for
+        elif held := self._holdout.held:
             test, used_for = held, []
         return Splits(
             fit=fit,
@@ -169,8 +208,14 @@ class DataReader:
                 size=len(test) if isinstance(test, Sequence) else source.total,
                 used_for=used_for,
                 is_random=self.is_random,
+                frames=frames,
             ),
             range_check=range_check,
+        )
+
+    def _with_states(self, samples: Iterable[Sample], check: FloatCheck) -> Iterable[Sample]:
+        return (
+            feeding_back(samples, self.states, check.reference.run) if self.feeds_back else samples
         )
 
     def _open(self, data: Data, title: str) -> "PeekedDataset":

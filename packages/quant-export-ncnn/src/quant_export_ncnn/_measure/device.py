@@ -15,6 +15,7 @@ from .._model.sqnr import Meter
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array
 from .._ncnn.schema import FP16_MAX
+from .._report.privacy import command_label
 from .._report.schema import DeviceEntry, DeviceOutput, reported_db
 from .._runtime.engine import Feed, Net
 from .._runtime.remote import Remote, RemoteNet
@@ -111,7 +112,7 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
             else _first_wrong_layer(pair.int8, int8, pair.params[1], model.feed(first))
         )
     return DeviceEntry(
-        command=remote.command,
+        command=command_label(remote.command),
         machine=remote.machine,
         ncnn=remote.ncnn,
         gpu=remote.gpu,
@@ -123,6 +124,7 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
             DeviceOutput(
                 onnx_name=name,
                 sqnr_db=reported_db(scores[blob].meter.db),
+                variation_db=scores[blob].variation_db,
                 agreement_percent=scores[blob].agreement,
             )
             for blob, name in pair.names.items()

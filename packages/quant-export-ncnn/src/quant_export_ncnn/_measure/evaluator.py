@@ -6,15 +6,12 @@ from typing import TypeVar
 import numpy as np
 
 from .._data.fitting import Sample
-from .._data.preprocess import input_size
 from .._data.store import SampleStore
 from .._int8.lower import lower
 from .._int8.plan import Plan
 from .._model.parallel import each
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
-from .._tasks.detect import Detect
-from .._tasks.jacobian import decoded_gradients
 from .judge import Judge, PartMeter, added
 
 R = TypeVar("R")
@@ -81,9 +78,10 @@ class Evaluator:
             shape, each = outputs[blob].shape, factors[start : (start := start + len(own))]
             signs = 2 * random.integers(0, 2, shape, np.int8) - 1
             found[blob] = signs * each.astype(np.float32)[parts.labels(sample, blob, shape)]
-        if isinstance(task, Detect):
-            named, size = self.conversion.named(outputs), input_size(sample.arrays[0])
-            decoded = decoded_gradients(task.decoder, named, size, factors[start:], random)
+        if task and task.decoded:
+            decoded = task.gradients(
+                sample, self.conversion.named(outputs), factors[start:], random
+            )
             for port, gradients in zip(
                 self.conversion.model.outputs, decoded.values(), strict=True
             ):

@@ -11,7 +11,6 @@ from .._model.conversion import Conversion
 from .._model.parts import Parts
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
-from .._tasks.detect import Detect
 from .._tasks.task import Record, Task
 from .outputs import OutputScore
 
@@ -21,7 +20,7 @@ _FAR = 1e30
 
 @dataclass
 class PartMeter:
-    """The signal and the noise in each part of each output, then in a detector's decoded ones."""
+    """The signal and the noise in each part of each output, then in the task's decoded ones."""
 
     signals: Array
     noises: Array
@@ -83,7 +82,7 @@ class Judge:
             error = got - wanted if got.shape == wanted.shape else wanted
             signals.append(self.parts.energies(sample, blob, wanted))
             noises.append(self.parts.energies(sample, blob, error))
-        if isinstance(self.task, Detect):
+        if self.task and self.task.decoded:
             signal, noise = self.task.energies(
                 sample, *map(self.conversion.named, (expected, actual))
             )
@@ -99,13 +98,13 @@ class Judge:
         return score
 
 
-def float_outputs(conversion: Conversion, samples: Sequence[Sample]) -> list[Feed]:
-    """The outputs for a few samples of the size of the first, which tell parts and tasks."""
-    first = samples[0]
-    seen = [conversion.model.run(conversion.net, first)]
-    count = min(_SEEN_SAMPLES, _SEEN_BYTES // sum(x.nbytes for x in seen[0].values()))
+def float_outputs(conversion: Conversion, samples: Sequence[Sample]) -> list[tuple[Sample, Feed]]:
+    """A few samples of the size of the first with their outputs, which tell parts and tasks."""
+
+    def run(sample: Sample) -> tuple[Sample, Feed]:
+        return sample, conversion.model.run(conversion.net, sample)
+
+    first, outputs = run(samples[0])
+    count = min(_SEEN_SAMPLES, _SEEN_BYTES // sum(x.nbytes for x in outputs.values()))
     alike = (sample for sample in samples[1:count] if sample.shapes == first.shapes)
-    return [
-        *seen,
-        *conversion.net.engine.map(lambda x: conversion.model.run(conversion.net, x), alike),
-    ]
+    return [(first, outputs), *conversion.net.engine.map(run, alike)]

@@ -1,10 +1,14 @@
 """The figures of one whole output."""
 
+import math
 from dataclasses import dataclass, field
 
 from .._model.sqnr import Meter
 from .._ncnn.graph import Array
-from .._tasks.simple import cosine_similarity
+from .._report.schema import reported_db
+from .._tasks.statistics import cosine_similarity, sketch, variation
+
+_MOST_SKETCHES = 1024
 
 
 @dataclass
@@ -15,6 +19,7 @@ class OutputScore:
         simulated: Against the model with its own quantizers.
         matches: For each sample where the output is a vector, whether its top-1 is float's.
         cosines: For those, the cosine of its angle with float's.
+        sketches: Of float's values on the first samples.
     """
 
     meter: Meter = field(default_factory=Meter)
@@ -22,10 +27,11 @@ class OutputScore:
     samples: int = 0
     matches: list[bool] = field(default_factory=list)
     cosines: list[float] = field(default_factory=list)
+    sketches: list[Array] = field(default_factory=list)
 
     @classmethod
     def of(cls, expected: Array, actual: Array) -> "OutputScore":
-        score = cls(Meter().add(expected, actual), samples=1)
+        score = cls(Meter().add(expected, actual), samples=1, sketches=[sketch(expected)])
         if expected.squeeze().ndim == 1 and actual.shape == expected.shape:
             a, b = expected.ravel(), actual.ravel()
             score.matches.append(bool(a.argmax() == b.argmax()))
@@ -38,6 +44,17 @@ class OutputScore:
         self.samples += other.samples
         self.matches += other.matches
         self.cosines += other.cosines
+        self.sketches += other.sketches[: _MOST_SKETCHES - len(self.sketches)]
+
+    @property
+    def variation_db(self) -> float | None:
+        """By how much float's variation between samples exceeds the error, if there is any."""
+        varied = variation(self.sketches) * self.samples / len(self.sketches)
+        if varied <= 1e-12 * self.meter.signal:
+            return None
+        return reported_db(
+            10 * math.log10(varied / self.meter.noise) if self.meter.noise else math.inf
+        )
 
     @property
     def agreement(self) -> float | None:

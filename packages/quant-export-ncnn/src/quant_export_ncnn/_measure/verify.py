@@ -1,7 +1,7 @@
 """Measure the written int8 files in real ncnn, with dirty memory, against the user's model."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -29,7 +29,9 @@ def verify(
     model, check = judge.conversion.model, judge.conversion.check
 
     def measure(sample: Sample) -> tuple[Sample, Score]:
-        actual = model.run(int8, sample, dirty=True)
+        actual = model.run(
+            int8, replace(sample, arrays=sample.in_loop or sample.arrays), dirty=True
+        )
         expected = check.expected(sample, actual)
         for blob in expected:
             if not np.isfinite(actual[blob]).all():

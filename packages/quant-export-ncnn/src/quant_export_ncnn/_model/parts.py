@@ -19,6 +19,8 @@ _REARRANGING = {"Reshape", "Flatten", "Permute", "Squeeze", "ExpandDims", "Noop"
 # A channel starts a group if it is so much smaller than the last, or than the group's largest.
 _GAP, _SPAN = 8, 1000
 _MOST_GROUPS, _LEAST_RATIO = 4, 30
+# A long axis with few values at each place is time or frequency, and no axis of channels.
+_MOST_THIN_CHANNELS, _LEAST_VALUES = 64, 8
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,9 @@ def _groups(outputs: Sequence[Array], mask: Array) -> Array:
     for axis in _channel_axes(outputs[0].shape):
         if len(outputs) * outputs[0].size == outputs[0].shape[axis]:
             continue  # One value does not tell a channel's size: it may be near zero by chance.
+        count = outputs[0].shape[axis]
+        if count > _MOST_THIN_CHANNELS and outputs[0].size < _LEAST_VALUES * count:
+            continue
         others = tuple(x for x in range(rank) if x != axis)
         low, high = (
             functools.reduce(pick, (pick.reduce(x, others, where=mask, initial=0) for x in outputs))

@@ -49,7 +49,7 @@ class Input:
     """What one sample must look like. Its batch axis, if it has one, has size 1.
 
     Attributes:
-        default: The value of an input that a sample may leave out, as nested lists.
+        default: The value of an input that a sample may leave out, as nested lists or one number.
     """
 
     name: str

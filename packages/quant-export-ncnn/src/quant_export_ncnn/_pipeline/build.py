@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -26,6 +27,7 @@ from .._ncnn.files import write_graph
 from .._ncnn.graph import Graph
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
+from .._precision.budget import budget_entries
 from .._precision.fp16 import float32_layers
 from .._precision.trial import load_unfused
 from .._report.schema import Calibration, DeviceEntry, Report, SearchStep
@@ -37,12 +39,13 @@ from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
 from .choose import Choice, choose
 from .convert import OpenJob
-from .judging import make_judge
+from .judging import Material, make_judge
 from .measure import Int8Model, LayerFigures, measure, measure_layers
 from .report import Provenance, Subject, make_report
 from .targeting import estimates, require_release
 
 _DEVICE_SAMPLES = 16
+_RECORDED_SAMPLES = 16  # Enough for `verify` to know the calibration data again.
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class BuildResult:
 
 def build(
     job: Job,
-    given: OpenJob,
+    given: OpenJob[Any],
     events: Events,
     restrict: Callable[[FloatModel, Plan], Plan] = lambda _, plan: plan,
 ) -> BuildResult:
@@ -81,8 +84,16 @@ def build(
         ranges = _input_ranges(given, model, first)
         searches = searches and bool(first.int8)
         splits = reader.split(conversion.check, source.fits_samples, searches, ranges)
-        about = splits.validation, options, frontend.metadata, reader.sources
-        judge, task = make_judge(conversion, *about)
+        material = Material(
+            samples=splits.validation,
+            kept=reader.kept,
+            photos=reader.photos,
+            options=options,
+            metadata=frontend.metadata,
+            sources=reader.sources,
+            states=[state.name for state in reader.states],
+        )
+        judge, task = make_judge(conversion, material)
         peaks = _measure_peaks(conversion, scales.peaks, splits)
         first = replace(first, float32=float32_layers(model.graph, peaks, first))
         chosen = choose(first, scales, source, judge, splits, given.store, options, events)
@@ -108,7 +119,7 @@ def build(
 
         events.stage("Verifying in ncnn", splits.test.size)
         if conversion.baseline:
-            judge, task = make_judge(conversion.baseline, *about)
+            judge, task = make_judge(conversion.baseline, material)
         recipe, simulation = reader.recipe.planned, frontend.simulation()
         whole = measure(judge, net, splits.test, layers.samples, recipe, events, simulation)
         if others := splits.range_check.kept:
@@ -121,7 +132,7 @@ def build(
         scales_from=source.name,
         packages=scales.packages,
         calibration=_calibration(scales, reader, chosen.steps, options),
-        budget=chosen.budget,
+        budget=budget_entries(options, chosen.budget, whole.judge, whole.score, splits.test),
         unrounded=requested.elsewhere if requested else None,
         differences=differences,
         kernels=chosen.precision.kernels,
@@ -136,6 +147,7 @@ def build(
         reader.recipe.planned,
         task,
         baseline,
+        {state.input: state.name for state in reader.states},
     )
     int8 = Int8Model(conversion, plan, param, net, need)
     report = make_report(subject, int8, layers, whole, provenance, events)
@@ -145,7 +157,7 @@ def build(
 
 
 def _first_scales(
-    given: OpenJob, source: ScaleSource, options: Options, searches: bool, events: Events
+    given: OpenJob[Any], source: ScaleSource, options: Options, searches: bool, events: Events
 ) -> Scales:
     conversion, reader = given.conversion, given.reader
     start = empty_plan(conversion.model, options)
@@ -176,7 +188,9 @@ def _write(model: FloatModel, graph: Graph, name: str) -> Path:
     return write_graph(Graph([*graph, *model.box_layers]), model.param.with_name(name))
 
 
-def _input_ranges(given: OpenJob, model: FloatModel, plan: Plan) -> dict[str, tuple[float, float]]:
+def _input_ranges(
+    given: OpenJob[Any], model: FloatModel, plan: Plan
+) -> dict[str, tuple[float, float]]:
     """What int8 covers of each input, by name."""
     if qdq := given.frontend.onnx and given.frontend.onnx.qdq:
         return qdq.input_ranges
@@ -241,4 +255,5 @@ def _calibration(
         method=options.method,
         effort=effort,
         steps=steps,
+        checksums=[sample.checksum for sample in reader.kept[:_RECORDED_SAMPLES]],
     )

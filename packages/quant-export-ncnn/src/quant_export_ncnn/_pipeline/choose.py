@@ -13,19 +13,18 @@ from .._measure.evaluator import Evaluator
 from .._measure.judge import Judge
 from .._measure.timing import Times
 from .._model.conversion import Conversion
-from .._options import EFFORTS, Budget, Options
+from .._options import EFFORTS, Options
 from .._precision.budget import BudgetResult, measure_budget, meet
 from .._precision.detectors import float_sensitive_layers
 from .._precision.forms import per_token, with_fastest_rows, with_half_floats
 from .._precision.speed import fastest, least_work
 from .._precision.trial import Precision, select_precision
-from .._report.schema import BudgetEntry, SearchStep
+from .._report.schema import SearchStep
 from .._runtime.remote import connect
 from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
 from .._targets.releases import INT8, first_release
 from .._targets.target import TARGETS
-from .._tasks.detect import Detect
 from .searching import search_plan
 
 _RANKING_SAMPLES = 12  # Where the layers' order decides anything, it needs steadier figures.
@@ -49,7 +48,7 @@ class Choice:
     precision: Precision
     ranking: Sequence[Sample]
     times: Mapping[str, Times] | None
-    budget: list[BudgetEntry]
+    budget: BudgetResult | None
 
 
 def choose(
@@ -78,8 +77,8 @@ def choose(
         conversion, model = judge.conversion, judge.conversion.model
 
     events.stage("Checking each layer")
-    is_detector = source.allows_search and isinstance(judge.task, Detect)
-    ranks = budget.goals or (is_detector and options.effort != "fast")
+    spares = source.allows_search and bool(judge.task and judge.task.has_sensitive_layers)
+    ranks = budget.goals or (spares and options.effort != "fast")
     count = _RANKING_SAMPLES if ranks else EFFORTS[options.effort].layer_samples
     ranking = within(splits.validation[:count], _RANKING_BYTES, count // 2)
     roundings = scales.requested.roundings if scales.requested else {}
@@ -91,25 +90,25 @@ def choose(
         plan = least_work(model, plan, target)
     elif options.prefer == "speed":
         plan, times = _by_the_clock(conversion, plan, ranking[0], options, events)
-    if is_detector:
+    if spares:
         plan = float_sensitive_layers(
             Evaluator(judge, splits.validation, store), plan, precision.sensitivity
         )
     if not budget.goals:
         plan = with_half_floats(model.graph, plan, few) if source.allows_search else plan
-        return Choice(conversion, plan, steps, precision, ranking, times, [])
+        return Choice(conversion, plan, steps, precision, ranking, times, None)
 
     events.stage("Meeting the budget")
     evaluator = Evaluator(judge, splits.budget, store)
     plan, reached = meet(budget, evaluator, plan, precision.sensitivity, events)
     if source.allows_search and (halved := with_half_floats(model.graph, plan, few)) is not plan:
         still = measure_budget(halved, budget, evaluator)
-        plan, reached = (halved, still) if still.meets(budget) else (plan, reached)
-    on_test = None
-    if not splits.test.used_for and isinstance(splits.test.samples, Sequence):
+        if still.meets(budget, surely=reached.meets(budget, surely=True)):
+            plan, reached = halved, still
+    if budget.metric and not splits.test.used_for and isinstance(splits.test.samples, Sequence):
         on_test = measure_budget(plan, budget, Evaluator(judge, splits.test.samples, store))
-    entries = _entries(budget, reached, on_test, len(splits.budget))
-    return Choice(conversion, plan, steps, precision, ranking, times, entries)
+        reached = replace(reached, metric_on_test=on_test.figures["min_metric"])
+    return Choice(conversion, plan, steps, precision, ranking, times, reached)
 
 
 def _by_the_clock(
@@ -126,19 +125,3 @@ def _by_the_clock(
             "own times, add --on."
         )
     return fastest(conversion, plan, sample)
-
-
-def _entries(
-    budget: Budget, reached: BudgetResult, on_test: BudgetResult | None, samples: int
-) -> list[BudgetEntry]:
-    return [
-        BudgetEntry(
-            option=name,
-            least=bound,
-            reached=reached.figures[name],
-            on_test=on_test.figures[name] if on_test else None,
-            met=on_test is None or on_test.keeps_its_boxes,
-            samples=samples,
-        )
-        for name, bound in budget.goals.items()
-    ]

@@ -1,6 +1,7 @@
 """The report for a float and an int8 ncnn model that any tool made."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from .._data.dataset import Dataset
-from .._data.preprocess import Preprocess, Recipe
+from .._data.files import PhotoList
+from .._data.preprocess import Recipe
 from .._data.summary import InputSummary
-from .._errors import QuantizeError, as_path, file_errors, optional_path
+from .._errors import QuantizeError, as_path, file_errors
 from .._frontends.ncnn import NcnnFrontend, load_as_given, load_graph
 from .._inputs.sources import Sources, find_sources
 from .._inputs.splits import PeekedDataset, TestSet
@@ -24,14 +26,13 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer
 from .._ncnn.int8 import is_int8, with_float_output
 from .._options import CompareArguments, TaskOptions
-from .._report.schema import FILE_NAME, Report
+from .._report.schema import FILE_NAME, PICTURES_NAME, Report
 from .._runtime.engine import WorkerPool
 from .._support.events import Events
-from .._support.output import Outputs
 from .._targets.releases import greatest_need
-from .judging import make_judge
+from .folder import OutputFolder, is_deployed
+from .judging import Material, make_judge
 from .measure import Int8Model, measure, measure_layers
-from .quantize import REPORT_FILES, write_folder
 from .report import Provenance, Subject, make_report
 
 
@@ -39,16 +40,19 @@ def compare_models(arguments: CompareArguments, events: Events) -> Report:
     """The work of `compare`."""
     floats = as_path("The float model", arguments.float_param)
     int8, out = as_path("The int8 model", arguments.int8_param), as_path("--out", arguments.out)
-    labels = optional_path("--labels", arguments.labels)
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
-        protect = Outputs({out / file: "--out" for file in REPORT_FILES}).protect
+        folder = OutputFolder(out, [PICTURES_NAME] * (arguments.pictures or not is_deployed(out)))
+        protect = folder.protect
         protect(floats, int8)
         if all((out / file).exists() for file in ("model.table", FILE_NAME)):
             raise QuantizeError(f"{out} has the report of a written model. Choose another --out.")
+        folder.require_ours()
         with WorkerPool(arguments.jobs) as engine, one_torch_thread():
             events.stage("Reading the models")
             frontend = NcnnFrontend(engine, floats, arguments.shape, Path(name))
-            sources = find_sources(None, arguments.data, labels, frontend.metadata, protect, events)
+            sources = find_sources(
+                None, arguments.data, arguments, frontend.metadata, protect, events
+            )
             usual = frontend.metadata.photos if frontend.metadata else None
             recipe = Recipe(arguments, usual, frontend.inputs, events.warn)
             assert sources.eval_data is not None
@@ -56,18 +60,15 @@ def compare_models(arguments: CompareArguments, events: Events) -> Report:
                 Dataset(sources.eval_data, frontend.inputs, recipe, events.warn, "data", protect)
             )
             recipe.require_used(data.title)
-            report, drawn = _compare(
-                frontend, int8, data, recipe.planned, arguments, sources, events
-            )
-        write_folder(out, report, drawn, {}, {})
-    return report
+            report, drawn = _compare(frontend, int8, data, recipe, arguments, sources, events)
+        return folder.write(report, drawn, {}, {})
 
 
 def _compare(
     frontend: NcnnFrontend,
     param: Path,
     data: PeekedDataset,
-    recipe: Preprocess | None,
+    recipe: Recipe,
     options: TaskOptions,
     sources: Sources,
     events: Events,
@@ -81,14 +82,26 @@ def _compare(
         )
     plan, replacements = _match(model, theirs, events)
     conversion = frontend.as_read(first)
-    judge, task = make_judge(conversion, first, options, frontend.metadata, sources)
+
+    def photos(paths: Sequence[Path]) -> Dataset:
+        return Dataset(PhotoList(data.title, [*paths]), frontend.inputs, recipe, events.warn)
+
+    material = Material(
+        samples=first,
+        kept=(),
+        photos=photos,
+        options=options,
+        metadata=frontend.metadata,
+        sources=sources,
+    )
+    judge, task = make_judge(conversion, material)
     engine, summary = conversion.net.engine, InputSummary(frontend.inputs)
 
     events.stage("Comparing in ncnn", data.total)
     samples = summary.watching(conversion.check.watching(data))
     net = load_as_given(engine, param, theirs, model.param.with_name("int8.param"), exact=False)
     test = TestSet(samples=samples, title=data.title, size=data.total)
-    whole = measure(judge, net, test, first, recipe, events)
+    whole = measure(judge, net, test, first, recipe.planned, events)
 
     events.stage("Checking each layer")
     unfused = model.load_variant(engine, model.graph.with_replaced(replacements), "their layers")
@@ -97,7 +110,9 @@ def _compare(
     if len(replacements) + len(plan.float_reasons) != len(model.origins):
         layers = replace(layers, accumulated={})  # It lacks the errors of some layers.
     title = f"{param} against {frontend.title}"
-    subject = Subject(title, frontend.inputs, summary.ranges, recipe, task, frontend.files[0])
+    subject = Subject(
+        title, frontend.inputs, summary.ranges, recipe.planned, task, frontend.files[0]
+    )
     int8 = Int8Model(conversion, plan, param, net, greatest_need(theirs))
     return make_report(subject, int8, layers, whole, Provenance(), events), whole.pictures
 

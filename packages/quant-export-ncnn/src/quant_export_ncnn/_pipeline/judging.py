@@ -1,6 +1,8 @@
 """The judge of a job's model, and pictures of what it finds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -17,36 +19,72 @@ from .._ncnn.files import write_graph
 from .._ncnn.graph import Array, Graph, new_layer
 from .._options import TaskOptions
 from .._runtime.engine import Feed, Net
+from .._tasks.assuming import Evidence
 from .._tasks.decoders import UserDecoder
 from .._tasks.drawing import side_by_side
-from .._tasks.recognize import Evidence, Recognized, recognize
+from .._tasks.recognize import Recognized, Results, recognize
 from .._tasks.results import drawn_results
 
 
-def make_judge(
-    conversion: Conversion,
-    samples: Sequence[Sample],
-    options: TaskOptions,
-    metadata: Metadata | None,
-    sources: Sources,
-) -> tuple[Judge, Recognized | None]:
-    model, seen = conversion.model, float_outputs(conversion, samples)
+@dataclass(frozen=True, kw_only=True)
+class Material:
+    """The samples and facts that a judge is made from.
+
+    Attributes:
+        samples: The first few show the task.
+        kept: Further ones, which it may run the float model on.
+        photos: Reads photos that have labels.
+        states: The names of the outputs that are no result.
+    """
+
+    samples: Sequence[Sample]
+    kept: Sequence[Sample]
+    photos: Callable[[Sequence[Path]], Iterable[Sample]]
+    options: TaskOptions
+    metadata: Metadata | None
+    sources: Sources
+    states: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class _FloatResults:
+    conversion: Conversion
+    material: Material
+
+    def on_kept(self) -> Results:
+        return self._on(self.material.kept)
+
+    def on_photos(self, paths: Sequence[Path]) -> Results:
+        return self._on(self.material.photos(paths))
+
+    def _on(self, samples: Iterable[Sample]) -> Results:
+        conversion, net = self.conversion, self.conversion.net
+        return net.engine.map(
+            lambda x: (x, conversion.named(conversion.model.run(net, x))), samples
+        )
+
+
+def make_judge(conversion: Conversion, material: Material) -> tuple[Judge, Recognized | None]:
+    model, shapes = conversion.model, conversion.check.output_shapes
+    samples, seen = zip(*float_outputs(conversion, material.samples), strict=True)
     named = [conversion.named(outputs) for outputs in seen]
-    shapes = conversion.check.output_shapes
     vectors = {
         name: vector_kind(model.graph, port.blob, name)
         for name, port in zip(named[0], model.outputs, strict=False)
         if None not in shapes[port.blob] and named[0][name].squeeze().ndim == 1
+        if name not in material.states
     }
     evidence = Evidence(
-        sample=samples[0],
-        seen=named,
+        inputs=conversion.check.reference.inputs,
+        samples=samples,
+        seen=[{k: x for k, x in outputs.items() if k not in material.states} for outputs in named],
         vectors=vectors,
-        metadata=metadata,
-        names=sources.names,
+        metadata=material.metadata,
+        names=material.sources.names,
         own_decoder=_own_decoder(conversion) if model.box_layers else None,
     )
-    found = recognize(options, evidence, sources.labels)
+    floats = _FloatResults(conversion, material)
+    found = recognize(material.options, evidence, material.sources.labels, floats)
     parts = Parts(model, conversion.net, samples[0], seen)
     return Judge(conversion, parts, found.task if found else None), found
 

@@ -18,6 +18,7 @@ from .._measure.timing import Times, time_layers, time_models
 from .._measure.verify import verify
 from .._model.conversion import Conversion
 from .._model.sqnr import Meter
+from .._ncnn.graph import Array
 from .._report.schema import ResizingCost
 from .._runtime.engine import Net
 from .._support.events import Events
@@ -102,6 +103,11 @@ def measure(
     model = judge.conversion.model
     with int8.engine.load_ncnn(model.param, "the float model") as floats:  # As users load it.
         times = Times(*time_models(model, [floats, int8], few[0], _TIMED_ROUNDS))
-    verified = verify(judge, int8, events.count(test.samples), simulation)
+
+    def run(sample: Sample) -> list[Array]:
+        return list(judge.conversion.named(model.run(int8, sample)).values())
+
+    samples = test.frames.in_closed_loop(run) if test.frames else test.samples
+    verified = verify(judge, int8, events.count(samples), simulation)
     drawn = pictures(judge, int8, verified.worst_samples, recipe)
     return Measurement(judge, test, verified.score, times, resizing_cost(judge, recipe, few), drawn)

@@ -26,14 +26,17 @@ from .._report.advice import result_warnings
 from .._report.usage import ncnn_usage
 from .._report.verdict import verdict
 from .._support.events import Events
-from .._tasks.detect import DECODED, Detect, count_boxes
 from .._tasks.recognize import Recognized
 from .measure import Int8Model, LayerFigures, Measurement
 
 
 @dataclass(frozen=True)
 class Subject:
-    """The user's model and data, as the report describes them."""
+    """The user's model and data, as the report describes them.
+
+    Attributes:
+        states: By the position of each input that is one, the output that it takes.
+    """
 
     title: str
     inputs: Sequence[Input]
@@ -41,6 +44,7 @@ class Subject:
     recipe: Preprocess | None
     task: Recognized | None
     float_param: Path
+    states: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,6 +115,7 @@ def make_report(
             "used_in_calibration": schema.SCALES in test.used_for,
             "used_for": list(test.used_for),
             "random_inputs": test.is_random,
+            "closed_loop": test.frames is not None,
             "layer_samples": len(layers.samples),
         },
         size={
@@ -139,6 +144,7 @@ def make_report(
         },
         devices=list(made.devices),
         renamed_patterns={k: list(x) for k, x in made.job.renamed.items()} if made.job else {},
+        files={},
     )
     if made.job:
         for warning in result_warnings(report, check.unproven, made.job.exact):
@@ -158,17 +164,18 @@ def _task_entry(found: Recognized | None, measured: Measurement) -> schema.TaskE
         name=found.name,
         assumed=found.assumed,
         measures=found.task.measures(records, thorough=True) if records else [],
-        boxes=count_boxes(records) if records and isinstance(found.task, Detect) else None,
+        boxes=found.task.boxes(records) if records else None,
         parts=_part_entries(measured, None),
         settings=found.settings,
+        pairing=found.pairing,
     )
 
 
 def _part_entries(measured: Measurement, blob: str | None) -> list[schema.PartEntry]:
     """The SQNR of each part of this output, or else of the decoded ones."""
-    meter = measured.score.parts
+    meter, task = measured.score.parts, measured.judge.task
     names = [(key, part.name) for key, some in measured.judge.parts.of.items() for part in some]
-    parts = [*names, *((None, name) for name in DECODED)]
+    parts = [*names, *((None, name) for name in (task.decoded if task else ()))]
     return [
         schema.PartEntry(name=name, sqnr_db=schema.reported_db(decibels(share)) if signal else None)
         for (key, name), share, signal in zip(parts, meter.shares(), meter.signals, strict=False)
@@ -190,6 +197,7 @@ def _input_entry(subject: Subject, conversion: Conversion, index: int) -> schema
         range=list(subject.input_ranges[index]),
         table_rows=port.rows,
         fixed_value=None if fixed is None else fixed.tolist(),
+        state_from=subject.states.get(index),
     )
 
 
@@ -202,6 +210,7 @@ def _output_entry(measured: Measurement, name: str, port: Port) -> schema.Output
         shape=list(conversion.check.output_shapes[port.blob]),
         ncnn_drops_axis=port.batch_axis,
         sqnr_db=schema.reported_db(score.meter.db),
+        variation_db=score.variation_db,
         parts=_part_entries(measured, port.blob),
         kind=vector_kind(conversion.model.graph, port.blob, name) if is_vector else None,
         agreement_percent=score.agreement,

@@ -3,24 +3,30 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from .._data.conditions import require_met
 from .._data.dataset import Data, Dataset
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
+from .._data.states import State, with_states
 from .._errors import QuantizeError, file_errors, one_line
 from .._ncnn.files import read_graph
 from .._ncnn.graph import Array, Graph
 from .._ncnn.ports import Input, Port, make_feed
+from .._report.schema import FILE_NAME, PAGE_NAME
 from .._report.stored import read_report
 from .._runtime.engine import WorkerPool
 from .._tasks.stored import restore
 from .._tasks.task import Task
-from .quantize import FLOAT_FOLDER, MODEL_FILES, REPORT_FILES
+from .folder import FLOAT_FOLDER, MODEL_FILES
 
 
 class WrittenModel:
-    def __init__(self, folder: Path) -> None:
+    """The model in an output folder. `decode` is for a detector whose layout we do not know."""
+
+    def __init__(self, folder: Path, decode: Callable[..., Any] | None = None) -> None:
+        self._decode = decode
         with file_errors():
             self._folder, self._report = folder, read_report(folder)
         self.need, stored = self._report.needs_ncnn, self._report.preprocessing
@@ -38,16 +44,21 @@ class WrittenModel:
             x.onnx_name: Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis)
             for x in self._report.outputs
         }
+        self.states = [
+            State(index, list(self.outputs).index(x.state_from), x.state_from)
+            for index, x in enumerate(self._report.inputs)
+            if x.state_from is not None and x.state_from in self.outputs
+        ]
 
     @property
     def files(self) -> list[Path]:
-        return [self.file(name) for name in (*MODEL_FILES, *REPORT_FILES)]
+        return [self.file(name) for name in (*MODEL_FILES, FILE_NAME, PAGE_NAME)]
 
     @cached_property
     def task(self) -> Task | None:
-        settings = self._report.task and self._report.task.settings
+        settings = self._report.task.settings if self._report.task else None
         try:
-            return restore(settings) if settings else None
+            return restore(settings, self._decode)
         except (ValueError, KeyError, TypeError) as error:
             raise QuantizeError(
                 f"The task in the report of {self._folder} is damaged: {one_line(error, 80)}. "
@@ -71,10 +82,22 @@ class WrittenModel:
                     (engine.load_ncnn(x, str(x), dirty=False, boxes=boxes), orders[x])
                     for x in orders
                 ]
+                last: list[Mapping[str, Array] | None] = [None] * len(nets)
                 for sample in self.checked(samples):
-                    feed = make_feed(self.inputs, sample.arrays)
-                    runs = (net.run(feed, order, sample.name) for net, order in nets)
-                    yield sample, [*map(self.as_in_onnx, runs)]
+                    feeds = (make_feed(self.inputs, self.continued(sample, x).arrays) for x in last)
+                    runs = zip(nets, feeds, strict=True)
+                    found = [
+                        self.as_in_onnx(net.run(x, order, sample.name)) for (net, order), x in runs
+                    ]
+                    last = [*found]
+                    yield sample, found
+
+    def continued(self, sample: Sample, last: Mapping[str, Array] | None) -> Sample:
+        """The sample, with each state that it leaves out taken from the `last` outputs."""
+        if last is None or sample.starts_sequence:
+            return sample
+        states = [state for state in self.states if state.input in sample.left_out]
+        return with_states(sample, states, list(last.values()))
 
     def samples(
         self,
@@ -88,7 +111,7 @@ class WrittenModel:
                 shape=x.shape,
                 dtype=x.dtype,
                 batch_axis=x.batch_axis,
-                default=x.fixed_value,
+                default=0 if x.state_from else x.fixed_value,
             )
             for x in self._report.inputs
         ]

@@ -8,21 +8,24 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._errors import QuantizeError
+from .._inputs.splits import TestSet
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
-from .._measure.judge import Score
+from .._measure.judge import Judge, Score, added
 from .._measure.sensitivity import LayerSensitivity
 from .._model.float_model import FloatModel
 from .._options import Budget, is_within
-from .._report.schema import Boxes
+from .._report.schema import EXPECTED_AGREEMENT, BudgetEntry
+from .._report.verdict import drop_of, loses_a_tenth
 from .._runtime.engine import Feed
 from .._support.events import Events
-from .._tasks.detect import Detect, count_boxes, loses_a_tenth
-from .._tasks.task import Task, drop_of
+from .._tasks.statistics import jackknife, percentage
 
 REASON = "the accuracy budget needs it"
 _FAR = 1e300
 _MOST_RETURNS = 24  # How many float layers are tried in int8 again.
+_MOST_NEEDED = 100_000
+Figure = tuple[float, float | None]  # As measured, and at the worse end of its 95% interval.
 
 
 @dataclass(frozen=True)
@@ -31,19 +34,24 @@ class BudgetResult:
 
     Attributes:
         figures: One for each goal.
-        boxes: For a detector. While it loses a tenth of them, no budget is met.
+        at_worst: The worse end of each one's interval. None where the samples give none.
+        keeps_its_boxes: While a detector loses a tenth of them, no budget is met.
     """
 
     figures: Mapping[str, float]
-    boxes: Boxes | None
+    at_worst: Mapping[str, float | None]
+    keeps_its_boxes: bool
+    samples: int
+    metric_on_test: float | None = None
 
-    @property
-    def keeps_its_boxes(self) -> bool:
-        return not (self.boxes and loses_a_tenth(self.boxes))
+    def is_sure(self, option: str, bound: float) -> bool:
+        return (figure := self.at_worst[option]) is not None and is_within(option, figure, bound)
 
-    def meets(self, budget: Budget) -> bool:
-        goals = budget.goals.items()
-        return self.keeps_its_boxes and all(is_within(x, self.figures[x], y) for x, y in goals)
+    def meets(self, budget: Budget, surely: bool) -> bool:
+        return self.keeps_its_boxes and all(
+            self.is_sure(x, bound) if surely else is_within(x, self.figures[x], bound)
+            for x, bound in budget.goals.items()
+        )
 
 
 def measure_budget(plan: Plan, budget: Budget, evaluator: Evaluator) -> BudgetResult:
@@ -54,44 +62,100 @@ def measure_budget(plan: Plan, budget: Budget, evaluator: Evaluator) -> BudgetRe
         return score, [expected, actual] if budget.metric else []  # Only that needs them all.
 
     [score, *others], outputs = zip(*evaluator.compared(plan, compare), strict=True)
+    least_db = jackknife([x.parts for x in (score, *others)], lambda some: min(added(some).db, 200))
     for other in others:
         score.absorb(other)
-    found = {"--min-sqnr": score.parts.db}
-    if budget.min_agreement is not None:
-        found["--min-agreement"] = _agreement(score)
-    if budget.max_drop is not None:
-        found["--max-drop"] = _drop(judge.task, score)
+    found = _figures(budget, judge, score) | {"--min-sqnr": (score.parts.db, least_db.low)}
     if budget.metric is not None:
         sides = ([*map(judge.conversion.named, x)] for x in zip(*outputs, strict=True))
-        found["min_metric"] = float(budget.metric(*sides))
-    # As numbers that JSON has.
-    figures = {x: float(np.nan_to_num(found[x], True, -_FAR, _FAR, -_FAR)) for x in budget.goals}
-    return BudgetResult(
-        figures, count_boxes(score.records) if isinstance(judge.task, Detect) else None
-    )
+        found["min_metric"] = (figure := _finite(budget.metric(*sides))), figure
+    figures = {option: _finite(found[option][0]) for option in budget.goals}
+    at_worst = {option: found[option][1] for option in budget.goals}
+    return BudgetResult(figures, at_worst, _keeps_its_boxes(judge, score), len(outputs))
 
 
-def _agreement(score: Score) -> float:
-    if not (shares := [x.agreement for x in score.outputs.values() if x.agreement is not None]):
+def _finite(figure: float) -> float:
+    """As a number that JSON has."""
+    return float(np.nan_to_num(figure, True, -_FAR, _FAR, -_FAR))
+
+
+def _keeps_its_boxes(judge: Judge, score: Score) -> bool:
+    return not loses_a_tenth(judge.task.boxes(score.records) if judge.task else None)
+
+
+def _figures(budget: Budget, judge: Judge, score: Score) -> dict[str, Figure]:
+    found: dict[str, Figure] = {"--min-sqnr": (score.parts.db, None)}
+    if budget.min_agreement is not None:
+        found["--min-agreement"] = _agreement(judge, score)
+    if budget.max_drop is not None:
+        found["--max-drop"] = _drop(judge, score, budget.max_drop)
+    return found
+
+
+def _agreement(judge: Judge, score: Score) -> Figure:
+    if not (vectors := [x for x in score.outputs.values() if x.agreement is not None]):
         raise QuantizeError(
             "--min-agreement needs an output that is a vector of scores, and this model has none. "
             "Use --max-drop or --min-sqnr."
         )
-    return min(shares)
+    measures = judge.task.measures(score.records, thorough=False) if judge.task else []
+    expected = [(x["value"], x["low"]) for x in measures if x["name"] == EXPECTED_AGREEMENT]
+    counted = [percentage(sum(x.matches), x.samples)[:2] for x in vectors]
+    return expected[0] if expected and len(vectors) == 1 else min(counted)
 
 
-def _drop(task: Task | None, score: Score) -> float:
-    if task is None:
+def _drop(judge: Judge, score: Score, most: float) -> Figure:
+    if judge.task is None:
         raise QuantizeError(
             "--max-drop is in the measure of a task, and the outputs do not show one. Give --task, "
-            "or use --min-sqnr."
+            "as in --task classify, or use --min-sqnr."
         )
-    if (drop := drop_of(task.measures(score.records, thorough=False))) is None:
+    measures = judge.task.measures(score.records, thorough=False)
+    if (drop := drop_of(measures)) is None:
         raise QuantizeError(
             "--max-drop has nothing to go by: the float model finds nothing in these samples, or "
             "the task's measure is in dB. Give samples with something to find, or use --min-sqnr."
         )
+    # The interval of an mAP takes long, so it waits until it could decide.
+    if drop[0] <= most and measures[0]["high"] is None:
+        return drop_of(judge.task.measures(score.records, thorough=True)) or drop
     return drop
+
+
+def budget_entries(
+    budget: Budget, reached: BudgetResult | None, judge: Judge, score: Score, test: TestSet
+) -> list[BudgetEntry]:
+    """A goal is met if its whole interval is, and the test samples, with this `score`, agree."""
+    if reached is None:
+        return []
+    tested = {} if test.used_for else _figures(budget, judge, score)
+    on_test = {option: _finite(figure) for option, (figure, _) in tested.items()}
+    on_test |= {} if reached.metric_on_test is None else {"min_metric": reached.metric_on_test}
+    entries = []
+    for option, bound in budget.goals.items():
+        is_sure, figure = reached.is_sure(option, bound), on_test.get(option)
+        holds = figure is None or is_within(option, figure, bound)
+        entries.append(
+            BudgetEntry(
+                option=option,
+                least=bound,
+                reached=reached.figures[option],
+                on_test=figure,
+                met=is_sure and holds and _keeps_its_boxes(judge, score),
+                samples=reached.samples,
+                samples_needed=None if is_sure else _samples_needed(reached, option, bound),
+            )
+        )
+    return entries
+
+
+def _samples_needed(reached: BudgetResult, option: str, bound: float) -> int:
+    """An interval narrows with the root of their number, or with no loss at all, with it."""
+    figure, worst = reached.figures[option], reached.at_worst[option]
+    ratio = 4.0 if worst is None else abs(worst - figure) / max(abs(bound - figure), 1e-9)
+    needed = reached.samples * (ratio if figure in (0, 100) else ratio**2)
+    digits = 1 - int(math.log10(needed := min(max(needed, reached.samples + 1), _MOST_NEEDED)))
+    return int(math.ceil(needed * 10**digits) / 10**digits)
 
 
 def meet(
@@ -103,20 +167,25 @@ def meet(
 ) -> tuple[Plan, BudgetResult]:
     tried: dict[frozenset[str], BudgetResult] = {}
 
-    def holds(floats: Sequence[str]) -> bool:
+    def reach(floats: Sequence[str]) -> BudgetResult:
         if frozenset(floats) not in tried:
             trial = plan.with_float(REASON, *floats)
             tried[frozenset(floats)] = measure_budget(trial, budget, evaluator)
             events.advance()
-        return tried[frozenset(floats)].meets(budget)
+        return tried[frozenset(floats)]
+
+    def holds(floats: Sequence[str]) -> bool:
+        return reach(floats).meets(budget, surely)
 
     costs = _costs(evaluator.conversion.model, plan, layers)
     # The most harm for the least cost comes first.
     order = sorted(plan.names, key=lambda x: layers[x].effect_db + 10 * math.log10(costs[x]))
-    chosen: list[str] = []
+    mildest = max(order, key=lambda name: layers[name].effect_db, default=None)
+    chosen, nearly_all = list[str](), [name for name in order if name != mildest]
+    # Where the samples are too few to be sure of any plan, the measured figure is the best guide.
+    surely = any(reach(floats).meets(budget, True) for floats in (chosen, nearly_all))
     if not holds(chosen):
-        mildest = max(order, key=lambda name: layers[name].effect_db, default=None)
-        chosen = [name for name in order if name != mildest]
+        chosen = nearly_all
         if not holds(chosen):
             raise QuantizeError(_unmet(budget, list(tried.values()), len(evaluator.samples)))
         too_few, enough = 0, len(order) - 1

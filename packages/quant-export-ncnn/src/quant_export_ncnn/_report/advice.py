@@ -1,12 +1,14 @@
 """What a report comes to, in words: what to try next, and what to warn of."""
 
-import shlex
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, get_args
 
-from .._options import is_within
-from .devices import device_warning
-from .schema import LayerEntry, Report
-from .verdict import FAIR_DB, GOOD_DB, POOR_DB, verdict, worst_part
+from .._options import TaskName, is_within
+from .devices import PHONES, device_warning, is_slower_on_phones
+from .schema import EXPECTED_AGREEMENT, NOT_JUDGED, BudgetEntry, LayerEntry, Report
+from .verdict import FAIR_DB, GOOD_DB, POOR_DB, judged_outputs, unfed_state, verdict, worst_part
+
+_TASKS = ", ".join(name for name in get_args(TaskName) if name != "regress")
 
 
 def layer_name(layer: LayerEntry) -> str:
@@ -40,55 +42,98 @@ def is_for_this_cpu(report: Report) -> bool:
     return report["target"] in ("cpu", "x86") and not report["devices"]
 
 
-def next_steps(report: Report) -> Iterator[str]:
-    figure, task, checked = worst_part(report)[0], report["task"], report["verification"]
-    if task and not task["measures"] and not checked["random_inputs"]:
-        yield "Check the preprocessing and --min-score, and give samples with something to find."
-    elif task and not checked["used_for"] and verdict(report).lacks_samples:
-        yield "Measure on a hundred samples or more, with --eval-data."
-    calibration, timing, is_ours = report["calibration"], report["timing"], report["scales_from"]
-    is_short = figure < GOOD_DB or not checked["used_for"]
-    if is_short and verdict(report).grade != "good" and not checked["random_inputs"]:
-        if report["preprocessing"] and figure < FAIR_DB:
-            yield "Check that the preprocessing below is the one that the model was trained with."
-        if worst := worst_layers(report):
-            name = worst[0][1]["ncnn_name"]
-            how = f"add --keep-float {shlex.quote(name)}" if is_ours else "drop its table rows"
-            yield f"{layer_name(worst[0][1])} costs the most. To leave it float, {how}."
-        if report["scales_from"] in ("ppq", "table"):
-            yield "Try our own calibration: give --data, without --engine ppq or --table."
-        elif calibration and calibration["effort"] == "fast":
-            yield "Try --effort default, which takes longer and is never worse than fast."
-        if calibration and calibration["samples"] < 100:
-            yield f"Calibrate on a hundred samples or more, not {calibration['samples']}."
-        if is_ours and not report["budget"]:
-            has_drop = task and any(x["drop"] is not None for x in task["measures"])
-            goal = "--max-drop 1" if has_drop else f"--min-sqnr {GOOD_DB:g}"
-            yield f"Add {goal} to find layers to leave float that reach it."
-    if (
-        timing["int8_ms"] >= timing["float_ms"]
-        and is_for_this_cpu(report)
-        and (slower := slower_layers(report))
-    ):
-        option = ", or add --prefer speed" if is_ours else ""
-        yield (
+class Step(NamedTuple):
+    """Something to try, and the options that do it when they are added to the same command."""
+
+    text: str
+    options: Sequence[str] = ()
+
+
+def next_steps(report: Report) -> Iterator[Step]:
+    """The most promising first."""
+    found, checked = verdict(report), report["verification"]
+    if state := unfed_state(report):
+        yield Step("Feed the state back, with frames in their order.", ["--state", "=".join(state)])
+    elif report["task"] and not report["task"]["measures"] and not checked["random_inputs"]:
+        yield Step(
+            "Check the preprocessing and --min-score, and give samples with something to find."
+        )
+    elif found.grade == NOT_JUDGED and not checked["random_inputs"]:
+        text = f"If the outputs are numbers, this judges them. The other tasks are {_TASKS}."
+        yield Step(text, ["--task", "regress"])
+    elif found.lacks_samples and not checked["used_for"]:
+        yield Step("Measure on a hundred samples or more, with --eval-data.")
+    is_short = worst_part(report)[0] < GOOD_DB or not checked["used_for"]
+    if is_short and found.grade != "good" and not checked["random_inputs"]:
+        yield from _for_accuracy(report)
+    yield from _for_the_rest(report)
+
+
+def _for_accuracy(report: Report) -> Iterator[Step]:
+    figure, task, calibration = worst_part(report)[0], report["task"], report["calibration"]
+    source, is_open = report["scales_from"], report["prefer"] != "speed" and not report["budget"]
+    if calibration and calibration["effort"] == "fast" and source == "native":
+        yield Step("The search takes longer, and gains several dB.", ["--effort", "default"])
+    if source in ("ppq", "table"):
+        yield Step("Try our own calibration: give --data, without --engine ppq or --table.")
+    if source == "native" and is_open and is_slower_on_phones(report):
+        text = "For phones: the layers that int8 slows there are mostly those that it hurts."
+        yield Step(text, ["--target", PHONES, "--prefer", "speed"])
+    if source and not report["budget"]:
+        # A drop in anything but top-1 takes hundreds of samples to be sure of.
+        is_by_class = task and any(x["name"] == EXPECTED_AGREEMENT for x in task["measures"])
+        goal = ["--max-drop", "2"] if is_by_class else ["--min-sqnr", f"{max(figure, 9) + 6:.0f}"]
+        yield Step("Leave the layers float that cost the most.", goal)
+    if worst := worst_layers(report):
+        text, name = f"{layer_name(worst[0][1])} costs the most.", worst[0][1]["ncnn_name"]
+        yield Step(text, ["--keep-float", name]) if source else Step(f"{text} Drop its table rows.")
+    if report["preprocessing"] and figure < FAIR_DB:
+        yield Step("Check that the preprocessing is the one that the model was trained with.")
+    if calibration and calibration["samples"] < 100:
+        yield Step(f"Calibrate on a hundred samples or more, not {calibration['samples']}.")
+
+
+def _for_the_rest(report: Report) -> Iterator[Step]:
+    timing, checked = report["timing"], report["verification"]
+    is_no_faster = timing["int8_ms"] >= timing["float_ms"] and is_for_this_cpu(report)
+    if is_no_faster and (slower := slower_layers(report)):
+        may_choose = report["scales_from"] and report["prefer"] != "speed"
+        yield Step(
             f"int8 is no faster on this CPU: it slows {len(slower)} layers, most of all "
-            f"{layer_name(slower[0][1])}. Measure on the target device{option}."
+            f"{layer_name(slower[0][1])}. Measure on the target device.",
+            ["--prefer", "speed"] if may_choose else [],
         )
     floats = [x for x in report["layers"] if x["float_reason"]]
     if floats and int8_share(report) < 0.7:
         largest = max(floats, key=lambda layer: layer["weights"])
-        yield (
+        yield Step(
             f"Only {int8_share(report):.0%} of the weights are int8. The largest float layer is "
             f"{layer_name(largest)}, because {largest['float_reason']}."
         )
-    if (cost := report["resizing_cost"]) and cost["output_sqnr_db"] < figure:
-        yield (
+    if (cost := report["resizing_cost"]) and cost["output_sqnr_db"] < worst_part(report)[0]:
+        yield Step(
             "Resizing with ncnn changes the result more than int8 does. Resize with antialiasing "
-            "in the application, or measure what it will get with --resample ncnn."
+            "in the application, or calibrate and measure on what it will get.",
+            ["--resample", "ncnn"],
         )
     if checked["used_for"] or checked["random_inputs"]:
-        yield "Before you ship, measure on real samples that were not used here (--eval-data)."
+        yield Step(
+            "Before you ship, measure on real samples that were not used here (--eval-data)."
+        )
+
+
+def describe_goal(goal: BudgetEntry) -> str:
+    asked, figure = f"{goal['option']} {goal['least']:g}", goal["on_test"]
+    found = f"{goal['reached']:.4g} on {goal['samples']} validation samples"
+    found += "" if figure is None else f", and {figure:.4g} on the test samples"
+    if goal["met"]:
+        return f"{asked} is met: {found}"
+    if needed := goal["samples_needed"]:
+        more = f"That would take about {needed:,} samples in --eval-data"
+        return f"{asked} is not shown to be met: {found}. {more}"
+    if figure is None or is_within(goal["option"], figure, goal["least"]):
+        return f"{asked} is not met: a tenth of the boxes or more are lost on the test samples"
+    return f"{asked} is not met: {found}. Ask for a little more, or give more samples"
 
 
 def result_warnings(report: Report, unproven: Collection[str], from_export: bool) -> Iterator[str]:
@@ -102,20 +147,8 @@ def result_warnings(report: Report, unproven: Collection[str], from_export: bool
         yield "No layer became int8: the written model is the float one."
     yield from filter(None, map(device_warning, report["devices"]))
     data = report["verification"]["data"]
-    for goal in report["budget"]:
-        if not goal["met"]:
-            yield (
-                f"{goal['option']} {goal['least']:g} is not met: on the test samples, a tenth of "
-                "the boxes or more are lost. Calibrate on samples like those, or ask for more."
-            )
-        elif goal["on_test"] is not None and not is_within(
-            goal["option"], goal["on_test"], goal["least"]
-        ):
-            yield (
-                f"{goal['option']} {goal['least']:g} is met on the samples that chose the float "
-                f"layers, but the test samples give {goal['on_test']:.4g}. Ask for a little more."
-            )
-    for output in report["outputs"]:
+    yield from (f"{describe_goal(goal)}." for goal in report["budget"] if not goal["met"])
+    for output in judged_outputs(report):
         name = repr(output["onnx_name"])
         if (figure := output["qdq_sqnr_db"]) is not None and figure < POOR_DB:
             yield (
@@ -141,7 +174,7 @@ def result_warnings(report: Report, unproven: Collection[str], from_export: bool
                 "If it was trained, its activations may have outgrown their ranges: calibrate it "
                 "again. Otherwise sensitivity(model, data) finds the layers at fault."
                 if from_export
-                else "Check the preprocessing, then try --keep-float on the worst layers."
+                else "The report names the worst layers, and what to try next."
             )
             yield (
                 f"The output {f'{name} {worst[1]}'.strip()} has an SQNR of only {worst[0]:.1f} dB, "

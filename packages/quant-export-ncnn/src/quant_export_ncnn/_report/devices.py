@@ -2,7 +2,7 @@
 
 from .schema import DeviceEntry, Report
 
-_PHONES = "armv8.2"  # Nearly all since 2018.
+PHONES = "armv8.2"  # Nearly all since 2018.
 _WORTHWHILE = 1.15
 
 
@@ -12,11 +12,16 @@ def estimated_speed(report: Report, target: str) -> float:
     return estimate["float_work"] / max(estimate["int8_work"], 1)
 
 
+def is_slower_on_phones(report: Report) -> bool:
+    is_for_phones = report["target"] in ("cpu", PHONES) and PHONES in report["estimates"]
+    return is_for_phones and estimated_speed(report, PHONES) < 1
+
+
 def describe_estimate(report: Report) -> str | None:
     """The estimate for the report's target; or for phones, if a target would help there."""
     if not any(x["precision"] == "int8" for x in report["layers"]) or not report["estimates"]:
         return None
-    target = _PHONES if report["target"] == "cpu" else report["target"]
+    target = PHONES if report["target"] == "cpu" else report["target"]
     if target not in report["estimates"]:
         return None
     speed, unit = estimated_speed(report, target), report["estimates"][target]["unit"]

@@ -1,15 +1,15 @@
-"""One file with no scripts and no links out, made from the report and some pictures."""
+"""The pages of the report and of its pictures. Each is one file, with no scripts or links out."""
 
 import base64
 import io
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import jinja2
 from PIL import Image
 
 from . import advice, charts, devices, text
-from .schema import PAGE_NAME, DeviceEntry, Report
+from .schema import PAGE_NAME, PICTURES_NAME, DeviceEntry, Report
 from .verdict import verdict
 
 _START, _END = b"<!-- devices -->", b"<!-- end of devices -->"
@@ -29,14 +29,20 @@ def _render(name: str, **values: object) -> bytes:
     return environment.get_template(name).render(modules | values).encode(errors="backslashreplace")
 
 
-def write_page(report: Report, pictures: Sequence[tuple[str, Image.Image]], folder: Path) -> None:
-    shown = [(name, _data_url(x)) for name, x in pictures]
-    page = _render("report.html.jinja", report=report, verdict=verdict(report), pictures=shown)
+def write_page(report: Report, folder: Path) -> None:
+    values = {"report": report, "verdict": verdict(report)}
+    page = _render("report.html.jinja", **values, has_pictures=PICTURES_NAME in report["files"])
     (folder / PAGE_NAME).write_bytes(with_devices(page, report["devices"]))
 
 
+def write_pictures(pictures: Sequence[tuple[str, Image.Image]], folder: Path) -> Path:
+    shown = [(PureWindowsPath(name).name, _data_url(x)) for name, x in pictures]
+    (path := folder / PICTURES_NAME).write_bytes(_render("pictures.html.jinja", pictures=shown))
+    return path
+
+
 def with_devices(page: bytes, entries: Sequence[DeviceEntry]) -> bytes:
-    """The page with the devices put in. The rest stays, since its pictures cannot be made again."""
+    """The page with the devices put in. The rest stays: an earlier release may have made it."""
     head, _, rest = page.partition(_START)
     before, heading, after = (head + rest.partition(_END)[2]).partition(b"<h2>")
     section = _START + _render("devices.html.jinja", entries=entries) + _END if entries else b""

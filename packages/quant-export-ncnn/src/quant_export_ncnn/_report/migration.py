@@ -1,8 +1,9 @@
-"""Brings the `keep-float` patterns of a config of version 1 up to date.
+"""Brings a config of version 1 up to date, through the report of its run.
 
-They may use the names that pnnx gave the layers. The report of that run has each layer's ONNX node.
+Its `keep-float` patterns may use the names that pnnx gave the layers, and it may leave out `std`.
 """
 
+import contextlib
 import json
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -10,7 +11,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from .._errors import QuantizeError
 from .schema import FILE_NAME
+from .stored import read_report
 
 
 class _Layer(BaseModel):
@@ -43,6 +46,15 @@ def migrate_keep_float(patterns: Sequence[str], folders: Sequence[Path]) -> dict
         found = {x: report.renamed_patterns.get(x) or _nodes(x, report.layers) for x in patterns}
         return {pattern: nodes for pattern, nodes in found.items() if nodes}
     return {}
+
+
+def had_raw_pixels(folders: Sequence[Path]) -> bool:
+    """Whether the run gave photos to a float input as 0..255, which now takes `--std 1`."""
+    for folder in folders:
+        with contextlib.suppress(QuantizeError, OSError):
+            recipe = (report := read_report(folder)).preprocessing
+            return bool(recipe and set(recipe.std) == {1} and report.inputs[0].dtype == "float32")
+    return False
 
 
 def _nodes(pattern: str, layers: Sequence[_Layer]) -> list[str]:

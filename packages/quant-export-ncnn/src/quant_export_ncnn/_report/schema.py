@@ -8,6 +8,7 @@ from typing import Any, Literal, TypedDict
 FORMAT = "quant-ncnn-report"
 VERSION = 2
 FILE_NAME, PAGE_NAME = "report.json", "report.html"
+PICTURES_NAME = "pictures.html"
 _MOST_DB = 200.0  # JSON has no infinity. float32 itself ends near 150 dB.
 
 
@@ -17,6 +18,9 @@ SEARCH_STEPS: SampleUse = "the search steps"
 FLOAT_LAYERS: SampleUse = "the float layers"
 ScalesFrom = Literal["native", "ppq", "qdq", "table"]
 Grade = Literal["good", "fair", "poor"]
+Judgement = Grade | Literal["not judged"]
+NOT_JUDGED: Judgement = "not judged"
+EXPECTED_AGREEMENT = "expected top-1 agreement"  # The measure that `--min-agreement` goes by.
 
 
 class Port(TypedDict):
@@ -33,6 +37,7 @@ class InputEntry(Port):
     range: list[float]
     table_rows: int
     fixed_value: Any
+    state_from: str | None
 
 
 class PartEntry(TypedDict):
@@ -42,6 +47,7 @@ class PartEntry(TypedDict):
 
 class OutputEntry(Port):
     sqnr_db: float
+    variation_db: float | None
     parts: list[PartEntry]
     kind: Literal["scores", "embedding"] | None
     agreement_percent: float | None
@@ -121,6 +127,7 @@ class TaskEntry(TypedDict):
     boxes: Boxes | None
     parts: list[PartEntry]
     settings: dict[str, Any] | None
+    pairing: str | None
 
 
 class Samples(TypedDict):
@@ -132,6 +139,7 @@ class Verification(Samples):
     used_in_calibration: bool
     used_for: list[SampleUse]
     random_inputs: bool
+    closed_loop: bool
     layer_samples: int
 
 
@@ -145,6 +153,7 @@ class Calibration(Samples):
     method: str | None
     effort: str
     steps: list[SearchStep]
+    checksums: list[int]
 
 
 class BudgetEntry(TypedDict):
@@ -154,6 +163,7 @@ class BudgetEntry(TypedDict):
     on_test: float | None
     met: bool
     samples: int
+    samples_needed: int | None
 
 
 class Qdq(TypedDict):
@@ -198,6 +208,7 @@ class Estimate(TypedDict):
 class DeviceOutput(TypedDict):
     onnx_name: str
     sqnr_db: float
+    variation_db: float | None
     agreement_percent: float | None
 
 
@@ -234,7 +245,7 @@ class Report(TypedDict):
     outputs: list[OutputEntry]
     box_outputs: list[str]
     task: TaskEntry | None
-    verdict: Grade
+    verdict: Judgement
     preprocessing: Preprocessing | None
     resizing_cost: ResizingCost | None
     ncnn_calls: dict[str, list[str]] | None
@@ -257,6 +268,7 @@ class Report(TypedDict):
     needs_ncnn: NeededNcnn
     devices: list[DeviceEntry]
     renamed_patterns: dict[str, list[str]]
+    files: dict[str, str]
 
 
 def reported_db(value: float) -> float:

@@ -31,6 +31,7 @@ class StoredInput(StoredOutput):
     ncnn_dtype: Literal["float32", "int32"]
     table_rows: NonNegativeInt = 0
     fixed_value: Any = None
+    state_from: str | None = None
 
 
 class StoredPreprocessing(BaseModel):

@@ -1,22 +1,36 @@
 """The short account of a report that the command prints."""
 
 import itertools
+import os
 import shlex
+import subprocess
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from .._errors import listed
-from .advice import int8_share, is_for_this_cpu, layer_name, next_steps, slower_layers, worst_layers
+from .advice import (
+    Step,
+    describe_goal,
+    int8_share,
+    is_for_this_cpu,
+    layer_name,
+    next_steps,
+    slower_layers,
+    worst_layers,
+)
 from .devices import describe_estimate, describe_release
-from .schema import BudgetEntry, DeviceEntry, Measure, Port, Preprocessing, Report
+from .schema import DeviceEntry, Measure, Port, Preprocessing, Report
 from .verdict import verdict
 
 _WORST_LAYERS, _FLOAT_LAYERS = 3, 5
 
 
-def summarize(report: Report) -> list[tuple[str, str]]:
-    """Lines of a heading and a text. The heading is empty where a line continues the last."""
-    sections = {
+def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, str]]:
+    """Lines of a heading and a text. The heading is empty where a line continues the last.
+
+    `command` has the words that repeat the run.
+    """
+    sections: dict[str, Iterable[str]] = {
         "Task": _task(report),
         "Accuracy": _accuracy(report),
         "Input": _inputs(report),
@@ -30,9 +44,23 @@ def summarize(report: Report) -> list[tuple[str, str]]:
         "Left float": _float_layers(report),
         "In float32": describe_float32(report),
         "Verdict": ["{0.grade}: {0.sentence}".format(verdict(report))],
-        "Next": itertools.islice(next_steps(report), 1),
     }
+    steps = list(next_steps(report))
+    usable = next((step for step in steps if step.options and command), None)
+    if steps and steps[0] is not usable:
+        sections["Advice"] = [describe_step(steps[0])]
+    if usable:
+        sections["Advice"] = [*sections.get("Advice", ()), usable.text]
+        sections["Next"] = [_joined([*command, *usable.options])]
     return _headed(sections)
+
+
+def describe_step(step: Step) -> str:
+    return f"{step.text} Add {_joined(step.options)}" if step.options else step.text
+
+
+def _joined(words: Sequence[str]) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 
 def summarize_table(report: Report) -> list[tuple[str, str]]:
@@ -91,16 +119,17 @@ def _task(report: Report) -> Iterator[str]:
     if task := report["task"]:
         yield task["name"] + (f", assumed because {task['assumed']}" if task["assumed"] else "")
     else:
-        yield "not known, so SQNR decides; --task names one"
+        yield "not known, so the error counts against the outputs' variation; --task names one"
 
 
 def describe_measure(measure: Measure) -> tuple[str, str]:
     """The figure, and what it rests on."""
     unit, low, high = measure["unit"].replace("dB", " dB"), measure["low"], measure["high"]
-    figure, detail = f"{measure['value']:.1f}{unit}", measure["detail"]
+    form = ".1f" if unit else ".3g"
+    figure, detail = f"{measure['value']:{form}}{unit}", measure["detail"]
     interval = "one sample has no interval"
     if low is not None and high is not None:
-        interval = f"95% interval {low:.1f} to {high:.1f}"
+        interval = f"95% interval {low:{form}} to {high:{form}}"
     if (of_float := measure["float_value"]) is None:
         return figure, f"{detail}; {interval}"
     return figure, f"float {of_float:.1f}%, drop {measure['drop']:.1f}; {interval}; {detail}"
@@ -133,7 +162,8 @@ def _inputs(report: Report) -> Iterator[str]:
             continue
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = map(readable_number, entry["range"])
-        yield f"{_names(entry)}, {shape}, values {low} to {high}"
+        state = f"; the state, from {entry['state_from']}" if entry["state_from"] else ""
+        yield f"{_names(entry)}, {shape}, values {low} to {high}{state}"
     if conditions := stated_conditions(report):
         yield f"right only where {listed(conditions, ' and ')}"
     if recipe := report["preprocessing"]:
@@ -160,6 +190,8 @@ def _output_figures(report: Report) -> Iterator[str]:
         parts = sorted(
             (x["sqnr_db"], x["name"]) for x in entry["parts"] if x["sqnr_db"] is not None
         )
+        if not report["task"] and entry["variation_db"] is not None:
+            line += f", or {entry['variation_db']:.1f} dB against its variation between samples"
         if len(entry["parts"]) > 1 and parts:
             line += f"; its worst part, {parts[0][1]}, has {parts[0][0]:.1f} dB"
         if report["task"] and report["task"]["measures"]:
@@ -175,7 +207,8 @@ def _output_figures(report: Report) -> Iterator[str]:
 
 def describe_samples(report: Report) -> str:
     used = report["verification"]
-    start, count = "int8 against float, on", used["samples"]
+    loop = " in a closed loop" if used["closed_loop"] else ""
+    start, count = f"int8 against float{loop}, on", used["samples"]
     if used["random_inputs"]:
         return f"{start} {count} random inputs, which say nothing of accuracy"
     if not used["used_for"]:
@@ -188,18 +221,6 @@ def describe_samples(report: Report) -> str:
     )
 
 
-def describe_goal(goal: BudgetEntry) -> str:
-    if not goal["met"]:
-        return (
-            f"{goal['option']} {goal['least']:g} is not met: the test samples lose too many boxes"
-        )
-    line = f"{goal['option']} {goal['least']:g} is met: {readable_number(goal['reached'])}"
-    if goal["on_test"] is None:
-        return line
-    test = readable_number(goal["on_test"])
-    return f"{line} on {goal['samples']} validation samples, and {test} on the test samples"
-
-
 def _accuracy(report: Report) -> Iterator[str]:
     for measure in report["task"]["measures"] if report["task"] else ():
         yield "{} {} ({})".format(measure["name"], *describe_measure(measure))
@@ -207,6 +228,8 @@ def _accuracy(report: Report) -> Iterator[str]:
     if decoded := describe_decoded(report):
         yield decoded
     yield describe_samples(report)
+    if report["task"] and (pairing := report["task"]["pairing"]):
+        yield f"the labels' classes are paired with the model's {pairing}"
     for goal in report["budget"]:
         yield describe_goal(goal)
     if check := report["float_check"]:

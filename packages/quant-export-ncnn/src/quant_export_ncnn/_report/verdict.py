@@ -1,11 +1,14 @@
-"""Good, fair or poor: by the task's measures where there are any, and otherwise by SQNR."""
+"""Good, fair, poor or not judged: by the task's measures, or else by the general one."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .schema import Grade, Measure, Report, TaskEntry
+from .schema import NOT_JUDGED, Boxes, Grade, Judgement, Measure, OutputEntry, Report, TaskEntry
 
 POOR_DB, FAIR_DB, GOOD_DB = 10.0, 20.0, 30.0
+# Of an output's variation between samples, an error of 1% leaves it intact, and of 25% ruins it.
+_INTACT_DB, _RUINED_DB = 20.0, 6.0
 _ORDER: list[Grade] = ["poor", "fair", "good"]
 _CLOSE = "The int8 model is close to the float one."
 _LITTLE = "The int8 model loses a little. Check it with your own metric."
@@ -13,11 +16,18 @@ _CHANGED = "The int8 model loses enough to change some results."
 _RUINED = "The int8 model is probably not usable."
 
 
+def judged_outputs(report: Report) -> list[OutputEntry]:
+    """All but the states, whose error counts only by what it does to the others."""
+    states = {entry["state_from"] for entry in report["inputs"]}
+    return [output for output in report["outputs"] if output["onnx_name"] not in states]
+
+
 def worst_part(report: Report) -> tuple[float, str]:
     """The SQNR of the worst part of any output, and what to call that part."""
+    outputs = judged_outputs(report)
     parts = [
         (part["sqnr_db"], f"{output['onnx_name']!r} {part['name']}".strip())
-        for output in report["outputs"]
+        for output in outputs
         for part in output["parts"]
         if part["sqnr_db"] is not None
     ]
@@ -25,7 +35,19 @@ def worst_part(report: Report) -> tuple[float, str]:
     parts += [
         (x["sqnr_db"], f"the decoded {x['name']}") for x in decoded if x["sqnr_db"] is not None
     ]
-    return min(parts or [(x["sqnr_db"], repr(x["onnx_name"])) for x in report["outputs"]])
+    return min(parts or [(x["sqnr_db"], repr(x["onnx_name"])) for x in outputs])
+
+
+def unfed_state(report: Report) -> tuple[str, str] | None:
+    """An input that never varied and has the shape of one of several outputs, and that output."""
+    pairs = (
+        (entry["onnx_name"], output["onnx_name"])
+        for entry in report["inputs"][1:]
+        for output in report["outputs"]
+        if entry["ncnn_name"] and entry["dtype"] == "float32" and entry["shape"] == output["shape"]
+        if entry["range"][0] == entry["range"][1]
+    )
+    return next(pairs, None) if len(report["outputs"]) > 1 else None
 
 
 class Verdict(NamedTuple):
@@ -35,26 +57,28 @@ class Verdict(NamedTuple):
         lacks_samples: Whether more samples would settle the grade.
     """
 
-    grade: Grade
+    grade: Judgement
     sentence: str
     lacks_samples: bool = False
 
 
 def verdict(report: Report) -> Verdict:
     (figure, _), task = worst_part(report), report["task"]
-    if all(layer["precision"] == "float" for layer in report["layers"]):
-        return Verdict("poor", "No layer is int8: this is the float model.")
     if not all(device["matches"] for device in report["devices"]):
         return Verdict("poor", "The int8 model is worse on the device than here.")
+    if all(layer["precision"] == "float" for layer in report["layers"]):
+        if report["prefer"] == "speed" and report["layers"] and figure >= GOOD_DB:
+            return Verdict("good", "int8 would be no faster, so the float model is the better one.")
+        return Verdict("poor", "No layer is int8: this is the float model.")
     if report["verification"]["random_inputs"]:
-        return Verdict(
-            "fair", "The model was checked on random inputs only, so its accuracy is unknown."
-        )
-    if task and not task["measures"] and figure >= POOR_DB:
-        return Verdict(
-            "fair", "The float model finds nothing in these samples, so its accuracy is unknown."
-        )
-    found = _by_task(task, figure) if task and task["measures"] else _by_sqnr(figure)
+        return Verdict(NOT_JUDGED, "Random inputs say nothing of the model's accuracy.")
+    found = _by_task(task, figure) if task and task["measures"] else _in_general(report, figure)
+    if found.grade == "poor":
+        return found
+    if task and not task["measures"]:
+        return Verdict(NOT_JUDGED, "The float model finds nothing in these samples.")
+    if state := unfed_state(report):
+        return Verdict(NOT_JUDGED, f"{state[0]!r} seems to be a state, and it never varied.")
     if found.grade == "good" and report["verification"]["used_for"]:
         return Verdict(
             "fair", "The int8 model is close to the float one on the samples that shaped it."
@@ -62,10 +86,45 @@ def verdict(report: Report) -> Verdict:
     return found
 
 
-def _by_sqnr(figure: float) -> Verdict:
-    if figure >= FAIR_DB:
-        return Verdict("good", _CLOSE) if figure >= GOOD_DB else Verdict("fair", _LITTLE)
-    return Verdict("poor", _CHANGED if figure >= POOR_DB else _RUINED)
+def _in_general(report: Report, figure: float) -> Verdict:
+    """Where the task is not known, only a clearly intact or a clearly ruined model is judged."""
+    outputs = judged_outputs(report)
+    main = max(outputs, key=lambda x: math.prod(size or 64 for size in x["shape"]))
+
+    def is_intact(output: OutputEntry) -> bool:
+        varied, whole = output["variation_db"], output["sqnr_db"]
+        # A further output, such as whether there is a face, may hardly vary in good data.
+        if output is not main and whole >= GOOD_DB:
+            return True
+        return (whole - _INTACT_DB if varied is None else varied) >= _INTACT_DB
+
+    def is_ruined(output: OutputEntry) -> bool:
+        varied, whole = output["variation_db"], output["sqnr_db"]
+        counts = output is main or whole < POOR_DB
+        return counts and (whole if varied is None else varied) < _RUINED_DB
+
+    if any(map(is_ruined, outputs)):
+        return Verdict("poor", "The error is nearly as large as the differences between samples.")
+    if figure >= FAIR_DB and all(map(is_intact, outputs)):
+        return Verdict("good", _CLOSE)
+    return Verdict(NOT_JUDGED, "Whether this much error matters depends on the task.")
+
+
+def drop_of(measures: Sequence[Measure]) -> tuple[float, float | None] | None:
+    """The points lost, and the most that they may be: by the labels, or else against float."""
+    graded = [x for x in measures if x["float_value"] is None and x["drop"] is not None]
+    most = [None if x["low"] is None else 100 - x["low"] for x in graded]
+    against_float = None if None in most else max(filter(None, most), default=0)
+    if labelled := next((x for x in measures if x["float_value"] is not None), None):
+        # No more can be lost by the labels than changes at all.
+        bounds = [x for x in (labelled["high"], against_float if graded else None) if x is not None]
+        value = labelled["drop"] or 0
+        return (min(value, *bounds), min(bounds)) if bounds else (value, None)
+    return (max(x["drop"] or 0 for x in graded), against_float) if graded else None
+
+
+def loses_a_tenth(boxes: Boxes | None) -> bool:
+    return bool(boxes and boxes["lost"] and 10 * boxes["lost"] >= boxes["kept"] + boxes["lost"])
 
 
 def _least(grades: Iterable[Grade]) -> Grade:
@@ -92,10 +151,7 @@ def _by_task(task: TaskEntry, figure: float) -> Verdict:
         )
     elif is_proven and grade == "fair":
         grade = "good"
-    grade = _least([grade, at_best])
-    # A vector that is taken for scores may be coordinates, whose greatest never changes.
-    if task["assumed"] and task["boxes"] is None and not labelled and figure < FAIR_DB:
-        grade = _least([grade, "fair" if figure >= POOR_DB else "poor"])
+    grade = _least([grade, at_best, "fair" if loses_a_tenth(task["boxes"]) else "good"])
     if grade == "poor":
         return Verdict(grade, _CHANGED if figure >= POOR_DB else _RUINED)
     if grade == "fair" and is_open:

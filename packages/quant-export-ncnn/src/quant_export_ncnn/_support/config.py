@@ -54,20 +54,28 @@ def _resolved(folder: Path, path: str) -> str:
     return os.path.normpath(joined) if is_plain else str(joined)
 
 
-def format_config(options: Mapping[str, Any], paths: Collection[str], folder: Path) -> str:
-    """The text of a file in `folder`. What only Python can give is named in a comment."""
-    fields, missing = {"version": VERSION}, []
+def format_config(
+    options: Mapping[str, Any], paths: Collection[str], folder: Path, with_paths: bool = True
+) -> str:
+    """The text of a file in `folder`. What it does not hold is named in a comment."""
+    fields, missing, private = {"version": VERSION}, [], []
     for name, value in options.items():
         if value is None or value is False or (isinstance(value, list | tuple) and not value):
             continue
         plain = _relative(value, folder) if name in paths else _plain(value)
         if plain is None:
             missing.append(name)
+        elif name in paths and not with_paths and plain != ".":
+            private.append(name.replace("_", "-"))
         else:
             fields[name.replace("_", "-")] = plain
     head = f"# To repeat the run: quant-ncnn quantize --config {FILE_NAME}\n"
+    if private:
+        head += (
+            f"# This folder may be passed on, so add these paths yourself: {', '.join(private)}\n"
+        )
     if missing:
-        head += f"# It was also given, in Python: {', '.join(missing)}\n"
+        head += f"# It was also given, in Python or as code: {', '.join(missing)}\n"
     return head + tomli_w.dumps(fields)
 
 

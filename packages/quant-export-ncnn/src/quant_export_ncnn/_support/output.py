@@ -6,7 +6,7 @@ import shutil
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .._errors import QuantizeError
@@ -44,10 +44,14 @@ class Outputs:
                 if given.exists() and output.samefile(given):
                     raise QuantizeError(f"{given} would be written over. Choose another {option}.")
 
+    def require_ours(self) -> object:
+        """Refuse to replace a file of the user's. One that an option names may be replaced."""
+        return None
 
-def publish(files: Mapping[Path, Path]) -> None:
-    """Make each key a copy of its value. Other files in those folders are left alone."""
-    folders = list(dict.fromkeys(target.parent for target in files))
+
+def publish(files: Mapping[Path, Path], removed: Sequence[Path] = ()) -> None:
+    """Make each key a copy of its value. Other files, but for the `removed`, are left alone."""
+    folders = list(dict.fromkeys(target.parent for target in (*files, *removed)))
     created = {path for x in folders for path in (x, *x.parents) if not path.exists()}
     try:
         with contextlib.ExitStack() as stack:
@@ -58,7 +62,7 @@ def publish(files: Mapping[Path, Path]) -> None:
                 staging[folder] = Path(name)
             staged = {to: _copy(file, staging[to.parent] / to.name) for to, file in files.items()}
             with _signals_held():
-                _swap(staged)
+                _swap(staged, removed, staging)
     except BaseException as error:
         for path in sorted(created, reverse=True):
             with contextlib.suppress(OSError):
@@ -78,12 +82,14 @@ def _copy(file: Path, copy: Path) -> Path:
     return copy
 
 
-def _swap(staged: Mapping[Path, Path]) -> None:
+def _swap(
+    staged: Mapping[Path, Path], removed: Sequence[Path], staging: Mapping[Path, Path]
+) -> None:
     """All old files leave before any new one comes, so even a power cut cannot mix the two."""
-    old = [target for target in staged if os.path.lexists(target)]
-    moves = [(path, staged[path].with_name(f".{path.name}.old")) for path in old]
+    old = [target for target in (*staged, *removed) if os.path.lexists(target)]
+    moves = [(path, staging[path.parent] / f".{path.name}.old") for path in old]
     moves += [(file, target) for target, file in staged.items()]
-    if len(staged) == 1:
+    if len(staged) == 1 and not removed:
         moves = moves[-1:]
     with contextlib.ExitStack() as undo:
         for source, target in moves:

@@ -23,18 +23,49 @@ class Detections:
     Attributes:
         boxes: ``[n, 4]``: left, top, right, bottom, in pixels of the model's input.
         extras: ``[n, any]``: the coefficients of masks, or keypoints.
+        angles: For oriented boxes, by how many radians each is turned about its centre.
     """
 
     boxes: Array
     scores: Array
     classes: Array
     extras: Array
+    angles: Array | None = None
 
     def __len__(self) -> int:
         return len(self.scores)
 
     def take(self, rows: Array | list[int]) -> Self:
-        return replace(self, **{name: values[rows] for name, values in vars(self).items()})
+        return replace(self, **{k: x[rows] for k, x in vars(self).items() if x is not None})
+
+    def corners(self) -> Array:
+        """``[n, 4, 2]``, turned by the angles."""
+        centres, halves = _centres_and_halves(self.boxes)
+        offsets = halves[:, None] * [(-1, -1), (1, -1), (1, 1), (-1, 1)]
+        turns = np.exp(1j * (np.zeros(len(self)) if self.angles is None else self.angles))
+        turned = (offsets[..., 0] + 1j * offsets[..., 1]) * turns[:, None]
+        return centres[:, None] + np.stack([turned.real, turned.imag], 2)  # type: ignore[no-any-return]
+
+    def overlaps(self, other: "Detections") -> Array:
+        """Of each box with each of the other's. Oriented ones overlap as Ultralytics has it."""
+        if self.angles is None:
+            return iou(self.boxes, other.boxes)
+        return _gaussian_overlap(self.corners(), other.corners())
+
+
+def _centres_and_halves(boxes: Array) -> tuple[Array, Array]:
+    return (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+
+
+def _gaussian_overlap(a: Array, b: Array) -> Array:
+    """One less Hellinger's distance, between Gaussians with the moments of these rectangles."""
+    means = [corners.mean(1) for corners in (a, b)]
+    offsets = [corners - mean[:, None] for corners, mean in zip((a, b), means, strict=True)]
+    first, second = (x.transpose(0, 2, 1) @ x / 12 + 1e-6 * np.eye(2) for x in offsets)
+    middle, apart = (first[:, None] + second) / 2, means[0][:, None] - means[1]
+    far = np.einsum("...i,...ij,...j", apart, np.linalg.inv(middle), apart) / 8
+    alike = np.sqrt(np.outer(np.linalg.det(first), np.linalg.det(second))) / np.linalg.det(middle)
+    return 1 - np.sqrt((1 - np.exp(-far) * np.sqrt(alike)).clip(0))  # type: ignore[no-any-return]
 
 
 def from_centres(boxes: Array) -> Array:
@@ -58,14 +89,14 @@ def suppress(found: Detections, most_iou: float) -> Detections:
     while len(left) and len(kept) < MOST_BOXES:
         kept.append(best := int(left[0]))
         rivals = np.flatnonzero(found.classes[left] == found.classes[best])
-        beaten = rivals[iou(found.boxes[[best]], found.boxes[left[rivals]])[0] > most_iou]
+        beaten = rivals[found.take([best]).overlaps(found.take(left[rivals]))[0] > most_iou]
         left = np.delete(left, [0, *beaten])
     return found.take(kept)
 
 
 def match(expected: Detections, actual: Detections) -> list[tuple[int, int]]:
     """Pairs of the same class that show one object, the closest first, and each box once."""
-    overlaps = iou(expected.boxes, actual.boxes) * (expected.classes[:, None] == actual.classes)
+    overlaps = expected.overlaps(actual) * (expected.classes[:, None] == actual.classes)
     pairs = []
     while overlaps.size and overlaps.max() >= _SAME_OBJECT:
         row, column = divmod(int(overlaps.argmax()), len(actual))

@@ -26,14 +26,18 @@ def _annotation(box: Array, index: int) -> dict[str, Any]:
     return {"category_id": index, "bbox": bbox, "area": area, "iscrowd": 0}
 
 
-def objects(found: Detections, kind: Kind = "bbox", shapes: Array | None = None) -> Objects:
-    """Objects in COCO's form. `shapes` are their masks or keypoints."""
+def objects(
+    found: Detections, kind: Kind = "bbox", shapes: Array | None = None, size: Sequence[int] = ()
+) -> Objects:
+    """Objects in COCO's form. `shapes` are their masks, keypoints, or corners within `size`."""
     from pycocotools import mask
 
     rows = zip(found.boxes, found.classes.tolist(), found.scores.tolist(), strict=True)
     entries = [_annotation(box, index) | {"score": score} for box, index, score in rows]
     for entry, shape in zip(entries, () if shapes is None else shapes, strict=False):
-        if kind == "segm":
+        if found.angles is not None:
+            [entry["segmentation"]] = mask.frPyObjects([shape.ravel().tolist()], *size)
+        elif kind == "segm":
             entry["segmentation"] = mask.encode(np.asfortranarray(shape, np.uint8))
         else:
             entry["keypoints"] = np.column_stack([shape[:, :2], np.ones(len(shape))]).ravel()

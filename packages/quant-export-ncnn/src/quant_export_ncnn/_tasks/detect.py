@@ -1,8 +1,9 @@
 """Detection, alone or with a mask or keypoints for each box."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -10,23 +11,29 @@ from PIL import Image
 from .._data.fitting import Sample
 from .._data.preprocess import input_size
 from .._ncnn.graph import Array
-from .._report.schema import Boxes, Measure
+from .._report.schema import Boxes, Grade, Measure
 from . import coco
-from .boxes import Detections, keypoint_similarity, match, suppress
-from .decoders import Layout, Size, UserDecoder, masks_of
-from .drawing import with_boxes, with_keypoints, with_masks
+from .boxes import Detections, iou, keypoint_similarity, match, suppress
+from .decoders import Decoder, Layout, Size, UserDecoder, masks_of
+from .drawing import class_name, with_boxes, with_keypoints, with_masks
+from .jacobian import decoded_gradients
 from .labels import ObjectLabels
 from .statistics import Estimate, jackknife, labelled_measure, mean_percentage, measure, percentage
-from .task import Outputs
+from .task import Outputs, Task
 
-DECODED = ("scores", "boxes")
 _RANKED_SCORE = 0.001  # mAP ranks all boxes, however unlikely.
+_FAINT_SCORE = 0.05
+_MOST_LISTED = 20
+_NEAR_SCORE = 0.1  # Boxes this near the threshold come and go with any noise.
+_FEW_BOXES = 5
 
 
 class _Found(NamedTuple):
     """A detector's record of one photo.
 
     Attributes:
+        near_misses: Of the lost and of the added, those that the other model has just below the
+            threshold.
         similarities: Of the mask or keypoints of each box that was kept.
         against_float: Float's boxes as the truth, and int8's.
         against_labels: The labels, float's results and int8's.
@@ -36,23 +43,32 @@ class _Found(NamedTuple):
     kept: int
     lost: int
     added: int
+    near_misses: tuple[int, int]
     similarities: list[float]
     against_float: tuple[coco.Objects, coco.Objects] | None
     against_labels: tuple[coco.Objects, coco.Objects, coco.Objects] | None
 
 
-def count_boxes(records: Sequence[Any]) -> Boxes:
-    kept, lost, added = np.sum([record[1:4] for record in records], 0).tolist()
-    return Boxes(kept=kept, lost=lost, added=added)
-
-
-def loses_a_tenth(boxes: Boxes) -> bool:
-    return boxes["lost"] > 0 and 10 * boxes["lost"] >= boxes["kept"] + boxes["lost"]
+def _counted(
+    name: str, kept: int, missed: int, near: int, limits: tuple[float, float], detail: str
+) -> Measure:
+    """A share of boxes. Those that are only just missed keep it from good, and make it no worse."""
+    detail += f", {near} of them only just" if near else ""
+    found = measure(name, percentage(kept, kept + missed), limits, detail=detail)
+    lenient = measure(name, percentage(kept + near, kept + missed), limits)
+    pairs = zip(found["grades"] or (), lenient["grades"] or (), strict=True)
+    grades: list[Grade] = ["fair" if x == "poor" != y else x for x, y in pairs]
+    if missed and kept + missed < _FEW_BOXES:
+        grades = ["poor", "fair", "good"]
+    return {**found, "grades": grades}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Detect:
-    decoder: Layout | UserDecoder
+class Detect(Task):
+    decoded = "scores", "boxes"
+    has_sensitive_layers = True
+
+    decoder: Decoder
     min_score: float
     nms_iou: float
     names: Sequence[str]
@@ -61,17 +77,55 @@ class Detect:
 
     @property
     def kind(self) -> coco.Kind:
-        if isinstance(self.decoder, UserDecoder):
+        """What mAP compares. Oriented boxes are compared as the masks that they cover."""
+        if not isinstance(layout := self.decoder, Layout):
             return "bbox"
-        return (
-            "segm" if self.decoder.prototypes else "keypoints" if self.decoder.keypoints else "bbox"
-        )
+        if layout.prototypes or layout.is_oriented:
+            return "segm"
+        return "keypoints" if layout.keypoints else "bbox"
+
+    @property
+    def _has_masks(self) -> bool:
+        return isinstance(self.decoder, Layout) and self.decoder.prototypes is not None
+
+    def boxes(self, records: Sequence[_Found]) -> Boxes:
+        kept, lost, added = np.sum([record[1:4] for record in records], 0).tolist()
+        return Boxes(kept=kept, lost=lost, added=added)
+
+    def gradients(
+        self, sample: Sample, outputs: Outputs, factors: Array, random: np.random.Generator
+    ) -> dict[str, Array]:
+        size = input_size(sample.arrays[0])
+        return decoded_gradients(self.decoder, outputs, size, factors, random)
+
+    def objects_found(self, sample: Sample, outputs: Outputs) -> tuple[int, int, int]:
+        """The labelled objects, those that a faint box of their class shows, and those of any."""
+        if not (truth := self.labels and self.labels.of(sample)):
+            return 0, 0, 0
+        size = input_size(sample.arrays[0])
+        found = self.decoder.candidates(outputs, size).above(min(_FAINT_SCORE, self.min_score))
+        corners = found.corners()
+        around = np.hstack([corners.min(1), corners.max(1)])
+        is_near = iou(np.array([x.box for x in truth]), around) > 0.5
+        is_right = is_near & (np.array([[x.index] for x in truth]) == found.classes)
+        return len(truth), int(is_right.any(1).sum()), int(is_near.any(1).sum())
+
+    def describe(self, sample: Sample, outputs: Outputs) -> Iterator[str]:
+        found, photo = self.detections(outputs, input_size(sample.arrays[0])), sample.photo
+        boxes = (found.boxes - photo.offset * 2) / (photo.scale * 2) if photo else found.boxes
+        for i in range(min(len(found), _MOST_LISTED)):
+            place = "{:.0f}, {:.0f} to {:.0f}, {:.0f}".format(*boxes[i])
+            turn = "" if found.angles is None else f", turned by {np.degrees(found.angles[i]):.0f}°"
+            name = class_name(self.names, found.classes[i])
+            yield f"{name} {found.scores[i]:.2f} at {place}{turn}"
+        if len(found) > _MOST_LISTED:
+            yield f"and {len(found) - _MOST_LISTED} more boxes"
 
     def detections(self, outputs: Outputs, size: Size) -> Detections:
         return suppress(self.decoder.candidates(outputs, size).above(self.min_score), self.nms_iou)
 
     def energies(self, sample: Sample, expected: Outputs, actual: Outputs) -> tuple[Array, Array]:
-        """The signal and the noise in each of the `DECODED` parts.
+        """The signal and the noise in each of the `decoded` parts.
 
         An output's own SQNR counts the empty places as much as the objects, and a box's place in
         the photo as much as its fit. Here each box counts by its score, and against its size.
@@ -80,7 +134,7 @@ class Detect:
         a, b = (self.decoder.candidates(outputs, size) for outputs in (expected, actual))
         is_final = isinstance(self.decoder, UserDecoder) and self.decoder.is_final
         if is_final or a.scores.shape != b.scores.shape:  # The rows are not the same candidates.
-            return np.zeros(len(DECODED)), np.zeros(len(DECODED))
+            return np.zeros(len(self.decoded)), np.zeros(len(self.decoded))
         weights = np.square(a.scores.max(1, initial=0), dtype=np.float64)
         sides = np.maximum(a.boxes[:, 2:] - a.boxes[:, :2], 1)
         moved = np.square((b.boxes - a.boxes) / np.tile(sides, 2)).mean(1)
@@ -98,16 +152,23 @@ class Detect:
             against_float = coco.objects(a), coco.objects(ranked)
         if self.labels and (truth := self.labels.of(sample)) is not None:
             shapes = self._shapes(a, expected, size)
-            mask_size = shapes.shape[1:] if shapes is not None and self.kind == "segm" else size
+            mask_size = shapes.shape[1:] if shapes is not None and self._has_masks else size
             ours, theirs = (self._objects(x, size) for x in (expected, actual))
             against_labels = coco.truths(truth, self.kind, size, mask_size), ours, theirs
         similarities = self._similarities(a, b, pairs, (expected, actual), size)
         lost, added = len(a) - len(pairs), len(b) - len(pairs)
         moved = sum(abs(float(a.scores[i] - b.scores[j])) for i, j in pairs)
         difference = lost + added + moved + sum(1 - x for x in similarities)
-        return _Found(
-            difference, len(pairs), lost, added, similarities, against_float, against_labels
-        )
+        near = self._near_misses(a, lost, actual, size), self._near_misses(b, added, expected, size)
+        counts = len(pairs), lost, added, near
+        return _Found(difference, *counts, similarities, against_float, against_labels)
+
+    def _near_misses(self, own: Detections, missed: int, others: Outputs, size: Size) -> int:
+        if not missed:
+            return 0
+        least = max(self.min_score - _NEAR_SCORE, self.min_score / 2)
+        faint = suppress(self.decoder.candidates(others, size).above(least), self.nms_iou)
+        return max(missed - (len(own) - len(match(own, faint))), 0)
 
     def _ranked(self, outputs: Outputs, size: Size, each_class: bool) -> Detections:
         least = min(_RANKED_SCORE, self.min_score)
@@ -117,12 +178,14 @@ class Detect:
 
     def _objects(self, outputs: Outputs, size: Size) -> coco.Objects:
         ranked = self._ranked(outputs, size, each_class=True)
-        return coco.objects(ranked, self.kind, self._shapes(ranked, outputs, size))
+        return coco.objects(ranked, self.kind, self._shapes(ranked, outputs, size), size)
 
     def _shapes(self, found: Detections, outputs: Outputs, size: Size) -> Array | None:
-        """The mask or the keypoints of each box."""
-        if isinstance(layout := self.decoder, UserDecoder):
+        """The mask, the keypoints or the turned corners of each box."""
+        if not isinstance(layout := self.decoder, Layout):
             return None
+        if layout.is_oriented:
+            return found.corners()
         if layout.prototypes:
             return masks_of(found, outputs[layout.prototypes], size)
         return found.extras.reshape(-1, *layout.keypoints) if layout.keypoints else None
@@ -136,7 +199,7 @@ class Detect:
         size: Size,
     ) -> list[float]:
         first, second = self._shapes(a, outputs[0], size), self._shapes(b, outputs[1], size)
-        if first is None or second is None:
+        if first is None or second is None or a.angles is not None:
             return []
         if self.kind == "keypoints":
             return [keypoint_similarity(first[i], second[j], a.boxes[i]) for i, j in pairs]
@@ -145,16 +208,18 @@ class Detect:
 
     def measures(self, records: Sequence[_Found], thorough: bool) -> list[Measure]:
         found = self._by_labels([x.against_labels for x in records if x.against_labels], thorough)
-        counts = count_boxes(records)
+        counts = self.boxes(records)
         kept, lost, added = counts["kept"], counts["lost"], counts["added"]
+        # Noise moves as many boxes up across the threshold as down. A surplus is a real change.
+        down, up = np.sum([record.near_misses for record in records], 0).tolist()
+        chance = int(2 * math.sqrt(down + up))
+        near = min(down, up + chance), min(up, down + chance)
         if kept + lost:
             detail = f"{kept} of {kept + lost} above a score of {self.min_score:g}; {lost} lost"
-            found.append(
-                measure("boxes kept", percentage(kept, kept + lost), (97, 90), detail=detail)
-            )
+            found.append(_counted("boxes kept", kept, lost, near[0], (97, 90), detail))
         if kept + added:
-            share, detail = percentage(kept, kept + added), f"{added} added"
-            found.append(measure("boxes that float has too", share, (95, 85), detail=detail))
+            name, detail = "boxes that float has too", f"{added} added"
+            found.append(_counted(name, kept, added, near[1], (95, 85), detail))
         if similarities := [x for record in records for x in record.similarities]:
             is_mask = self.kind == "segm"
             name, limits = ("mask IoU", (95, 85)) if is_mask else ("keypoint similarity", (97, 90))
@@ -178,6 +243,7 @@ class Detect:
         )
         photos = range(len(labelled))
         prefix = {"bbox": "", "segm": "mask ", "keypoints": "pose "}[self.kind]
+        prefix = "oriented " if self.kind == "segm" and not self._has_masks else prefix
 
         def scored(name: str, thresholds: slice) -> Measure:
             def drop(some: Sequence[int]) -> float:
@@ -193,7 +259,7 @@ class Detect:
         size = photo.height, photo.width
         found = self.detections(outputs, size)
         shapes = self._shapes(found, outputs, size)
-        if shapes is not None and self.kind == "segm":
+        if shapes is not None and self._has_masks:
             photo = with_masks(photo, list(shapes), found.classes.tolist())
         photo, zoom = with_boxes(photo, found, self.names)
         if shapes is not None and self.kind == "keypoints":

@@ -42,8 +42,12 @@ def with_boxes(
     photo, zoom = _zoomed(photo)
     draw, font = ImageDraw.Draw(photo), ImageFont.load_default(12)
     boxes = (found.boxes * zoom).clip(0, np.tile(photo.size, 2) - 1).tolist()
-    for box, score, index in [*zip(boxes, found.scores, found.classes.tolist(), strict=True)][::-1]:
-        draw.rectangle(box, outline=_colour(index), width=2)
+    rows = zip(boxes, found.corners() * zoom, found.scores, found.classes.tolist(), strict=True)
+    for box, corners, score, index in [*rows][::-1]:
+        if found.angles is None:
+            draw.rectangle(box, outline=_colour(index), width=2)
+        else:
+            draw.polygon(corners.clip(-1e4, 1e4).ravel().tolist(), outline=_colour(index), width=2)
         text, corner = f"{class_name(names, index)} {score:.2f}", (box[0], max(box[1] - 14, 0))
         draw.rectangle(draw.textbbox(corner, text, font), _colour(index))
         draw.text(corner, text, "black", font)

@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from .._ncnn.graph import Array
-from .decoders import Candidates, Layout, Size, UserDecoder
+from .decoders import Candidates, Decoder, Size
 from .task import Outputs
 
 _LIKELIEST, _MOST_CHANNELS, _STEP = 256, 2048, 0.01
 
 
 def decoded_gradients(
-    decoder: Layout | UserDecoder,
+    decoder: Decoder,
     outputs: Outputs,
     size: Size,
     factors: Array,

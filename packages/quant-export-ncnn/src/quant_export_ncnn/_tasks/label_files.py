@@ -3,6 +3,7 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Sequence
+from glob import escape
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from .._data.files import find_files
-from .._errors import QuantizeError, one_line
+from .._errors import QuantizeError, listed, one_line
 from .._report.stored import validation_fault
 from .._support.text import read_text
 from .boxes import from_centres
@@ -36,10 +37,18 @@ def read_labels(
     if path.is_file():
         reading(path)
         labels = _coco(path, photos)
-    elif texts := [x for x in sorted(path.rglob("*.txt")) if x.stem in stems]:
-        by_stem = _unique(texts, lambda x: x.stem)
-        files = [by_stem.get(x.stem) or _in_same_folder(x, texts) for x in photos]
-        return yolo_labels(str(path), dict(zip(photos, files, strict=True)), keypoints, reading)
+    elif texts := [
+        x for x in sorted(path.rglob("*.txt")) if x.stem in stems and not _is_caption(x)
+    ]:
+        by_stem, alone = _unique(texts, lambda x: x.stem), _unique(photos, lambda x: x.stem)
+        folders = {photo.parent.name for photo in photos}
+        files = {
+            x: by_stem[x.stem]
+            if x.stem in alone and x.stem in by_stem
+            else _in_same_folder(x, texts, folders)
+            for x in photos
+        }
+        return yolo_labels(str(path), files, keypoints, reading, warn)
     else:
         labels = _class_folders(path, photos)
     _require_some(labels.title, len(labels.by_photo), photos)
@@ -59,18 +68,27 @@ def _require_some(title: str, count: int, photos: Sequence[Path]) -> None:
         )
 
 
+def _is_caption(text: Path) -> bool:
+    """Whether it lies beside its photo and begins with a word, unlike a YOLO label."""
+    with text.open("rb") as file:
+        begins_with_word = file.read(64).lstrip(b"\xef\xbb\xbf\"' \r\n")[:1].isalpha()
+    return begins_with_word and any(x != text for x in text.parent.glob(f"{escape(text.stem)}.*"))
+
+
 def _unique(items: Sequence[Any], key: Callable[[Any], str]) -> dict[str, Any]:
     counts = Counter(map(key, items))
     return {key(item): item for item in items if counts[key(item)] == 1}
 
 
-def _in_same_folder(photo: Path, texts: Sequence[Path]) -> Path | None:
-    """Among several label files of its name, as in train/ and val/."""
+def _in_same_folder(photo: Path, texts: Sequence[Path], folders: set[str]) -> Path | None:
+    """Among the label files of its name, as in train/ and val/. `folders` are the photos'."""
     rivals = [text for text in texts if text.stem == photo.stem]
     fitting = [text for text in rivals if text.parent.name == photo.parent.name]
-    if rivals and len(fitting) != 1:
+    are_others = {x.parent.name for x in rivals} <= folders
+    if len(fitting) > 1 or not (fitting or are_others):
         raise QuantizeError(
-            f"Both {rivals[0]} and {rivals[1]} could label {photo}. Give --labels one folder."
+            f"{listed([*map(str, rivals)], ' and ')} may or may not label {photo}, since several "
+            "files have that name. Give --labels and the photos one folder each."
         )
     return next(iter(fitting), None)
 
@@ -81,37 +99,52 @@ def _class_folders(root: Path, photos: Sequence[Path]) -> ClassLabels:
     except QuantizeError:
         files = []
     folders = sorted(x.name for x in root.iterdir() if x.is_dir() and x.name[0] not in "._@")
-    classes = {x.absolute(): x.relative_to(root).parts[0] for x in files}
+    classes = {_plain(x): x.relative_to(root).parts[0] for x in files}
     by_name = {name: classes[x] for name, x in _unique(list(classes), lambda x: x.name).items()}
-    found = {x: classes.get(x.absolute()) or by_name.get(x.name) for x in photos}
+    found = {x: classes.get(_plain(x)) or by_name.get(x.name) for x in photos}
     by_photo = {photo: folders.index(name) for photo, name in found.items() if name in folders}
     return ClassLabels(str(root), by_photo, folders)
 
 
+def _plain(photo: Path) -> Path:
+    """Without `..` or links, but for the file's own, which may lead out of its class."""
+    return photo.parent.resolve() / photo.name
+
+
 def yolo_labels(
-    title: str, files: dict[Path, Path | None], keypoints: Keypoints, reading: Callable[..., None]
+    title: str,
+    files: dict[Path, Path | None],
+    keypoints: Keypoints,
+    reading: Callable[..., None],
+    warn: Callable[[str], None],
 ) -> ObjectLabels:
     """A photo without a file, in `files`, shows nothing."""
     present = {photo: file for photo, file in files.items() if file and file.is_file()}
     _require_some(title, len(present), list(files))
+    if 2 * len(present) < len(files):
+        warn(
+            f"{title} has label files for only {len(present)} of the {len(files)} photos. The "
+            "others count as showing nothing, so anything found in them lowers the score."
+        )
     reading(*present.values())
     by_photo = {x: _yolo_file(present[x], keypoints) if x in present else [] for x in files}
     return ObjectLabels(title, by_photo, (), in_pixels=False)
 
 
 def _yolo_file(file: Path, keypoints: Keypoints) -> list[Instance]:
-    found, where = [], str(file)
+    found, where = dict[tuple[float, ...], Instance](), str(file)
     try:
         for number, line in enumerate(read_text(file).split("\n"), 1):
             where = f"{file}, line {number},"
             if words := line.partition("#")[0].split():
-                found.append(_yolo_line([*map(float, words)], keypoints, where))
+                numbers = [*map(float, words)]  # A repeated line counts once.
+                found.setdefault(tuple(numbers), _yolo_line(numbers, keypoints, where))
     except ValueError as error:
         raise QuantizeError(
             f"{where} is no YOLO label: {one_line(error)}. Write a class, and then a box or a "
             "polygon in shares of the photo's sides, with spaces between and decimal points."
         ) from None
-    return found
+    return list(found.values())
 
 
 def _yolo_line(numbers: list[float], keypoints: Keypoints, where: str) -> Instance:
@@ -122,7 +155,8 @@ def _yolo_line(numbers: list[float], keypoints: Keypoints, where: str) -> Instan
     if keypoints:
         if len(values) != 4 + keypoints[0] * keypoints[1]:
             raise ValueError(f"it has {len(values)} values, not a box and {keypoints[0]} keypoints")
-        points = np.column_stack([values[4:].reshape(keypoints), np.ones(keypoints[0])])[:, :3]
+        points = values[4:].reshape(keypoints)  # With two values, one below zero is not labelled.
+        points = np.column_stack([points, (points >= 0).all(1)])[:, :3]
     if keypoints or len(values) == 4:
         box = from_centres(values[None, :4])[0]
     elif len(values) >= 6 and not len(values) % 2:
@@ -144,11 +178,14 @@ class _Entry(BaseModel):
 class _Image(_Entry):
     id: int | str
     file_name: str
+    width: float | None = None
+    height: float | None = None
 
 
 class _Category(_Entry):
     id: int
     name: str
+    supercategory: str | None = None
 
 
 class _Annotation(_Entry):
@@ -199,7 +236,13 @@ def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
             f"{path} is not in COCO's format: {validation_fault(error)}. Give such a .json file, "
             "a folder of YOLO's text files, or a folder with one folder for each class."
         ) from None
-    categories = sorted(data.categories, key=lambda category: category.id)
+    # Roboflow lists the parent of all classes as one more.
+    used = {entry.category_id for entry in data.annotations if entry}
+    categories = [
+        x
+        for x in sorted(data.categories, key=lambda category: category.id)
+        if x.id in used or not any(y.supercategory == x.name for y in data.categories if y is not x)
+    ]
     indices = {category.id: index for index, category in enumerate(categories)}
     by_image = defaultdict(list)
     for number, entry in enumerate(data.annotations):
@@ -213,7 +256,11 @@ def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
             )
         by_image[str(entry.image_id)].append(_instance(entry, indices[entry.category_id], where))
     by_photo = {photo: by_image[image] for photo, image in ids.items()}
-    return ObjectLabels(str(path), by_photo, [x.name for x in categories], in_pixels=True)
+    stated = {str(x.id): (x.width, x.height) for x in data.images if x.width and x.height}
+    sizes = {photo: stated[image] for photo, image in ids.items() if image in stated}
+    reach = max((x.box.max() for found in by_photo.values() for x in found), default=np.inf)
+    names = [category.name for category in categories]
+    return ObjectLabels(str(path), by_photo, names, bool(reach > _MOST_SHARE), sizes)
 
 
 def _instance(entry: _Annotation, index: int, where: str) -> Instance:

@@ -1,13 +1,13 @@
 """What the user's labels say of each photo, in the model's classes and the pixels of its input."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from .._data.fitting import Sample
-from .._errors import QuantizeError, listed
+from .._errors import QuantizeError
 from .._ncnn.graph import Array
 
 
@@ -54,8 +54,7 @@ class ClassLabels:
     def of(self, sample: Sample) -> int | None:
         return self.by_photo.get(sample.photo.path) if sample.photo and sample.photo.path else None
 
-    def for_model(self, count: int, names: Sequence[str]) -> "ClassLabels":
-        indices = model_indices(self.title, self.names, count, names)
+    def renumbered(self, indices: Sequence[int]) -> "ClassLabels":
         return replace(self, by_photo={path: indices[x] for path, x in self.by_photo.items()})
 
 
@@ -65,25 +64,33 @@ class ObjectLabels:
 
     Attributes:
         names: As above, or none where the labels' indices are the model's.
+        sizes: The width and height that the labels state for a photo, if they are in pixels.
     """
 
     title: str
     by_photo: Mapping[Path, Sequence[Instance]]
     names: Sequence[str]
     in_pixels: bool
+    sizes: Mapping[Path, tuple[float, float]] = field(default_factory=dict)
 
     def of(self, sample: Sample) -> list[Instance] | None:
         photo = sample.photo
         if not photo or not photo.path or (found := self.by_photo.get(photo.path)) is None:
             return None
-        scale = np.multiply(photo.scale, 1 if self.in_pixels else photo.size)
+        stated = self.sizes.get(photo.path, photo.size) if self.in_pixels else (1, 1)
+        zoom = np.divide(photo.size, stated)
+        if self.in_pixels and abs(zoom[0] / zoom[1] - 1) > 0.03:
+            raise QuantizeError(
+                "{} has {} as {:g} x {:g}, but it is {} x {} once upright. Label the photo as it "
+                "is shown, or remove its EXIF rotation.".format(
+                    self.title, photo.path, *stated, *photo.size
+                )
+            )
+        scale = zoom * photo.scale
         return [instance.moved(scale, np.array(photo.offset)) for instance in found]
 
-    def for_model(self, count: int | None, names: Sequence[str]) -> "ObjectLabels":
-        """The labels with the model's indices.
-
-        `count` is None where only the user's decoder knows the classes.
-        """
+    def require_classes_below(self, count: int | None) -> None:
+        """Refuse an unknown class. `count` is None where only the user's decoder knows them."""
         known, whose = (len(self.names), "the dataset's") if self.names else (count, "the model's")
         for instance in (x for found in self.by_photo.values() for x in found):
             if known is not None and instance.index >= known:
@@ -91,33 +98,10 @@ class ObjectLabels:
                     f"{instance.where} has the class {instance.index}, but {whose} classes are 0 "
                     f"to {known - 1}. Give the labels that the model was trained on."
                 )
-        if self.names:
-            indices = model_indices(self.title, self.names, count or len(self.names), names)
-            by_photo = {
-                path: [replace(x, index=indices[x.index]) for x in found]
-                for path, found in self.by_photo.items()
-            }
-            return replace(self, by_photo=by_photo)
-        return self
 
-
-def model_indices(title: str, given: Sequence[str], count: int, names: Sequence[str]) -> list[int]:
-    """The model's class for each of the labels': by name, by number, or else by order."""
-    by_name = {name.casefold(): index for index, name in enumerate(names)}
-    unknown = [name for name in given if name.casefold() not in by_name]
-    if not unknown:
-        return [by_name[name.casefold()] for name in given]
-    if all(name.isdecimal() and int(name) < count for name in given):
-        return [*map(int, given)]
-    # Where no name matches, they are other words for the same classes, as ImageNet's synsets are.
-    if len(given) == count and len(unknown) == len(given):
-        return [*range(count)]
-    if names:
-        raise QuantizeError(
-            f"{title} has the classes {listed([*map(repr, unknown)])}, which the model lacks. Its "
-            f"own are {listed([*map(repr, names)])}. Rename or remove them."
-        )
-    raise QuantizeError(
-        f"{title} has {len(given)} classes, and the model has {count} without names, so they "
-        "cannot be paired. Give all of them, in the model's order, or name each by its index."
-    )
+    def renumbered(self, indices: Sequence[int]) -> "ObjectLabels":
+        by_photo = {
+            path: [replace(x, index=indices[x.index]) for x in found]
+            for path, found in self.by_photo.items()
+        }
+        return replace(self, by_photo=by_photo)

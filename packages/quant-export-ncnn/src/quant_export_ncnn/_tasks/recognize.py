@@ -1,39 +1,53 @@
-"""Which task a model is for: as the user says, as its metadata says, or as its outputs show."""
+"""Makes the task that a model is judged by: the one that the user names, or the assumed one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from .._data.fitting import Sample
-from .._data.preprocess import as_planes, input_size
+from .._data.preprocess import as_planes
 from .._errors import QuantizeError
-from .._frontends.ultralytics import Metadata
 from .._ncnn.graph import Array
 from .._ncnn.ports import format_shape
-from .._options import TaskName, TaskOptions
+from .._options import Budget, TaskName, TaskOptions
 from .._support.extras import require_extra
-from .decoders import Layout, UserDecoder, find_layout
+from .assuming import Evidence, assume, blank_of
+from .classify import Classify, margins_of
+from .decoders import Layout, UserDecoder, are_probabilities
 from .detect import Detect
+from .images import Matte, Restore, SemanticMask
 from .label_files import Labels
 from .labels import ClassLabels, ObjectLabels
-from .simple import Classify, Embed, Restore, SemanticMask
+from .pairing import pair_classes, pairings, require_objects_found
+from .sequences import ReadText, Sound
 from .stored import settings_of
 from .task import Outputs, Task
+from .vectors import Embed, Regress
 
 _MIN_SCORE, _NMS_IOU, _ULTRALYTICS_NMS_IOU = 0.25, 0.45, 0.7
+_CHECKED_CLASSES, _CHECKED_SCENES = 200, 24  # Labelled photos.
 _NEEDS: dict[TaskName, str] = {
     "classify": "a vector of scores",
     "embed": "a vector, or one for each token",
     "image": "an image of 1 or 3 channels",
-    "detect": (
-        "Ultralytics' or YOLOv5's layout, or one output of boxes and one of scores in 0..1; for "
-        "any other, give decode= in Python"
-    ),
+    "matte": "a map of one channel in 0..1",
+    "text": "scores for each step and symbol, with CTC's blank first or last",
+    "detect": "a layout that we know; for any other, give --decode file.py:function",
     "segment": "a map with a channel for each class, or Ultralytics' boxes and prototypes",
     "pose": "Ultralytics' layout, with kpt_shape in the model's metadata",
 }
+Results = Iterable[tuple[Sample, Outputs]]
+
+
+class FloatResults(Protocol):
+    """Runs the float model on more samples, for the tasks that need them."""
+
+    def on_kept(self) -> Results: ...
+
+    def on_photos(self, paths: Sequence[Path]) -> Results: ...
 
 
 @dataclass(frozen=True)
@@ -42,116 +56,111 @@ class Recognized:
 
     Attributes:
         assumed: Why it was taken for this task, if the user did not say.
-        settings: What `restore` needs to make the task again, if it can be.
+        settings: What `restore` needs to make the task again.
+        pairing: How the labels' classes were paired with the model's.
     """
 
     name: TaskName
     task: Task
     assumed: str | None
-    settings: dict[str, Any] | None
+    settings: dict[str, Any]
+    pairing: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Evidence:
-    """All that a model's task is recognised from.
-
-    Attributes:
-        seen: The float outputs for some samples of the size of `sample`.
-        vectors: For each output that is one, whether it holds "scores" or an "embedding".
-        own_decoder: The detection layers that the model ends in.
-    """
-
-    sample: Sample
-    seen: Sequence[Outputs]
-    vectors: Mapping[str, str]
-    metadata: Metadata | None
-    names: Sequence[str]
-    own_decoder: UserDecoder | None = None
-
-
-def recognize(options: TaskOptions, model: Evidence, labels: Labels | None) -> Recognized | None:
-    """The model's task, or None where nothing tells, so that only SQNR can judge."""
-    name, assumed = (options.task, None) if options.task else _assume(options, model)
-    task = _build(name, options, model) if name else None
-    if name and task:
-        return _finished(name, task, assumed, model, labels)
+def recognize(
+    options: TaskOptions, model: Evidence, labels: Labels | None, floats: FloatResults
+) -> Recognized | None:
+    """The model's task, or None where nothing tells, so that only the general measure judges."""
+    name, assumed = (options.task, None) if options.task else _implied(options, model, labels)
+    if name and (task := _BUILDERS[name](model, options)):
+        found = Recognized(name, task, assumed, settings_of(task))
+        if isinstance(task, Classify):
+            margins = [margins_of(outputs[task.output]) for _, outputs in floats.on_kept()]
+            found = replace(found, task=replace(task, margins=margins))
+        return _with_labels(found, model, labels, floats) if labels else found
     if options.task or labels or options.min_score is not None or options.nms_iou is not None:
         shapes = ", ".join(f"{k!r} {format_shape(x.shape)}" for k, x in model.seen[0].items())
         if name:
             raise QuantizeError(f"--task {name} needs {_NEEDS[name]}. The outputs are {shapes}.")
         raise QuantizeError(
             f"The outputs {shapes} do not show what the model is for, which --labels, --min-score "
-            "and --nms-iou need. Give --task, or decode= in Python."
+            "and --nms-iou need. Give --task, or --decode file.py:function."
         )
     return None
 
 
-def _assume(options: TaskOptions, model: Evidence) -> tuple[TaskName | None, str | None]:
+def _implied(
+    options: TaskOptions, model: Evidence, labels: Labels | None
+) -> tuple[TaskName | None, str | None]:
     if options.decode:
-        return "detect", "decode= is given"
-    if model.own_decoder:
-        return "detect", "the model ends in one of ncnn's detection layers"
-    if model.metadata and model.metadata.has_outputs:
-        return model.metadata.task, "the model's metadata says so"
-    if layout := _layout(model):
-        if layout.boxes != layout.scores:
-            return "detect", f"{layout.boxes!r} holds boxes and {layout.scores!r} their scores"
-        return "segment" if layout.prototypes else "detect", "the output has YOLO's layout"
-    [(name, output), *others] = model.seen[0].items()
-    if not others and model.vectors.get(name) == "scores":
-        return "classify", f"{name!r} is a vector of scores"
-    if not others and name in model.vectors:
-        return "embed", f"{name!r} is a vector of features"
-    given, made = as_planes(model.sample.arrays[0]), as_planes(output)
-    if not others and given is not None and made is not None and len(made) == len(given) == 3:
-        zoom = made.shape[1] // given.shape[1]
-        if made.shape[1:] == (zoom * given.shape[1], zoom * given.shape[2]):
-            return "image", f"{name!r} is a colour image like the input"
-    return None, None
+        return "detect", "a decoder is given"
+    if model.vectors and not model.metadata:
+        if isinstance(labels, ClassLabels):
+            return "classify", "the labels are classes"
+        if isinstance(options, Budget) and options.min_agreement is not None:
+            return "classify", "--min-agreement is given"
+    return assume(model)
 
 
-def _layout(model: Evidence) -> Layout | None:
-    if as_planes(model.sample.arrays[0]) is None:
+def _first(model: Evidence, fits: Callable[[Array], bool]) -> str | None:
+    return next((name for name, x in model.seen[0].items() if fits(x)), None)
+
+
+def _largest(model: Evidence) -> str:
+    return max(model.seen[0], key=lambda name: model.seen[0][name].size)
+
+
+def _classify(model: Evidence, options: TaskOptions) -> Task | None:
+    if not (vectors := sorted(model.vectors, key=lambda key: model.vectors[key] != "scores")):
         return None
-    metadata, size = model.metadata, input_size(model.sample.arrays[0])
-    return find_layout(
-        model.seen, size, *((len(metadata.names), metadata.kpt_shape) if metadata else (None, None))
-    )
+    if options.names and len(model.names) != (count := model.seen[0][vectors[0]].size):
+        raise QuantizeError(
+            f"{options.names} has {len(model.names)} names, and the model has {count} classes. "
+            "Give one name a line, for each class."
+        )
+    return Classify(vectors[0], model.names)
 
 
-def _build(name: TaskName, options: TaskOptions, model: Evidence) -> Task | None:
-    first = model.seen[0]
-
-    def output(fits: Any) -> str | None:
-        return next((key for key, x in first.items() if fits(key, x)), None)
-
-    if name == "classify":
-        vectors = sorted(model.vectors, key=lambda key: model.vectors[key] != "scores")
-        return Classify(vectors[0], model.names) if vectors else None
-    if name == "embed":
-        found = output(lambda key, _: model.vectors.get(key) == "embedding")
-        found = found or output(lambda _, x: x.squeeze().ndim in (1, 2) and x.ndim < 4)
-        return Embed(found) if found else None
-    if name == "image":
-        found = output(lambda _, x: as_planes(x) is not None)
-        return Restore(found, _limits([x[found] for x in model.seen])) if found else None
-    if task := _detector(name, options, model):
-        return task
-    if name == "segment" and (found := output(lambda _, x: x.ndim in (3, 4) and x.shape[0] == 1)):
-        are_shares = all(0 <= x[found].min() <= x[found].max() <= 1 for x in model.seen)
-        is_last = first[found].ndim == 4 and model.sample.arrays[0].shape[-1] in (1, 3)
-        return SemanticMask(found, 0.5 * are_shares, is_last)
-    return None
+def _embed(model: Evidence, _: TaskOptions) -> Task | None:
+    found = _first(model, lambda x: x.ndim < 4 and x.squeeze().ndim == 2 and x.shape[0] == 1)
+    named = (name for name, kind in model.vectors.items() if kind == "embedding")
+    if not (found := found or next(named, None) or _first(model, lambda x: x.squeeze().ndim < 3)):
+        return None
+    tokens = len(np.atleast_2d(model.seen[0][found].squeeze()))
+    given = enumerate(zip(model.inputs, model.samples[0].arrays, strict=True))
+    masks = (index for index, (name, x) in given if "mask" in name.lower() and x.size == tokens > 1)
+    return Embed(found, next(masks, None))
 
 
-def _detector(name: TaskName, options: TaskOptions, model: Evidence) -> Detect | None:
+def _image(model: Evidence, _: TaskOptions) -> Task | None:
+    found = _first(model, lambda x: as_planes(x) is not None)
+    return Restore(found, _limits(model.values(found))) if found else None
+
+
+def _limits(images: Array) -> tuple[float, float]:
+    """The usual range of pixels that holds nearly all of the values."""
+    low, high = np.quantile(images.ravel()[::97], [0.01, 0.99])
+    usual = ((a, b) for a, b in ((0, 1), (-1, 1), (0, 255)) if a - b / 4 < low and high < 1.25 * b)
+    found = next(usual, None)
+    return found if found and (found[1] == 1 or high > 16) else (float(low), float(high + 1e-9))
+
+
+def _matte(model: Evidence, _: TaskOptions) -> Task | None:
+    found = _first(model, lambda x: x.squeeze().ndim == 2 and are_probabilities(x))
+    return Matte(found) if found else None
+
+
+def _text(model: Evidence, _: TaskOptions) -> Task | None:
+    blanks = ((name, blank_of(model.values(name))) for name in model.seen[0])
+    return next((ReadText(name, x, model.names) for name, x in blanks if x is not None), None)
+
+
+def _detect(model: Evidence, options: TaskOptions) -> Detect | None:
     given = UserDecoder(options.decode) if options.decode else model.own_decoder
-    layout = None if given else _layout(model)
-    decoder = given or layout
-    needed = {"segment": layout and layout.prototypes, "pose": layout and layout.keypoints}
-    if decoder is None or not needed.get(name, True):
+    if (decoder := given or model.layout) is None:
         return None
-    usual_iou = _ULTRALYTICS_NMS_IOU if layout and layout.start == 4 else _NMS_IOU
+    is_ultralytics = isinstance(decoder, Layout) and decoder.start == 4
+    usual_iou = _ULTRALYTICS_NMS_IOU if is_ultralytics else _NMS_IOU
     usual_score, usual_iou = (0.0, 1.0) if given and given.is_final else (_MIN_SCORE, usual_iou)
     return Detect(
         decoder=decoder,
@@ -162,34 +171,67 @@ def _detector(name: TaskName, options: TaskOptions, model: Evidence) -> Detect |
     )
 
 
-def _limits(images: Sequence[Array]) -> tuple[float, float]:
-    """The usual range of pixels that holds nearly all of the values."""
-    low, high = np.quantile(np.concatenate([x.ravel()[::97] for x in images]), [0.01, 0.99])
-    usual = ((a, b) for a, b in ((0, 1), (-1, 1), (0, 255)) if a - b / 4 < low and high < 1.25 * b)
-    found = next(usual, None)
-    return found if found and (found[1] == 1 or high > 16) else (float(low), float(high + 1e-9))
+def _pose(model: Evidence, options: TaskOptions) -> Task | None:
+    return task if (task := _detect(model, options)) and task.kind == "keypoints" else None
 
 
-def _finished(
-    name: TaskName, task: Task, assumed: str | None, model: Evidence, labels: Labels | None
+def _segment(model: Evidence, options: TaskOptions) -> Task | None:
+    if (task := _detect(model, options)) and task.kind == "segm":
+        return task
+    if not (found := _first(model, lambda x: x.ndim in (3, 4) and x.shape[0] == 1)):
+        return None
+    is_last = model.seen[0][found].ndim == 4 and model.samples[0].arrays[0].shape[-1] in (1, 3)
+    return SemanticMask(found, 0.5 * are_probabilities(model.values(found)), is_last)
+
+
+_BUILDERS: dict[TaskName, Callable[[Evidence, TaskOptions], Task | None]] = {
+    "classify": _classify,
+    "detect": _detect,
+    "segment": _segment,
+    "pose": _pose,
+    "embed": _embed,
+    "image": _image,
+    "matte": _matte,
+    "text": _text,
+    "regress": lambda model, _: Regress(_largest(model)),
+    "audio": lambda model, _: Sound(_largest(model)),
+}
+
+
+def _spread(paths: Iterable[Path], most: int) -> list[Path]:
+    every = sorted(paths)
+    return [every[i * len(every) // min(most, len(every))] for i in range(min(most, len(every)))]
+
+
+def _with_labels(
+    found: Recognized, model: Evidence, labels: Labels, floats: FloatResults
 ) -> Recognized:
-    settings = settings_of(task)
+    task = found.task
     if isinstance(labels, ClassLabels) and isinstance(task, Classify):
-        count = model.seen[0][task.output].size
-        task = replace(task, labels=labels.for_model(count, model.names))
-    elif isinstance(labels, ObjectLabels) and isinstance(task, Detect):
+        ways = pairings(labels.title, labels.names, model.seen[0][task.output].size, model.names)
+        results = floats.on_photos(_spread(labels.by_photo, _CHECKED_CLASSES))
+        pairs = np.array([(labels.of(sample), x[task.output].argmax()) for sample, x in results])
+        indices, how = pair_classes(labels.title, ways, pairs[:, 0], pairs[:, 1])
+        return replace(found, task=replace(task, labels=labels.renumbered(indices)), pairing=how)
+    if isinstance(labels, ObjectLabels) and isinstance(task, Detect):
         require_extra("coco", "pycocotools", "mAP by the labels")
         _require_shapes(labels, task)
-        classes = task.decoder.object_classes if isinstance(task.decoder, Layout) else None
-        labels = labels.for_model(classes, model.names)
-        task = replace(task, labels=labels)
-    elif labels:
-        holds = "classes of whole photos" if isinstance(labels, ClassLabels) else "objects"
-        raise QuantizeError(
-            f"{labels.title} holds {holds}, which cannot score this model as --task {name}. Give "
-            "class folders to a classifier, and COCO's or YOLO's labels to a detector."
-        )
-    return Recognized(name, task, assumed, settings)
+        labels.require_classes_below(count := task.decoder.object_classes)
+        how = "by number"
+        if labels.names:
+            [(indices, how), *_] = pairings(
+                labels.title, labels.names, count or len(labels.names), model.names
+            )
+            labels = labels.renumbered(indices)
+        detect = replace(task, labels=labels)
+        results = floats.on_photos(_spread(labels.by_photo, _CHECKED_SCENES))
+        require_objects_found(labels.title, (detect.objects_found(*x) for x in results))
+        return replace(found, task=detect, pairing=how)
+    holds = "classes of whole photos" if isinstance(labels, ClassLabels) else "objects"
+    raise QuantizeError(
+        f"{labels.title} holds {holds}, which cannot score this model as --task {found.name}. Give "
+        "class folders to a classifier, and COCO's or YOLO's labels to a detector."
+    )
 
 
 def _require_shapes(labels: ObjectLabels, task: Detect) -> None:

@@ -7,7 +7,7 @@ from PIL import Image
 
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess, as_planes
-from .simple import Classify
+from .classify import Classify
 from .task import Outputs, Task
 
 

@@ -1,13 +1,15 @@
-"""What the pipeline knows of a task."""
+"""What the pipeline knows of a task. Nothing outside this folder asks which one it has."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Protocol
 
+import numpy as np
 from PIL import Image
 
 from .._data.fitting import Sample
 from .._ncnn.graph import Array
-from .._report.schema import Measure
+from .._report.schema import Boxes, Measure
 
 Outputs = Mapping[str, Array]  # By the names and in the shapes of the user's model.
 
@@ -20,19 +22,43 @@ class Record(Protocol):
         """Higher where int8 departs more from float."""
 
 
-class Task(Protocol):
+class Task(ABC):
+    """What a model is for, and so how its int8 form is judged.
+
+    Attributes:
+        decoded: The names of the parts that it decodes from the outputs, which the search weighs.
+        has_sensitive_layers: Whether a few small layers usually cause much of the error.
+    """
+
+    decoded: ClassVar[tuple[str, ...]] = ()
+    has_sensitive_layers: ClassVar[bool] = False
+
+    @abstractmethod
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> Record:
         """Unless it is to be `thorough`, only what gives a drop is measured."""
 
+    @abstractmethod
     def measures(self, records: Sequence[Any], thorough: bool) -> list[Measure]:
         """The leading one first. None at all if the samples cannot tell."""
 
+    def boxes(self, records: Sequence[Any]) -> Boxes | None:
+        """How many a detector kept, lost and added."""
+        return None
+
+    def energies(self, sample: Sample, expected: Outputs, actual: Outputs) -> tuple[Array, Array]:
+        """The signal and the noise in each of the `decoded` parts."""
+        return np.zeros(0), np.zeros(0)
+
+    def gradients(
+        self, sample: Sample, outputs: Outputs, factors: Array, random: np.random.Generator
+    ) -> dict[str, Array]:
+        """By output, those of a random projection of the `decoded` parts, times `factors`."""
+        return {}
+
+    def describe(self, sample: Sample, outputs: Outputs) -> Iterator[str]:
+        """The result as lines of text, where the outputs' values do not show it."""
+        yield from ()
+
     def draw(self, photo: Image.Image, outputs: Outputs) -> tuple[Image.Image, str] | None:
         """The result on the model's input, and a caption; None if there is nothing to show."""
-
-
-def drop_of(measures: Sequence[Measure]) -> float | None:
-    """The points lost: of the measure by the labels, or else the most against float."""
-    labelled = [x for x in measures if x["float_value"] is not None]
-    drops = [x["drop"] for x in labelled[:1] or measures if x["drop"] is not None]
-    return max(drops, default=None)
+        return None

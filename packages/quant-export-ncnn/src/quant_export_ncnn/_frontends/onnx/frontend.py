@@ -39,6 +39,11 @@ class OnnxFrontend:
         return self.onnx.signature.inputs
 
     @property
+    def outputs(self) -> dict[str, Shape | None]:
+        signature = self.onnx.signature
+        return dict(zip(signature.outputs, signature.output_shapes, strict=True))
+
+    @property
     def files(self) -> Sequence[Path]:
         return self.onnx.files
 

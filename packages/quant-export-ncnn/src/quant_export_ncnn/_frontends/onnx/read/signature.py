@@ -19,6 +19,7 @@ class Signature:
     """The model's inputs and outputs.
 
     Attributes:
+        output_shapes: As the model declares them, if it does.
         free_axes: The (input, axis) pairs declared dynamic, batch axes apart, grouped by name.
         batch: The size of a fixed batch. ncnn is given one sample at a time all the same.
         guesses_batch: Whether an axis is taken for a batch, though the model does not call it one.
@@ -27,6 +28,7 @@ class Signature:
 
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]
+    output_shapes: tuple[Shape | None, ...]
     free_axes: tuple[tuple[tuple[int, int], ...], ...]
     batch: int
     guesses_batch: bool
@@ -68,7 +70,12 @@ def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) 
         inputs.append(Input(name=name, shape=sample, dtype=_dtype(value), batch_axis=batch_axis))
     outputs = tuple(value.name or "" for value in graph.outputs)
     groups = tuple(tuple(group) for group in free_axes.values())
-    return Signature(tuple(inputs), outputs, groups, batch, guesses, pinned=bool(given))
+    declared_outputs = (value.shape and declared_sizes(value.shape) for value in graph.outputs)
+    shapes = tuple(
+        tuple(x if isinstance(x, int) else None for x in dims) if dims else None
+        for dims in declared_outputs
+    )
+    return Signature(tuple(inputs), outputs, shapes, groups, batch, guesses, pinned=bool(given))
 
 
 def _dtype(value: ir.Value) -> str:

@@ -1,4 +1,4 @@
-"""The tasks whose result is one output as it is: classes, embeddings, masks and images."""
+"""The tasks whose result is a picture: masks, mattes and images."""
 
 import math
 from collections.abc import Sequence
@@ -12,89 +12,13 @@ from .._data.fitting import Sample
 from .._data.preprocess import as_planes
 from .._ncnn.graph import Array
 from .._report.schema import Measure
-from .drawing import class_name, with_masks
-from .labels import ClassLabels
-from .statistics import Estimate, jackknife, labelled_measure, mean_percentage, measure, percentage
-from .task import Outputs
-
-
-class _Choice(NamedTuple):
-    difference: float
-    expected: int
-    actual: int
-    label: int | None
-
-
-@dataclass(frozen=True)
-class Classify:
-    output: str
-    names: Sequence[str]
-    labels: ClassLabels | None = None
-
-    def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> _Choice:
-        a, b = expected[self.output], actual[self.output]
-        label = self.labels.of(sample) if self.labels else None
-        difference = (
-            float(a.argmax() != b.argmax()) + 1 - cosine_similarity(a.ravel(), b.ravel()).item()
-        )
-        return _Choice(difference, int(a.argmax()), int(b.argmax()), label)
-
-    def measures(self, records: Sequence[_Choice], thorough: bool) -> list[Measure]:
-        same = sum(x.expected == x.actual for x in records)
-        agreement = percentage(same, len(records))
-        found = [
-            measure("top-1 agreement", agreement, (97, 90), detail=f"{same} of {len(records)}")
-        ]
-        if known := [x for x in records if x.label is not None]:
-            right = np.array([(x.expected == x.label, x.actual == x.label) for x in known], int)
-            found.insert(0, _top1(right))
-        return found
-
-    def draw(self, photo: Image.Image, outputs: Outputs) -> tuple[Image.Image, str]:
-        scores = outputs[self.output].ravel()
-        top = np.argsort(-scores, kind="stable")[:3]
-        return photo, ", ".join(f"{class_name(self.names, i)} {scores[i]:.3g}" for i in top)
-
-
-def _top1(right: Array) -> Measure:
-    """Top-1 by the labels. Only the samples on which just one model is right tell them apart."""
-    count, change = len(right), right[:, 0] - right[:, 1]
-    # One such sample more each way keeps the interval honest where there are none.
-    half = 196 * math.sqrt(np.abs(change).sum() + 2) / count
-    drop = 100 * float(change.mean())
-    of_float, detail = 100 * float(right[:, 0].mean()), f"{count} labelled photos"
-    return labelled_measure("top-1", of_float, Estimate(drop, drop - half, drop + half), detail)
+from .drawing import with_masks
+from .statistics import jackknife, measure
+from .task import Outputs, Task
 
 
 class _Share(NamedTuple):
     difference: float
-
-
-def cosine_similarity(a: Array, b: Array) -> Array:
-    """Along the last axis. Two zero vectors are alike."""
-    a, b = a.astype(np.float64), b.astype(np.float64)
-    lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
-    cosines: Array = (a * b).sum(-1) / np.maximum(lengths, 1e-300)
-    return np.where(lengths > 0, cosines, np.all(a == b, -1))
-
-
-@dataclass(frozen=True)
-class Embed:
-    """An output with a vector for each token is judged by the mean of their cosines."""
-
-    output: str
-
-    def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> _Share:
-        a, b = (np.atleast_1d(x[self.output].squeeze()) for x in (expected, actual))
-        return _Share(1 - float(cosine_similarity(a, b).mean()))
-
-    def measures(self, records: Sequence[_Share], thorough: bool) -> list[Measure]:
-        cosines = [1 - x.difference for x in records]
-        detail = f"{100 * min(cosines):.1f}% at worst"
-        return [measure("cosine similarity", mean_percentage(cosines), (99, 95), detail=detail)]
-
-    def draw(self, photo: Image.Image, outputs: Outputs) -> None:
-        return None
 
 
 class _Overlap(NamedTuple):
@@ -104,7 +28,7 @@ class _Overlap(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SemanticMask:
+class SemanticMask(Task):
     """The task of giving each pixel a class.
 
     Attributes:
@@ -135,8 +59,8 @@ class SemanticMask:
     def measures(self, records: Sequence[_Overlap], thorough: bool) -> list[Measure]:
         def mean_iou(some: Sequence[_Overlap]) -> float:
             shared, joined = (np.sum(x, 0) for x in [*zip(*some, strict=True)][1:])
-            # Classes of a few stray pixels would decide the mean.
-            present = joined > joined.sum() / 1000
+            # Classes of a few stray pixels would decide the mean. A rare foreground is no such one.
+            present = joined > (joined.sum() - joined.max() * (len(joined) > 1)) / 1000
             return 100 * float((shared[present] / joined[present]).mean()) if present.any() else 100
 
         if not any(x.joined.any() for x in records):
@@ -152,7 +76,37 @@ class SemanticMask:
 
 
 @dataclass(frozen=True)
-class Restore:
+class Matte(Task):
+    """The task of giving each pixel an opacity, for which the values between 0 and 1 count."""
+
+    output: str
+
+    def record(
+        self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool
+    ) -> _Overlap:
+        a, b = (x[self.output].clip(0, 1) for x in (expected, actual))
+        shared, joined = (pick(a, b).sum(dtype=np.float64) for pick in (np.minimum, np.maximum))
+        return _Overlap(float(np.abs(a - b).mean()), shared, joined)
+
+    def measures(self, records: Sequence[_Overlap], thorough: bool) -> list[Measure]:
+        def soft_iou(some: Sequence[_Overlap]) -> float:
+            _, shared, joined = np.sum(some, 0)  # type: ignore[arg-type]
+            return float(100 * shared / joined) if joined else 100
+
+        if not any(x.joined for x in records):
+            return []
+        error = 255 * np.mean([x.difference for x in records])
+        iou = jackknife(records, soft_iou).mapped(lambda x: min(x, 100))
+        return [measure("soft IoU", iou, (97, 88), detail=f"off by {error:.1f} of 255 on average")]
+
+    def draw(self, photo: Image.Image, outputs: Outputs) -> tuple[Image.Image, str]:
+        alpha = Image.fromarray((outputs[self.output].squeeze().clip(0, 1) * 255).astype(np.uint8))
+        backdrop = Image.new("RGB", photo.size, "lime")
+        return Image.composite(photo, backdrop, alpha.resize(photo.size)), ""
+
+
+@dataclass(frozen=True)
+class Restore(Task):
     """The task of making an image from an image.
 
     Attributes:

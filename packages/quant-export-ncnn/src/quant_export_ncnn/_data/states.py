@@ -1,0 +1,138 @@
+"""Streaming models, which take their own last outputs as a state. Their data is sequences."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from .._errors import QuantizeError
+from .._ncnn.graph import Array
+from .._ncnn.ports import Input, Shape, format_shape
+from .fitting import Sample
+from .reservoir import stored
+from .store import Fetched, SampleStore
+
+_STATE_NAMES = re.compile("state|cache|hidden|mem", re.IGNORECASE)
+_MOST_FRAMES = 4096  # That are run in a closed loop.
+_BLOCK, _ONE_IN = 16, 4  # Of blocks of so many frames, one in so many is held out.
+
+
+@dataclass(frozen=True)
+class State:
+    """An input that takes an output of the step before. Both are positions."""
+
+    input: int
+    output: int
+    name: str  # The output's.
+
+
+def named_states(
+    given: Sequence[str], inputs: Sequence[Input], outputs: Mapping[str, Shape | None]
+) -> list[State]:
+    """Those of `--state`."""
+    found, names = [], [spec.name for spec in inputs]
+    for text in given:
+        name, _, output = (part.strip() for part in text.partition("="))
+        if name not in names or output not in outputs:
+            raise QuantizeError(
+                f"--state needs IN=OUT, of the inputs {names} and the outputs {list(outputs)}; "
+                f"got {text!r}."
+            )
+        if None in (shape := inputs[names.index(name)].shape):
+            raise QuantizeError(
+                f"The state {name!r} is {format_shape(shape)}. Give its sizes with --shape."
+            )
+        found.append(State(names.index(name), list(outputs).index(output), output))
+    if len({x.input for x in found}) < len(found) or (found and len(found) >= len(inputs)):
+        raise QuantizeError("--state names an input twice, or leaves none for the data.")
+    if found and len({x.output for x in found}) == len(outputs):
+        raise QuantizeError("--state leaves no output to judge. Give the state one of its own.")
+    return found
+
+
+def possible_states(inputs: Sequence[Input], outputs: Mapping[str, Shape | None]) -> list[State]:
+    """The further float inputs, where just as many further outputs have their shape."""
+    by_shape: dict[Shape, list[int]] = defaultdict(list)
+    for index, spec in enumerate(inputs):
+        if index and spec.dtype == "float32" and None not in spec.shape:
+            by_shape[spec.shape].append(index)
+    found, names = [], list(outputs)
+    for shape, indices in by_shape.items():
+        alike = [x for x in names[1:] if tuple(n or 1 for n in outputs[x] or ()) == shape]
+        by_name = [[x for x in alike if inputs[i].name in x] for i in indices]
+        is_by_name = all(len(x) == 1 for x in by_name) and len({*map(tuple, by_name)}) == len(alike)
+        if len(alike) == len(indices) and math.prod(filter(None, shape)) > 1:
+            pairs = zip(indices, [x for [x] in by_name] if is_by_name else alike, strict=True)
+            found += [State(index, names.index(name), name) for index, name in pairs]
+    return found
+
+
+def are_named_so(states: Sequence[State], inputs: Sequence[Input]) -> bool:
+    return all(_STATE_NAMES.search(inputs[x.input].name + x.name) for x in states)
+
+
+def feeding_back(
+    samples: Iterable[Sample], states: Sequence[State], run: Callable[[Sample], Sequence[Array]]
+) -> Iterator[Sample]:
+    """The samples with the states that `run` gave on the one before. A first one keeps its own."""
+    last: Sequence[Array] | None = None
+    for sample in samples:
+        if last is not None and not sample.starts_sequence:
+            sample = with_states(sample, states, last)
+        last = run(sample)
+        yield sample
+
+
+def with_states(sample: Sample, states: Sequence[State], outputs: Sequence[Array]) -> Sample:
+    arrays = list(sample.arrays)
+    for state in states:
+        old, new = arrays[state.input], outputs[state.output]
+        if new.size != old.size:
+            raise QuantizeError(
+                f"The output {state.name!r} is {format_shape(new.shape)}, and cannot be a state "
+                f"of {format_shape(old.shape)}. Check --state."
+            )
+        arrays[state.input] = new.astype(old.dtype, order="C").reshape(old.shape)
+    return replace(sample, arrays=tuple(arrays))
+
+
+class Frames:
+    """The first frames of the sequences in their order, of which some blocks are held out.
+
+    A closed loop must pass through all, but only those that are held out are scored.
+    """
+
+    def __init__(self, states: Sequence[State], store: SampleStore, holds_all: bool) -> None:
+        self._states, self._store, self._holds_all = states, store, holds_all
+        self._frames: list[Callable[[], Sample]] = []
+
+    def withholding(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        for index, sample in enumerate(samples):
+            if index < _MOST_FRAMES:
+                self._frames.append(stored(sample, self._store))
+            if not self._is_held(index):
+                yield sample
+
+    def _is_held(self, index: int) -> bool:
+        return index < _MOST_FRAMES and (
+            self._holds_all or index // _BLOCK % _ONE_IN == _ONE_IN - 1
+        )
+
+    @property
+    def has_held(self) -> bool:
+        return any(map(self._is_held, range(len(self._frames))))
+
+    @property
+    def scored(self) -> Fetched[Sample]:
+        """Those that are held out, or all if they are too few for that."""
+        every = Fetched(self._frames)
+        return every.where(self._is_held) if self.has_held else every
+
+    def in_closed_loop(self, run: Callable[[Sample], Sequence[Array]]) -> Iterator[Sample]:
+        """The scored frames, each with the inputs that the model of `run` has by then."""
+        every, has_held = Fetched(self._frames), self.has_held
+        pairs = zip(every, feeding_back(every, self._states, run), strict=True)
+        for index, (sample, own) in enumerate(pairs):
+            if self._is_held(index) or not has_held:
+                yield replace(sample, in_loop=own.arrays)
