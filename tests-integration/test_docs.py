@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from PIL import Image
@@ -21,6 +22,12 @@ from quant_observers import get_qconfig
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")])
+STREAMING = """
+<ir_version: 10, opset_import: ["": 17]>
+step (float[1, 2] x, float[1, 2] cache) => (float[1, 2] y, float[1, 2] cache_out)
+<float[2, 2] weight = {0.5, 0.1, -0.2, 0.4}>
+{ both = Add(x, cache) cache_out = MatMul(both, weight) y = Tanh(cache_out) }
+"""
 CONFIG = """
 data_preprocessor = dict(mean=[124, 116, 104], std=[58, 57, 57], to_rgb=True)
 test_pipeline = [dict(type='LoadImageFromFile'), dict(type='Resize', scale=(224, 224))]
@@ -81,6 +88,8 @@ def files(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "packages/quant-export-ncnn/tests")
         import toy_detector
+    onnx.save(onnx.parser.parse_model(STREAMING), folder / "denoiser.onnx")
+    np.save(folder / "frames.npy", np.random.default_rng(0).standard_normal((80, 2), "f"))
     toy_detector.model(folder / "yolo11n.onnx")
     toy_detector.dataset(folder, train=4, val=4)
     return folder
@@ -120,7 +129,7 @@ def names_for(page):
 def test_the_code_of_a_page_runs(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
     for arguments in commands(page):
-        with pytest.raises(SystemExit, match=r"^0$"):
+        with pytest.raises(SystemExit, match=r"^[03]$"):  # Four samples prove no budget.
             main(arguments)
     names = names_for(page)
     for block in blocks(page, "python"):

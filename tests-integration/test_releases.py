@@ -50,7 +50,7 @@ def test_its_float_model_and_table_build_again_and_the_report_keeps_its_keys(rel
     build = functools.partial(quantize, folder / "float.param", photos, tmp_path, mean=128, std=64)
     before = json.loads((folder / "report.json").read_text())
     del before["packages"]  # Its keys are data: the packages that the run used.
-    assert keys(before) <= keys(build(min_sqnr=10))
+    assert keys(before) <= keys(build(min_sqnr=10, task="classify"))
     again = build(table=folder / "model.table")
     assert {layer["precision"] for layer in again["layers"]} == {"int8"}
     assert again["outputs"][0]["sqnr_db"] > 30
