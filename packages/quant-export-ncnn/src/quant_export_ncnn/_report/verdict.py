@@ -72,7 +72,9 @@ def verdict(report: Report) -> Verdict:
         return Verdict("poor", "No layer is int8: this is the float model.")
     if report["verification"]["random_inputs"]:
         return Verdict(NOT_JUDGED, "Random inputs say nothing of the model's accuracy.")
-    found = _by_task(task, figure) if task and task["measures"] else _in_general(report, figure)
+    found = _in_general(report, figure)
+    if task and task["measures"]:
+        found = _by_task(task, figure, found.grade == "good" and figure >= GOOD_DB)
     if found.grade == "poor":
         return found
     if task and not task["measures"]:
@@ -137,18 +139,16 @@ def _graded(measures: Iterable[Measure]) -> list[Grade]:
     return [_least(grades[index] for grades in found) for index in range(3)]
 
 
-def _by_task(task: TaskEntry, figure: float) -> Verdict:
+def _by_task(task: TaskEntry, figure: float, is_intact: bool) -> Verdict:
     worst, grade, best = _graded(x for x in task["measures"] if x["float_value"] is None)
     labelled = [x for x in task["measures"] if x["float_value"] is not None]
     # A few labels cannot rank two good models, so they count only as far as they are sure.
     at_worst, _, at_best = _graded(labelled)
     is_proven = bool(labelled) and at_worst == "good"
     is_open = worst == "poor" and best == "good" and not is_proven
-    if is_open:  # Too few samples, so the steadier SQNR decides, short of overruling a poor count.
-        most: Grade = "fair" if grade == "poor" else "good"
-        grade = _least(
-            [most, "good" if figure >= GOOD_DB else "fair" if figure >= POOR_DB else grade]
-        )
+    # Where the samples are too few, the steadier SQNR must bear the measure out.
+    if is_open and not (is_intact if grade == "good" else figure < POOR_DB and grade == "poor"):
+        grade = "fair"
     elif is_proven and grade == "fair":
         grade = "good"
     grade = _least([grade, at_best, "fair" if loses_a_tenth(task["boxes"]) else "good"])
