@@ -190,3 +190,11 @@ def test_the_reports_python_lines_run_on_the_oldest_release(path, out, emulators
     printed = subprocess.check_output([*where, sys.executable, "-c", "\n".join(lines)], cwd=out)
     assert printed.split() == [b"1.0.20240102"]
     assert sqnr(in_onnx(path, ids[:1])[0][0], np.load(out / "y.npy")) > 25
+
+
+@pytest.mark.parametrize("shape", [(1, 8), (1, 5, 8), (1, "length", 8)])
+def test_an_output_that_is_read_again(path, out, shape):
+    toy, data = Toy(shape), noise(4, *(5 if size == "length" else size for size in shape))
+    y = toy.op("MatMul", toy.x, toy.random(8, 8))
+    quantize(toy.save(path, toy.op("Tanh", y), y), data, out)
+    assert float_sqnr(path, out, data[0]) > 60

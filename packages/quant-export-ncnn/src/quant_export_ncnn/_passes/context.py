@@ -1,9 +1,11 @@
 """What a pass may know beside the graph."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
+from .._ncnn.graph import Graph
 from .._ncnn.schema import Sizes
 from .._targets.target import TARGETS, Target
 
@@ -32,3 +34,12 @@ class Context:
     def is_fixed(self) -> bool:
         """Whether `shapes` always hold."""
         return not any(self.dynamic_axes.values())
+
+    def knowing(self, graph: Graph) -> Self:
+        """A copy in which all blobs of each `Split` have what is known of any of them."""
+        shapes, axes = dict(self.shapes), dict(self.dynamic_axes)
+        for blobs in ((*x.inputs, *x.outputs) for x in graph if x.type == "Split"):
+            if known := next((blob for blob in blobs if blob in shapes), None):
+                shapes |= dict.fromkeys(blobs, shapes[known])
+                axes |= dict.fromkeys(blobs, max((axes.get(x, ()) for x in blobs), key=len))
+        return replace(self, shapes=shapes, dynamic_axes=axes)

@@ -55,5 +55,5 @@ PASSES: tuple[Callable[[Graph, Context], Graph], ...] = (
 def run_passes(graph: Graph, context: Context) -> Graph:
     """Rewrite a float graph for int8 and for every target. Each pass keeps the result."""
     for rewrite in PASSES:
-        graph = rewrite(graph, context)
+        graph = rewrite(graph, context := context.knowing(graph))
     return graph
