@@ -225,8 +225,8 @@ def test_the_page_shows_results_and_keeps_names_as_text(path, out, tmp_path):
     (tmp_path / "images/val/100.png").rename(tmp_path / "images/val/a&b 'c'.png")
     with pytest.warns(QuantizeWarning, match="There are no labels for val in"):
         quantize(toy_detector.model(path), data, out)
-    assert "data:image" not in (out / "report.html").read_text()
-    page = (out / "pictures.html").read_text()
+    assert "data:image" not in (out / "report.html").read_text(encoding="utf-8")
+    page = (out / "pictures.html").read_text(encoding="utf-8")
     assert page.count('src="data:image/') == 1
     assert "a&amp;b" in page
     assert "a&b" not in page

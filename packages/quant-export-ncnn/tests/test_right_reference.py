@@ -266,7 +266,7 @@ def test_an_embedding_is_judged_by_its_angle(end, path, samples, out):
     pairs = ((toys.in_onnx(path, x[None])[0][0], in_ncnn(out / "model.param", x)) for x in samples)
     cosine = np.mean([a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in pairs])
     assert report["outputs"][0]["cosine"] == pytest.approx(cosine, abs=1e-5)
-    for text in (str(summarize(report)), (out / "report.html").read_text()):
+    for text in (str(summarize(report)), (out / "report.html").read_text(encoding="utf-8")):
         assert ("cosine similarity" in text.lower(), "top-1" in text.lower()) == (True, False)
 
 

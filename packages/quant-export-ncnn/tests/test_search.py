@@ -136,7 +136,9 @@ def test_the_layer_that_causes_the_loss_is_named_first(path, out, samples, tmp_p
     [first] = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Worst layers")]
     assert " bad (" in first
     name = first.split()[4]
-    assert f"costs the most. Add --keep-float {name}" in (out / "report.html").read_text()
+    assert f"costs the most. Add --keep-float {name}" in (out / "report.html").read_text(
+        encoding="utf-8"
+    )
 
 
 def closeness(expected, actual):

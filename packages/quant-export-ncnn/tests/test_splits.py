@@ -45,7 +45,7 @@ def test_with_too_few_samples_the_summary_says_so(classifier, out):
     assert report["verification"]["used_for"] == ["the scales", "the search steps"]
     assert "too few to hold any out" in str(summarize(report))
     assert lines["Verdict"].startswith("fair")
-    assert "--eval-data" in (out / "report.html").read_text()
+    assert "--eval-data" in (out / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_budget_leaves_some_of_the_evaluation_data_for_the_test(classifier, samples, out):

@@ -61,13 +61,13 @@ def test_the_figures_are_those_of_the_written_model(folder, classifier, samples,
     assert (device["samples"], device["matches"]) == (8, True)
     assert min(device["float_ms"], device["int8_ms"]) > 0
     assert f"ncnn {before['packages']['ncnn'][4:]}" in summary
-    assert (folder / "report.html").read_text().count("<h2>On <code>") == 1
+    assert (folder / "report.html").read_text(encoding="utf-8").count("<h2>On <code>") == 1
 
 
 @needs_posix
 def test_the_page_has_only_the_commands_program(folder, samples):
     verify(folder, samples, f"env 'X=<script>$(a)' {HERE}")
-    page = (folder / "report.html").read_text()
+    page = (folder / "report.html").read_text(encoding="utf-8")
     assert ("script" in page, "<code>env #" in page) == (False, True)
 
 
@@ -119,7 +119,7 @@ def test_a_folder_of_the_first_release_gets_its_device(out):
     shutil.copytree(Path(__file__).parents[3] / "tests-integration/releases/4adf2ee/folder", out)
     assert verify(out, noise(3, 3, 8, 8), HERE)["matches"]
     assert len(run(out, noise(1, 3, 8, 8))) == 1
-    assert "<h2>On <code>" in (out / "report.html").read_text()
+    assert "<h2>On <code>" in (out / "report.html").read_text(encoding="utf-8")
 
 
 def test_frames_that_are_folded_into_the_batch_go_there_as_a_batch(path, out):
