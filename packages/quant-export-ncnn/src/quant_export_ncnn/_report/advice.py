@@ -113,8 +113,7 @@ def _for_the_rest(report: Report) -> Iterator[Step]:
     if (cost := report["resizing_cost"]) and cost["output_sqnr_db"] < worst_part(report)[0]:
         yield Step(
             "Resizing with ncnn changes the result more than int8 does. Resize with antialiasing "
-            "in the application, or calibrate and measure on what it will get.",
-            ["--resample", "ncnn"],
+            "in the application, or measure what it will get with --resample ncnn."
         )
     if checked["used_for"] or checked["random_inputs"]:
         yield Step(

@@ -13,7 +13,6 @@ from .._report.schema import Grade, Measure
 T = TypeVar("T")
 _Z = 1.96
 _SKETCHED = 256
-_DOUBT = 0.43  # Of the way to the interval's end, which leaves a chance of one in five.
 # Student's t for the jackknife, by the number of groups.
 _T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}
 
@@ -114,14 +113,9 @@ def _rounded(value: float | None) -> float:
 
 
 def _grades(value: Estimate, limits: tuple[float, float]) -> list[Grade]:
-    """The grades at worst, as measured and at best.
-
-    A measured figure is poor only if it most likely is so, since that fails a release.
-    """
+    """The grades at worst, as measured and at best."""
     low, high = (-math.inf, math.inf) if value.low is None else value[1:]
-    hopeful = value.value + _DOUBT * ((value.high or value.value) - value.value)
-    measured = min(hopeful, np.nextafter(limits[0], 0)) if value.value <= limits[1] else value.value
     return [
         "good" if x >= limits[0] else "fair" if x > limits[1] else "poor"
-        for x in (low or 0, measured, high or 0)
+        for x in (low or 0, value.value, high or 0)
     ]
