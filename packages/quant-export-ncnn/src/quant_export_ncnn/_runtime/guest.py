@@ -37,6 +37,10 @@ class Guest:
         gpu = ncnn.get_gpu_info(ncnn.get_default_gpu_index()).device_name() if has_gpu else None
         return {"ncnn": ncnn.__version__, "machine": machine, "gpu": gpu}, []
 
+    def knows(self, _: list[bytes], kind: str) -> tuple[dict[str, Any], list[bytes]]:
+        """Old releases crash on a model with a type of layer that they lack, so ask first."""
+        return {"knows": self._ncnn.layer_to_index(kind) >= 0}, []
+
     def append(self, data: list[bytes], name: str) -> tuple[dict[str, Any], list[bytes]]:
         self._files.setdefault(name, []).extend(data)
         return {}, []

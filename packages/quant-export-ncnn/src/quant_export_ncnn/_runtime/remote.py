@@ -109,8 +109,11 @@ class Remote:
                 "or run on the CPU."
             )
         if self.ncnn not in NCNN_RELEASES:
-            self.ncnn = release_by_markers(self.load_ncnn, self.ncnn)
+            self.ncnn = release_by_markers(self._knows, self.load_ncnn, self.ncnn)
             self._log.truncate(self._log.seek(0))  # What it said of those explains no later fault.
+
+    def _knows(self, kind: str) -> bool:
+        return bool(self.ask("starting ncnn", "knows", kind=kind)[0]["knows"])
 
     def _end(self) -> None:
         with contextlib.suppress(psutil.Error):  # A wrapper script has Python as its child.
