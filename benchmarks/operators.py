@@ -30,11 +30,12 @@ from quant_export_ncnn._runtime.engine import WorkerPool
 # For these ops, the inputs that are data. For the others, all float and boolean ones are.
 _DATA = {
     **dict.fromkeys(("Conv", "ConvTranspose", "BatchNormalization", "Resize", "Upsample"), (0,)),
-    **dict.fromkeys(("Dropout", "Compress"), (0,)),
+    **dict.fromkeys(("Dropout", "Compress", "STFT"), (0,)),
+    "DeformConv": (0, 2, 4),
     **dict.fromkeys(("LSTM", "GRU", "RNN"), (0, 5, 6)),
 }
 _LEAST_SHARE = 2 / 3  # Of its tests, for an op to be listed.
-LEAST_PASSING, LEAST_OPERATORS = 0.97, 121
+LEAST_PASSING, LEAST_OPERATORS = 0.97, 125
 
 
 def _is_data(kind: str, position: int, x: Any) -> bool:

@@ -201,12 +201,19 @@ def in_shares(coco):
         entry["bbox"] = np.divide(entry["bbox"], [128, 64] * 2).tolist()
 
 
+def with_fractional_ids(coco):
+    for entry in coco["annotations"]:
+        entry["image_id"] = float(entry["image_id"])
+
+
 def with_a_parent(coco):
     children = [{**x, "supercategory": "tiles"} for x in coco["categories"]]
     coco["categories"] = [{"id": 0, "name": "tiles", "supercategory": "none"}, *children]
 
 
-@pytest.mark.parametrize("change", [at_twice_the_size, in_shares, with_a_parent])
+@pytest.mark.parametrize(
+    "change", [at_twice_the_size, in_shares, with_fractional_ids, with_a_parent]
+)
 def test_coco_as_other_tools_write_it(data, path, out, change):
     with_coco(data, change)
     report = quantize(toy_detector.model(path), data, out, labels=data.parent / "val.json")
@@ -243,3 +250,21 @@ def test_captions_in_class_folders_and_dots_in_the_path(tmp_path):
     photos[0].with_suffix(".txt").write_text("A cat on a mat.")
     found = read_labels(tmp_path / "set/cat/..", photos, None, ignore, pytest.fail)
     assert (found.names, [*found.by_photo.values()]) == (["cat", "dog"], [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("names.txt", "red \r\ngreen\r\n   \r\n"),
+        ("names.yaml", "names: [red, green]"),
+        ("config.json", '{"id2label": {"1": "green", "0": "red"}}'),
+    ],
+)
+def test_names_come_from_a_file(data, path, out, file, text):
+    (names := data.parent / file).write_bytes(text.encode())
+    model, photos = toy_detector.model(path, metadata=False), data.parent / "images/val"
+    report = quantize(model, photos, out, std=255, names=names)
+    assert report["task"]["settings"]["names"] == ["red", "green"]
+    names.write_text("")
+    with pytest.raises(QuantizeError, match=file):
+        quantize(model, photos, out, std=255, names=names)

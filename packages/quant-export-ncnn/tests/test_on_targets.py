@@ -74,7 +74,10 @@ def test_it_is_as_accurate_there_as_here(written, emulators, form, target, relea
 
 @pytest.mark.parametrize(
     "release",
-    [pytest.param(x, marks=() if x in (OLDEST, 20240410, CURRENT) else pytest.mark.long) for x in RELEASES],
+    [
+        pytest.param(x, marks=() if x in (OLDEST, 20240410, CURRENT) else pytest.mark.long)
+        for x in RELEASES
+    ],
 )
 def test_a_build_from_source_is_known_by_what_it_can_do(emulators, tmp_path, release):
     (tmp_path / "sitecustomize.py").write_text("import ncnn\nncnn.__version__ = '1.0.20261229'")

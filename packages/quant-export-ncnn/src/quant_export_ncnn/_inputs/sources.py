@@ -77,7 +77,10 @@ def _read_names(path: Path, reading: Callable[..., None]) -> list[str]:
         lines = read_text(path).strip("\n").split("\n")
     except ValueError as error:
         raise QuantizeError(f"Cannot read the names in {path}: {error}.") from None
-    return [line.strip() or line for line in lines if line]  # A space may be a symbol of text.
+    # One space may be a symbol of text.
+    if names := [line.strip() or line for line in lines if line.strip() or line == " "]:
+        return names
+    raise QuantizeError(f"{path} is empty. Give --names a file with a class on each line.")
 
 
 def _dataset_labels(

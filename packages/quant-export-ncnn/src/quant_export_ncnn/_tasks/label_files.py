@@ -203,11 +203,15 @@ class _Coco(_Entry):
     categories: list[_Category]
 
 
+def _plain_id(given: object) -> str:
+    return str(given).strip().removesuffix(".0")
+
+
 def _parse_coco(text: str, image_ids: Collection[str]) -> _Coco:
     """Parse the file, and drop the annotations of other images at once: they may be millions."""
 
     def kept(entry: dict[str, Any]) -> dict[str, Any] | None:
-        is_other = "image_id" in entry and str(entry["image_id"]).strip() not in image_ids
+        is_other = "image_id" in entry and _plain_id(entry["image_id"]) not in image_ids
         return None if is_other and "category_id" in entry else entry
 
     return _Coco.model_validate(json.loads(text, object_hook=kept))
@@ -223,7 +227,7 @@ def _coco_ids(images: Sequence[_Image], photos: Sequence[Path]) -> dict[Path, st
         parts = ((x, PureWindowsPath(x.file_name).parts) for x in rivals)
         fitting = [x for x, own in parts if len(rivals) == 1 or photo.parts[-len(own) :] == own]
         if len(fitting) == 1:
-            ids[photo] = str(fitting[0].id)
+            ids[photo] = _plain_id(fitting[0].id)
     return ids
 
 
@@ -254,9 +258,11 @@ def _coco(path: Path, photos: Sequence[Path]) -> ObjectLabels:
                 f"{where} has the category {entry.category_id}, which the file does not list. Add "
                 "it to its categories."
             )
-        by_image[str(entry.image_id)].append(_instance(entry, indices[entry.category_id], where))
+        by_image[_plain_id(entry.image_id)].append(
+            _instance(entry, indices[entry.category_id], where)
+        )
     by_photo = {photo: by_image[image] for photo, image in ids.items()}
-    stated = {str(x.id): (x.width, x.height) for x in data.images if x.width and x.height}
+    stated = {_plain_id(x.id): (x.width, x.height) for x in data.images if x.width and x.height}
     sizes = {photo: stated[image] for photo, image in ids.items() if image in stated}
     reach = max((x.box.max() for found in by_photo.values() for x in found), default=np.inf)
     names = [category.name for category in categories]
