@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto
 
+import toy_detector
 from quant_export_ncnn import QuantizeError
 from quant_export_ncnn._data.fitting import Sample
 from quant_export_ncnn._tasks.boxes import Detections
@@ -203,3 +204,14 @@ def test_oriented_boxes_overlap_by_their_angles():
     [[same, half_turn, crossing]] = turned(0.3).overlaps(turned(0.3, 0.3 + np.pi, 0.3 + np.pi / 2))
     assert (same, half_turn, crossing) == pytest.approx((1, 1, 0.1), abs=0.02)
     np.testing.assert_allclose(turned(np.pi / 2).corners()[0, 0], [55, 0], atol=1e-9)
+
+
+def test_oriented_boxes_are_scored_by_their_labels_and_drawn(path, out, tmp_path, command):
+    data = toy_detector.dataset(
+        tmp_path / "tiles", "segment", val=8
+    )  # Its polygons have 4 corners.
+    report = quantize(toy_detector.model(path, "obb"), data, out)
+    assert toy_detector.measures(report)["oriented mAP50"]["value"] > 95
+    assert report["task"]["boxes"] == {"kept": 24, "lost": 0, "added": 0}
+    photo = data.parent / "images/val/100.png"
+    assert command("run", out, photo, "--draw", tmp_path / "x.png")[1].count("turned by 90°") == 3

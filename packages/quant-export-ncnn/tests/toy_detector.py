@@ -40,13 +40,17 @@ def model(path, task="detect", metadata=True, outlier=0.0):
         parts.append(toy.op("Sigmoid", logits))
         if task == "segment":
             parts.append(toy.op("Sigmoid", toy.conv(cells, 8, 2, 1)))
+        if task == "obb":  # A quarter turn, which leaves a square as it is.
+            parts.append(
+                toy.conv(cells, 8, 1, 1, weight=toy.random(1, 8, 1, 1) / 99, bias=[np.pi / 2])
+            )
         if task == "pose":  # The top and the bottom of the box.
             ends = [
                 [*centres + np.array([0, y])[:, None, None], centres[0] * 0 + 1] for y in (-8, 8)
             ]
             moves = toy.conv(cells, 8, 6, 1, weight=toy.random(6, 8, 1, 1) / 8)
             parts.append(toy.op("Add", moves, np.concatenate(ends)[None]))
-        rows = 6 + {"segment": 2, "pose": 6}.get(task, 0)
+        rows = 6 + {"segment": 2, "pose": 6, "obb": 1}.get(task, 0)
         levels.append(toy.op("Reshape", toy.op("Concat", *parts, axis=1), [1, rows, -1]))
     outputs = [toy.op("Concat", *levels, axis=2, name="output0")]
     if task == "segment":
