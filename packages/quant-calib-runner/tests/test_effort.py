@@ -197,12 +197,16 @@ class Recurrent(nn.Module):
         return self.memory(self.layers(x))[0]
 
 
-def test_a_recurrent_model_is_searched_whatever_the_precision_of_cudnn(monkeypatch):
+def test_a_recurrent_model_is_searched_whatever_the_precision_of_cudnn():
     def scales():
         calibrate(model := Recurrent(), tokens(64).split(32), effort="default")
         return [model.layers[i].input_quantizer.scale for i in (0, 2)]
 
-    usual = scales()
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
-    assert scales() == usual
-    assert torch.backends.cudnn.enabled
+    usual, cudnn = scales(), torch.backends.cudnn
+    before, cudnn.conv.fp32_precision = cudnn.conv.fp32_precision, "ieee"
+    try:
+        assert scales() == usual
+    finally:
+        cudnn.conv.fp32_precision = before
+    assert cudnn.enabled
+    assert cudnn.allow_tf32  # It raises if the two settings are left apart, as torch.export does.

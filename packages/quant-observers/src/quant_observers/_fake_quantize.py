@@ -61,7 +61,7 @@ class FakeQuantize(TorchAoNames, Stateful):
     per_token = weight_only = False  # As in `QuantizerTraits`.
     _version = 2  # Version 1 has nothing that is fitted.
     _shifted = False  # Whether the zero point of a symmetric grid is off its middle.
-    _trained = False  # Whether it has rounded in training mode, with gradients on.
+    _trained = False  # Whether it has observed and rounded in training mode, with gradients on.
     _lent: tuple[Tensor, list[int]] | None = None  # The switches, as in the latest state dict.
 
     observed_scale: Tensor
@@ -162,7 +162,8 @@ class FakeQuantize(TorchAoNames, Stateful):
         if not x.numel():
             return x
         exporting = export_format()
-        if self.training and self.fake_quant_enabled and torch.is_grad_enabled() and not exporting:
+        is_training = self.training and self.fake_quant_enabled and torch.is_grad_enabled()
+        if is_training and self.observer_enabled and not self.for_weight and not exporting:
             self._trained = True
         observing = self._may_observe() and not exporting and not recomputing()
         if not self.fake_quant_enabled:
@@ -310,7 +311,7 @@ class FakeQuantize(TorchAoNames, Stateful):
 
     def _may_observe(self) -> bool:
         is_evaluating = not self.training and self.fake_quant_enabled and self._trained
-        return self.observer_enabled and (self.for_weight or not is_evaluating)
+        return self.observer_enabled and not is_evaluating
 
     def _clear_if_unset(self) -> None:
         """Loaders such as Hugging Face's build on the meta device, and fill gaps with garbage."""
