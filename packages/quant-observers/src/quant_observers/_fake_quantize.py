@@ -163,7 +163,8 @@ class FakeQuantize(TorchAoNames, Stateful):
             return x
         exporting = export_format()
         is_training = self.training and self.fake_quant_enabled and torch.is_grad_enabled()
-        if is_training and self.observer_enabled and not self.for_weight and not exporting:
+        keeps_observing = self.observer_enabled and self.log2_gain is None  # A learned scale stops.
+        if is_training and keeps_observing and not self.for_weight and not exporting:
             self._trained = True
         observing = self._may_observe() and not exporting and not recomputing()
         if not self.fake_quant_enabled:
