@@ -17,7 +17,10 @@ Array = NDArray[Any]
 Model = Callable[[Array], Array]
 
 
-def in_ncnn(param: Path, threads: int = 1) -> Model:
+def in_ncnn(
+    param: Path, threads: int = 1, blob: str = "in0", outputs: Sequence[str] = ("out0",)
+) -> Model:
+    """It computes all the `outputs`, and returns the first."""
     net = ncnn.Net()
     net.opt.num_threads = threads
     if net.load_param(str(param)) or net.load_model(str(param.with_suffix(".bin"))):
@@ -25,8 +28,9 @@ def in_ncnn(param: Path, threads: int = 1) -> Model:
 
     def run(sample: Array) -> Array:
         with net.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(sample[0]))
-            return np.array(extractor.extract("out0")[1])
+            extractor.input(blob, ncnn.Mat(sample[0]))
+            found = [extractor.extract(output)[1] for output in outputs]
+            return np.array(found[0])
 
     return run
 

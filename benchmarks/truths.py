@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torchvision import ops
 
+import scoring
 from scoring import Array
 
 Outputs = Mapping[str, Array]
@@ -58,26 +59,51 @@ def nanodet(outputs: Outputs) -> Array:
     return np.vstack(found)
 
 
-def boxes_shared(decode: Decode, least: float) -> Callable[[Results, Results], float]:
-    """The percentage of either model's boxes above `least` that the other has too.
+def yolo(outputs: Outputs) -> Array:
+    [cells] = (x.T for x in outputs.values())
+    return _rows(cells[:, :2], cells[:, 2:4], cells[:, 4:])
 
-    The other's score may be 0.1 lower, since a box at the threshold comes and goes with any noise.
-    """
+
+def _found_again(decode: Decode, first: Outputs, second: Outputs, *least: float) -> list[bool]:
+    """Whether each box of the first is among the second's. Each has its own `least` score."""
 
     def boxes(outputs: Outputs, above: float) -> torch.Tensor:
         rows = torch.from_numpy(decode(outputs)).float()
         rows = rows[rows[:, 4] > above]
         return rows[ops.batched_nms(rows[:, :4], rows[:, 4], rows[:, 5], 0.45)]
 
+    a, b = map(boxes, (first, second), least)
+    return ((ops.box_iou(a[:, :4], b[:, :4]) > 0.5) & (a[:, 5:] == b[:, 5])).any(1).tolist()  # type: ignore[no-any-return]
+
+
+def boxes_kept(decode: Decode, least: float) -> Callable[[Results, Results], float]:
+    """The percentage of float's boxes above `least` that int8 has above it too."""
+
     def measure(expected: Results, actual: Results) -> float:
-        hits: list[bool] = []
-        for a, b in (*zip(expected, actual, strict=True), *zip(actual, expected, strict=True)):
-            sure, faint = boxes(a, least), boxes(b, least - 0.1)
-            is_same = ops.box_iou(sure[:, :4], faint[:, :4]) > 0.5
-            hits += (is_same & (sure[:, 5:] == faint[:, 5])).any(1).tolist()
+        pairs = zip(expected, actual, strict=True)
+        return 100 * float(
+            np.mean([x for y in pairs for x in _found_again(decode, *y, least, least)])
+        )
+
+    return measure
+
+
+def boxes_shared(decode: Decode, least: float) -> Callable[[Results, Results], float]:
+    """The percentage of either model's boxes above `least` that the other has too.
+
+    The other's score may be 0.1 lower, since a box at the threshold comes and goes with any noise.
+    """
+
+    def measure(expected: Results, actual: Results) -> float:
+        pairs = *zip(expected, actual, strict=True), *zip(actual, expected, strict=True)
+        hits = [x for pair in pairs for x in _found_again(decode, *pair, least, least - 0.1)]
         return 100 * float(np.mean(hits))
 
     return measure
+
+
+def top1_agreement(expected: Results, actual: Results) -> float:
+    return scoring.accuracy(np.array(_first(expected)), np.array(_first(actual)))[1]
 
 
 def foreground_iou(expected: Results, actual: Results) -> float:

@@ -165,7 +165,15 @@ def get_table(
         image_dir=optional_path("--image-dir", image_dir),
         dataset_type=dataset_type,
         ncnn_param=optional_path("--ncnn-param", ncnn_param),
-        options=Options(engine=engine, method=method, effort="fast", jobs=jobs, device=device),
+        options=Options(
+            engine=engine,
+            method=method,
+            effort="fast",
+            target="cpu",
+            prefer="size",
+            jobs=jobs,
+            device=device,
+        ),
     )
     return run_stages(partial(write_table, job), progress)
 

@@ -21,12 +21,12 @@ StrPath = str | os.PathLike[str]
 EffortName = Literal["fast", "default", "best"]
 EngineName = Literal["native", "ppq"]
 Method = Literal["kl", "percentile", "mse", "max"]
-Preference = Literal["size", "speed"]
+Preference = Literal["balanced", "size", "speed"]
 Resample = Literal["pillow", "ncnn"]
 TaskName = Literal[
     "classify", "detect", "segment", "pose", "embed", "image", "regress", "matte", "text", "audio"
 ]
-TargetName = Literal["cpu", "x86", "armv7", "armv8", "armv8.2", "armv8.6", "vulkan"]
+TargetName = Literal["phone", "cpu", "x86", "armv7", "armv8", "armv8.2", "armv8.6", "vulkan"]
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]
 # The releases that `nox -s targets` runs, by the dates of their wheels.
 NCNN_RELEASES = (
@@ -258,11 +258,16 @@ class TargetOptions(_Checked):
     """Where the model will run."""
 
     PANEL = "Target"
-    target: Annotated[TargetName, About("What will run the model. Phones are armv8.2.")] = "cpu"
+    target: Annotated[
+        TargetName, About("What will run the model. phone is armv8.2, and armv8.6 must gain too.")
+    ] = "phone"
     prefer: Annotated[
         Preference,
-        About("With speed, what int8 slows stays float: on the device, on the target, or here."),
-    ] = "size"
+        About(
+            "balanced is the least work and size that leave the model good. size makes every "
+            "layer int8, and speed ignores accuracy."
+        ),
+    ] = "balanced"
     min_ncnn: Annotated[
         int | str | None,
         About("Use nothing newer than this release of ncnn, such as 20240410.", "RELEASE", "text"),

@@ -7,8 +7,15 @@ import numpy as np
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
-from .._ncnn.layers import copy_of, may_be_callers_memory, scale_channels, scale_columns
-from .flow import renamed_from
+from .._ncnn.layers import (
+    copy_of,
+    may_be_callers_memory,
+    round_channels,
+    scale_channels,
+    scale_columns,
+)
+from .flow import destinations, renamed_from
+from .plan import Plan
 from .qparams import ActivationQParams
 from .qspec import INT8
 
@@ -29,11 +36,9 @@ def _offsets(qparams: ActivationQParams, factors: Array) -> Array:
     return qparams.zero_points / qparams.inv_scale
 
 
-def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
-    """Scale and shift the inputs that need it.
-
-    `by_reader` has the qparams with channel scales, by the name of the layer that they feed.
-    """
+def apply_channel_scales(graph: Graph, plan: Plan) -> Graph:
+    """Scale and shift the inputs of the plan's int8 layers, where they need it."""
+    by_reader = {k: x.qparams for k, x in plan.int8.items() if x.qparams.channel_scale is not None}
     layers, changed = {layer.name: [layer] for layer in graph}, list[str]()
     for layer in graph:
         for blob in layer.outputs:
@@ -45,18 +50,33 @@ def apply_channel_scales(graph: Graph, by_reader: _ByReader) -> Graph:
             if found or qparams is None or covered:
                 continue
             changed += graph.consumer[blob].outputs if graph.consumer[blob].type == "Split" else ()
-            if folded := _folded(layers[layer.name][-1], qparams):
+            # Other factors for each filter would take a layer's weights off its table.
+            if layer.name not in plan.tables and (
+                folded := _folded(layers[layer.name][-1], qparams)
+            ):
                 layers[layer.name][-1] = folded
                 changed.append(blob)
             else:
                 [*before, reader] = layers[graph.consumer[blob].name]
-                added, source = [], blob
-                # It works in place, and ncnn crashes if that is on a Mat that it does not own.
-                if not qparams.over_rows and may_be_callers_memory(graph, blob):
-                    added.append(copy_of(source := f"{reader.name}+copy", blob))
-                added += scaling_layers(qparams, reader.name, source)
+                added = _scaling(graph, blob, qparams, plan)
                 layers[reader.name] = [*before, *added, replace(reader, inputs=added[-1].outputs)]
     return renamed_from(Graph(x for parts in layers.values() for x in parts), changed, "_scaled")
+
+
+def _scaling(graph: Graph, blob: str, qparams: ActivationQParams, plan: Plan) -> list[Layer]:
+    name, readers = graph.consumer[blob].name, destinations(graph, blob)
+    # An `InnerProduct` has a vector, to which `Quantize` applies only one scale.
+    has_channels = all(
+        x and x.type != "InnerProduct" and x.name not in plan.float32 for x in readers
+    )
+    if plan.scales_as_it_rounds and has_channels and not qparams.is_asymmetric:
+        assert qparams.channel_scale is not None
+        return [round_channels(name, blob, qparams.channel_scale * np.float32(qparams.inv_scale))]
+    # It works in place, and ncnn crashes if that is on a Mat that it does not own.
+    if not qparams.over_rows and may_be_callers_memory(graph, blob):
+        copy = f"{name}+copy"
+        return [copy_of(copy, blob), *scaling_layers(qparams, name, copy)]
+    return scaling_layers(qparams, name, blob)
 
 
 def _wanted(graph: Graph, blob: str, by_reader: _ByReader) -> Iterator[ActivationQParams | None]:

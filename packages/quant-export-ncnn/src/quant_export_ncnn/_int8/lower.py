@@ -19,18 +19,23 @@ from .plan import Plan
 from .qspec import INT8
 
 
-def lower(graph: Graph, plan: Plan) -> Graph:
-    scaled = {k: x.qparams for k, x in plan.int8.items() if x.qparams.channel_scale is not None}
+def lower(graph: Graph, plan: Plan, stores: bool = True) -> Graph:
+    """The graph that ships. Unless it `stores` them, float weights are not narrowed."""
     floats, graph = graph, Graph(part for layer in graph for part in _padded_int8(layer, plan))
-    graph = Graph(part for x in apply_channel_scales(graph, scaled) for part in ungrouped(x))
+    graph = Graph(part for x in apply_channel_scales(graph, plan) for part in ungrouped(x))
     graph = _with_float32(in_fast_forms(graph, plan.per_token, plan.float_gemm), floats, plan)
     unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
     graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
     changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]
     graph = _with_int8_kept_on_the_cpu(renamed_from(graph, changed, "_int8"))
+    narrow = {*plan.halves, *plan.tables} if stores else set()
     return Graph(
-        with_half_weights(x) if plan.half_floats and not is_float32(x) else x for x in graph
+        with_half_weights(x) if x.name in narrow else _in_fast_form(x, plan) for x in graph
     )
+
+
+def _in_fast_form(layer: Layer, plan: Plan) -> Layer:
+    return layer.with_params(fast_gelu=1) if layer.type == "GELU" and plan.fast_gelu else layer
 
 
 def _with_float32(graph: Graph, floats: Graph, plan: Plan) -> Graph:
@@ -46,7 +51,7 @@ def _with_float32(graph: Graph, floats: Graph, plan: Plan) -> Graph:
 
 def unfused(graph: Graph, plan: Plan) -> Graph:
     """A graph that computes what `lower` gives, in which each blob means what it does in float."""
-    found, names = {}, set(plan.names)
+    found, names = {}, {*plan.names, *plan.tables}
     for layer in (x for x in graph if x.name in names):
         chosen, [*before, int8] = plan.int8.get(layer.name), _padded_int8(layer, plan)
         if chosen and chosen.qparams.channel_scale is not None:
@@ -65,7 +70,7 @@ def _padded_int8(layer: Layer, plan: Plan) -> list[Layer]:
 
 def _in_int8(layer: Layer, plan: Plan) -> Layer:
     if (chosen := plan.int8.get(layer.name)) is None:
-        return plan.dynamic.get(layer.name, layer)
+        return plan.dynamic.get(layer.name) or layer.with_arrays(**plan.tables.get(layer.name, {}))
     qparams, bias = chosen.qparams, layer.arrays.get("bias") if chosen.bias is None else chosen.bias
     int8 = as_int8(
         layer,

@@ -10,6 +10,7 @@ from quant_observers import QConfig, get_qconfig
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer
+from .._report.schema import Storage
 from .._targets.target import USUAL_SCALE_RATIO
 from .flow import never_negative
 from .headroom import INT32_LIMIT, WINOGRAD_LIMIT, worst_sums
@@ -48,25 +49,34 @@ class Plan:
     """The form of each layer with weights. `with_int8` proves that no sum can overflow.
 
     Attributes:
+        kept_float: The layers that the user wants so, whose weights keep at least 16 bits.
         dynamic: The layers that find their input's scale as they run, in their int8 form.
         unsigned: The blobs of the float graph that are never negative.
         qconfig: What gives the filters their scales.
         max_scale_ratio: By how much a filter's scale may grow to keep Winograd from overflowing.
         per_token: Whether linear layers over rows round each row by its own range.
         float_gemm: Whether those that stay float may be a `Gemm`, which is faster.
-        half_floats: Whether the weights that stay float are stored as fp16.
+        halves: The float layers whose weights are stored as fp16.
+        tables: For those stored in 8 bits, the weights by role, as fp16 with 256 values at most.
+        fast_gelu: Whether GELU is its approximation by tanh, which errs by 0.0005 at most.
+        scales_as_it_rounds: Whether an input's channel scales may be those of a `Quantize`, which
+            takes no more work than the layer's own rounding.
         float32: Why each of the layers that must not use fp16 cannot, with weights or without.
     """
 
     int8: Mapping[str, Int8Layer] = field(default_factory=dict)
     float_reasons: Mapping[str, str] = field(default_factory=dict)
+    kept_float: frozenset[str] = frozenset()
     dynamic: Mapping[str, Layer] = field(default_factory=dict)
     unsigned: frozenset[str] = frozenset()
     qconfig: QConfig = field(default_factory=lambda: get_qconfig("ncnn"))
     max_scale_ratio: float = USUAL_SCALE_RATIO
     per_token: bool = False
     float_gemm: bool = True
-    half_floats: bool = False
+    halves: frozenset[str] = frozenset()
+    tables: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
+    fast_gelu: bool = False
+    scales_as_it_rounds: bool = False
     float32: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -77,6 +87,12 @@ class Plan:
     def names(self) -> list[str]:
         """The names of all int8 layers."""
         return [*self.int8, *self.dynamic]
+
+    def storage(self, name: str) -> Storage:
+        """How the weights of this layer are stored."""
+        if name not in self.float_reasons:
+            return "int8"
+        return "table" if name in self.tables else "fp16" if name in self.halves else "float32"
 
     def is_open(self, layer: Layer) -> bool:
         """Whether nothing has been decided for the layer."""

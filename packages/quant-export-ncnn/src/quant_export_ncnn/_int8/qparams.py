@@ -60,6 +60,12 @@ class ActivationQParams:
         return self.zero_point if self.zero_points is None else self.zero_points[:, None, None]
 
     @property
+    def least_step(self) -> float:
+        """The step of the channel that has the finest grid."""
+        factor = 1 if self.channel_scale is None else float(np.abs(self.channel_scale).max())
+        return 1 / (self.inv_scale * max(factor, 1))
+
+    @property
     def range(self) -> tuple[float, float]:
         """The least and the greatest value on the grid of any channel."""
         channels = np.ones(1) if self.channel_scale is None else self.channel_scale

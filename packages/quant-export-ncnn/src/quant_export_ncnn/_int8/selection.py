@@ -40,6 +40,7 @@ def empty_plan(model: FloatModel, options: Options) -> Plan:
                 + (_RENAMED if any(model.origins.values()) else "")
             )
         plan = plan.with_float(f"it matches --keep-float {pattern}", *matched)
+        plan = replace(plan, kept_float=plan.kept_float.union(matched))
     for layer in model.graph:
         if layer.name in names and (reason := _obstacle(layer)):
             plan = plan.with_float(reason, layer.name)

@@ -1,6 +1,7 @@
 """Where plans are tried: in real ncnn, on samples that they were not fitted to."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from .._int8.plan import Plan
 from .._model.parallel import each
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
-from .judge import Judge, PartMeter, added
+from .judge import Judge, PartMeter, Score, added
 
 R = TypeVar("R")
 _LEAST_TRIED = 6
@@ -59,6 +60,12 @@ class Evaluator:
 
     def measure(self, plan: Plan) -> PartMeter:
         return added(self.compared(plan, self.judge.meter))
+
+    def score(self, plan: Plan) -> Score:
+        [score, *others] = self.compared(plan, partial(self.judge.score, thorough=False))
+        for other in others:
+            score.absorb(other)
+        return score
 
     def noise(self, sample: Sample, expected: Feed, actual: Feed) -> float:
         """The error in any one sample, as the sum of its shares of each part's signal in these."""

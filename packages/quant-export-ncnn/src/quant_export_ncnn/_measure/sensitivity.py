@@ -120,6 +120,31 @@ def _measured(
     return each(int8.engine, measure, samples)
 
 
+def own_errors(
+    conversion: Conversion, net: Net, names: Collection[str], samples: Sequence[Sample]
+) -> dict[str, Meter]:
+    """The error of each of these layers as the `unfused` model `net` has it, from its float input."""
+    model = conversion.model
+    layers = [layer for layer in model.graph if layer.name in names]
+
+    def measure(sample: Sample) -> list[Meter]:
+        states = model.states(conversion.net, sample, [(*x.inputs, x.outputs[0]) for x in layers])
+        return [
+            Meter().add(blobs[layer.outputs[0]], model.run_alone(net, layer, blobs, sample)[0])
+            for layer, blobs in zip(layers, states, strict=True)
+        ]
+
+    return _totals([layer.name for layer in layers], each(net.engine, measure, samples))
+
+
+def _totals(names: Iterable[str], by_sample: Iterable[Sequence[Meter]]) -> dict[str, Meter]:
+    totals = {name: Meter() for name in names}
+    for meters in by_sample:
+        for total, meter in zip(totals.values(), meters, strict=True):
+            total.absorb(meter)
+    return totals
+
+
 def accumulated_error(
     conversion: Conversion, int8: Net, samples: Sequence[Sample]
 ) -> dict[str, Meter]:
@@ -133,11 +158,7 @@ def accumulated_error(
         )
         return [Meter().add(exact, actual) for (_, exact), (_, actual) in zip(*walks, strict=True)]
 
-    totals = {name: Meter() for name in names.values()}
-    for meters in each(int8.engine, measure, samples):
-        for total, meter in zip(totals.values(), meters, strict=True):
-            total.absorb(meter)
-    return totals
+    return _totals(names.values(), each(int8.engine, measure, samples))
 
 
 def _macs(layer: Layer, output: Array) -> int:

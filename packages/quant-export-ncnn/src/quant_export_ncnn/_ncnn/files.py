@@ -11,10 +11,12 @@ from .._support.text import read_text
 from .graph import Array, Graph, Layer
 from .layout import Slot, slots
 from .param import format_param, parse_param
+from .schema import FP16_MAX
 
 _INT8_TAG, _FLOAT16_TAG, _BFLOAT16_TAG = 0x000D4B38, 0x01306B47, 0x01348B83
 _DTYPES = {0: "<f4", 0x0002C056: "<f4", _FLOAT16_TAG: "<f2", _BFLOAT16_TAG: "<u2", _INT8_TAG: "i1"}
 _TAGS = {"int8": _INT8_TAG, "float16": _FLOAT16_TAG}
+_TABLE_TAG, TABLE_SIZE = 1, 256  # Any tag but those above means a table.
 
 
 def read_graph(param: Path) -> Graph:
@@ -39,7 +41,7 @@ def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Ar
         return data
 
     tag = int.from_bytes(take(4), "little") if slot.tagged else 0
-    palette = None if tag in _DTYPES else np.frombuffer(take(256 * 4), "<f4")
+    palette = None if tag in _DTYPES else np.frombuffer(take(TABLE_SIZE * 4), "<f4")
     dtype = np.dtype(_DTYPES.get(tag, "u1"))
     array = np.frombuffer(take(slot.length * dtype.itemsize), dtype)
     take(-array.nbytes % 4)
@@ -50,15 +52,23 @@ def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Ar
     return array if tag == _INT8_TAG else array.astype(np.float32, copy=False)
 
 
+def storable_roles(layer: Layer) -> list[str]:
+    """The roles of its float weights that may be stored in fewer bits."""
+    tagged = (x.role for x in slots(layer) if x.tagged and x.role.startswith("weight"))
+    return [role for role in tagged if layer.arrays[role].dtype != np.int8]
+
+
 def with_half_weights(layer: Layer) -> Layer:
-    """The layer stored as fp16, where its float weights fit. ncnn widens them as it loads."""
+    """The layer with fp16 weights, which ncnn widens as it loads.
+
+    Those with few different values are written as a table of these, and a byte for each weight.
+    """
     halves = {
         role: array.astype(np.float16)
-        for role, _, tagged in slots(layer)
-        if tagged and role.startswith("weight") and (array := layer.arrays[role]).dtype != np.int8
-        if np.abs(array).max() <= np.finfo(np.float16).max
+        for role in storable_roles(layer)
+        if np.abs(array := layer.arrays[role]).max() <= FP16_MAX
     }
-    return replace(layer, arrays={**layer.arrays, **halves})
+    return layer.with_arrays(**halves)
 
 
 def write_graph(graph: Graph, param: Path) -> Path:
@@ -71,10 +81,28 @@ def write_graph(graph: Graph, param: Path) -> Path:
                 # ncnn would not notice a wrong length, and would misread every later layer.
                 if array.size != slot.length:
                     raise ValueError(f"layer {layer.name!r} needs {slot.length} {slot.role} values")
-                tag = _TAGS.get(array.dtype.name, 0) if slot.tagged else 0
-                if slot.tagged:
-                    file.write(tag.to_bytes(4, "little"))
-                data = np.ascontiguousarray(array, _DTYPES[tag]).ravel()
-                file.write(data.data)
-                file.write(bytes(-data.nbytes % 4))
+                for data in _encoded(array, slot.tagged):
+                    file.write(data.data)
+                    file.write(bytes(-data.nbytes % 4))
     return param
+
+
+def stored_size(graph: Graph) -> int:
+    """The size that its .bin file would have."""
+    parts = (x for y in graph for s in slots(y) for x in _encoded(y.arrays[s.role], s.tagged))
+    return sum(data.nbytes + -data.nbytes % 4 for data in parts)
+
+
+def _encoded(array: Array, is_tagged: bool) -> list[Array]:
+    tag = _TAGS.get(array.dtype.name, 0) if is_tagged else 0
+    parts = [np.ascontiguousarray(array, _DTYPES[tag]).ravel()]
+    if tag == _FLOAT16_TAG and array.size > 4 * TABLE_SIZE:
+        is_used, codes = np.zeros(2**16, bool), parts[0].view("<u2")
+        is_used[codes] = True
+        if len(used := np.flatnonzero(is_used)) <= TABLE_SIZE:
+            table = np.pad(used.astype("<u2").view("<f2"), (0, TABLE_SIZE - len(used)))
+            tag, parts = (
+                _TABLE_TAG,
+                [table.astype("<f4"), (is_used.cumsum() - 1).astype("u1")[codes]],
+            )
+    return [np.array([tag], "<u4"), *parts] if is_tagged else parts

@@ -33,6 +33,7 @@ class Layer:
     Attributes:
         over_rows: Whether it is an `InnerProduct` of each row of a matrix. The files cannot say so.
         folded_factors: Those that were folded into its filters, in order, each as ``[outputs]``.
+        made_from: The layers whose weights it has, if a pass that saves work has changed them.
     """
 
     type: str
@@ -43,6 +44,7 @@ class Layer:
     arrays: Mapping[str, Array] = field(default_factory=dict)
     over_rows: bool = False
     folded_factors: tuple[Array, ...] = ()
+    made_from: tuple[str, ...] = ()
 
     @property
     def data_inputs(self) -> tuple[str, ...]:

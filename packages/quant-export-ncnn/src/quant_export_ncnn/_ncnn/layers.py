@@ -4,11 +4,19 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from . import weighted as w
-from .graph import MOVING, Array, Graph, Layer, new_layer
-from .schema import NARROW_FLOATS, SIZE_NAMES, size_params
+from .graph import MOVING, Array, Graph, Layer, helper, new_layer
+from .schema import NARROW_FLOATS, PARAMS, SIZE_NAMES, size_params
 
 # Their outputs are some of their inputs, or averages of them.
 _SIGN_KEEPING = MOVING | {"Concat", "ShuffleChannel", "PixelShuffle", "Reorg", "Pooling"}
+_ACTIVATIONS = {
+    "relu": "ReLU",
+    "leaky_relu": "ReLU",
+    "clip": "Clip",
+    "sigmoid": "Sigmoid",
+    "mish": "Mish",
+    "hardswish": "HardSwish",
+}
 
 
 def passes_int8(layer: Layer) -> bool:
@@ -44,6 +52,16 @@ def upper_limit(layer: Layer) -> float | None:
 def without_upper_limit(layer: Layer) -> Layer:
     is_fused = layer.type in w.STATIC_INT8
     return w.with_activation(layer, "relu") if is_fused else replace(layer, type="ReLU", params={})
+
+
+def activation_layers(layer: Layer) -> list[Layer]:
+    """The fused activation as a layer of its own that has no blobs yet, if there is one."""
+    if not w.has_activation(layer):
+        return []
+    name, arguments = w.activation(layer)
+    kind = _ACTIVATIONS[name]
+    params = dict(zip(PARAMS.get(kind, ()), arguments, strict=False))
+    return [helper(layer, kind, "activation", **params)]
 
 
 def keeps_sign(layer: Layer) -> bool:
@@ -96,6 +114,13 @@ def scale_channels(name: str, blob: str, factors: Array, offsets: Array) -> list
     """The layers from `blob` to ``<name>+scaled``, with a factor and an offset for each channel."""
     layer = by_channel(f"{name}+gain", factors, offsets)
     return [replace(layer, inputs=(blob,), outputs=(f"{name}+scaled",))]
+
+
+def round_channels(name: str, blob: str, inv_scales: Array) -> Layer:
+    """A layer from `blob` to the integers ``<name>+rounded``, with a scale for each channel."""
+    made = f"{name}+rounded"
+    layer = new_layer("Quantize", f"{name}+round", [blob], [made], scale_data_size=len(inv_scales))
+    return layer.with_arrays(scale=inv_scales)
 
 
 def scale_columns(name: str, blob: str, factors: Array, offset: float) -> list[Layer]:

@@ -3,6 +3,8 @@
 In int8, ncnn would compute the convolution wrongly.
 """
 
+from dataclasses import replace
+
 from .._ncnn import weighted as w
 from .._ncnn.graph import Graph, Layer, new_layer
 from .._ncnn.schema import PARAMS
@@ -17,10 +19,10 @@ def convolution_as_inner_product(graph: Graph, context: Context) -> Graph:
         ranks = {len(shape_of(graph, blob, context)) for blob in (*layer.inputs, *layer.outputs)}
         return ranks == {1} and tuple(w.kernel(layer)) == (1, 1)
 
-    return Graph(_as_inner_product(x) if is_linear(x) else x for x in graph)
+    return Graph(as_inner_product(x) if is_linear(x) else x for x in graph)
 
 
-def _as_inner_product(layer: Layer) -> Layer:
+def as_inner_product(layer: Layer) -> Layer:
     params = {name: layer.get(name) for name in PARAMS["InnerProduct"] if layer.has(name)}
     linear = new_layer("InnerProduct", layer.name, layer.inputs, layer.outputs, **params)
-    return linear.with_arrays(**layer.arrays)
+    return replace(layer, type=linear.type, params=linear.params)

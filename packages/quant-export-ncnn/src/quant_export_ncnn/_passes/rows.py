@@ -10,17 +10,9 @@ import numpy as np
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer, chain, helper, new_layer
 from .._ncnn.int8 import as_int8
-from .._ncnn.layers import constant
+from .._ncnn.layers import activation_layers, constant
 from .._ncnn.schema import PARAMS
 
-_ACTIVATIONS = {
-    "relu": "ReLU",
-    "leaky_relu": "ReLU",
-    "clip": "Clip",
-    "sigmoid": "Sigmoid",
-    "mish": "Mish",
-    "hardswish": "HardSwish",
-}
 _NO_BIAS = -1
 _MOST_BIAS = 2**12  # Well within fp16.
 
@@ -35,7 +27,7 @@ def in_fast_forms(graph: Graph, per_token: bool = False, float_gemm: bool = True
     def parts(layer: Layer) -> Iterator[Layer]:
         if "input_inv_scale" not in layer.arrays:
             gemm = _gemm(layer, layer.arrays.get("bias"))
-            return chain(layer, [gemm, *_activation(layer)], "rows")
+            return chain(layer, [gemm, *activation_layers(layer)], "rows")
         return _as_int8_gemm(layer) if per_token else _as_convolution(layer)
 
     layers = (x for x in graph if x.over_rows and (float_gemm or "input_inv_scale" in x.arrays))
@@ -49,16 +41,6 @@ def _gemm(layer: Layer, bias: Array | None) -> Layer:
     if bias is None:
         return gemm.with_params(broadcast_type_c=_NO_BIAS)
     return gemm.with_params(broadcast_type_c="by column").with_arrays(bias=bias)
-
-
-def _activation(layer: Layer) -> list[Layer]:
-    """The fused activation as a layer of its own, if there is one."""
-    if not w.has_activation(layer):
-        return []
-    name, arguments = w.activation(layer)
-    kind = _ACTIVATIONS[name]
-    params = dict(zip(PARAMS.get(kind, ()), arguments, strict=False))
-    return [helper(layer, kind, "activation", **params)]
 
 
 def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
@@ -76,7 +58,7 @@ def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
         name = f"{layer.name}+{kind}_data"
         yield constant(name, data[None])
         parts.append(new_layer("BinaryOp", f"{layer.name}+{kind}", ("", name), (), op_type=kind))
-    yield from chain(layer, [*parts, *_activation(layer)], "rows")
+    yield from chain(layer, [*parts, *activation_layers(layer)], "rows")
 
 
 def _as_convolution(layer: Layer) -> Iterator[Layer]:

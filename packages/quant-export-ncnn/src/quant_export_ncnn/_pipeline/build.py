@@ -37,11 +37,14 @@ from .._scales.choose import choose_source
 from .._scales.qdq import departures
 from .._scales.source import Scales, ScaleSource
 from .._support.events import Events
-from .choose import Choice, choose
+from .._targets.target import TARGETS
+from .choose import Chooser, Chosen
+from .comparison import compare_plans, three_plans
 from .convert import OpenJob
 from .judging import Material, make_judge
 from .measure import Int8Model, LayerFigures, measure, measure_layers
 from .report import Provenance, Subject, make_report
+from .rewriting import with_less_work
 from .targeting import estimates, require_release
 
 _DEVICE_SAMPLES = 16
@@ -75,14 +78,16 @@ def build(
     """
     options, frontend, reader = job.options, given.frontend, given.reader
     require_release(given.conversion.model.graph, given.conversion.model, options)
-    source = choose_source(frontend, options, events)
-    searches = source.allows_search and options.effort != "fast"
+    source = choose_source(frontend, options, job.data is not None, events)
+    searches = source.allows_search and source.fits_samples and options.effort != "fast"
     with one_torch_thread():
+        given = replace(
+            given, conversion=with_less_work(given.conversion, reader.first, source, options)
+        )
         scales = _first_scales(given, source, options, searches, events)
         conversion, model = scales.conversion, scales.conversion.model
         first = restrict(model, scales.plan)
         ranges = _input_ranges(given, model, first)
-        searches = searches and bool(first.int8)
         splits = reader.split(conversion.check, source.fits_samples, searches, ranges)
         material = Material(
             samples=splits.validation,
@@ -96,14 +101,24 @@ def build(
         judge, task = make_judge(conversion, material)
         peaks = _measure_peaks(conversion, scales.peaks, splits)
         first = replace(first, float32=float32_layers(model.graph, peaks, first))
-        chosen = choose(first, scales, source, judge, splits, given.store, options, events)
-        conversion, plan, requested = chosen.conversion, chosen.plan, scales.requested
+        chosen = Chooser(
+            scales=scales,
+            source=source,
+            splits=splits,
+            states=list(material.states),
+            store=given.store,
+            options=options,
+            events=events,
+        ).choose(first, judge)
+        conversion, plan, requested = chosen.judge.conversion, chosen.plan, scales.requested
         model = conversion.model
         plan = replace(plan, float32=float32_layers(model.graph, peaks, plan))
         differences = (
             departures(requested, model, plan, job.exact, events.warn) if requested else {}
         )
         layers = _measure_layers(chosen, options)
+        plans = three_plans((judge, first), chosen.judge, plan, chosen.widest)
+        comparison = compare_plans(plans, splits, given.store, TARGETS[options.target])
 
         floats, lowered = _safe_floats(model, peaks, plan), lower(model.graph, plan)
         need = require_release(lowered, model, options)
@@ -135,9 +150,10 @@ def build(
         budget=budget_entries(options, chosen.budget, whole.judge, whole.score, splits.test),
         unrounded=requested.elsewhere if requested else None,
         differences=differences,
-        kernels=chosen.precision.kernels,
+        kernels=chosen.kernels,
         table=table,
         estimates=estimated,
+        comparison=comparison,
         devices=devices,
     )
     subject = Subject(
@@ -202,14 +218,11 @@ def _input_ranges(
     }
 
 
-def _measure_layers(chosen: Choice, options: Options) -> LayerFigures:
-    conversion, plan, trial = chosen.conversion, chosen.plan, chosen.precision
-    unfused, rounds = trial.unfused, EFFORTS[options.effort].layer_samples
-    if plan.names != trial.tried.names or plan.per_token:
-        unfused.unload()
-        unfused = load_unfused(conversion, plan)
+def _measure_layers(chosen: Chosen, options: Options) -> LayerFigures:
+    conversion, plan = chosen.judge.conversion, chosen.plan
+    unfused, rounds = load_unfused(conversion, plan), EFFORTS[options.effort].layer_samples
     found = measure_layers(
-        conversion, unfused, plan.names, chosen.ranking, trial.sensitivity, rounds
+        conversion, unfused, plan.names, chosen.ranking, chosen.sensitivity, rounds
     )
     return replace(found, times=chosen.times or found.times)
 

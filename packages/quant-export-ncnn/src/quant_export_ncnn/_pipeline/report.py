@@ -62,6 +62,7 @@ class Provenance:
     table: Table = field(default_factory=Table)
     devices: Sequence[schema.DeviceEntry] = ()
     estimates: Mapping[str, schema.Estimate] = field(default_factory=dict)
+    comparison: schema.Comparison | None = None
 
 
 def make_report(
@@ -121,7 +122,7 @@ def make_report(
         size={
             "float_bytes": float_bytes,
             "int8_bytes": int8_bytes,
-            "half_floats": int8.plan.half_floats,
+            "half_floats": bool(int8.plan.halves),
         },
         layers=[_layer_entry(int8, layers, made, layer) for layer in model.weighted],
         float32_layers=dict(int8.plan.float32),
@@ -138,6 +139,7 @@ def make_report(
         target=options.target,
         prefer=options.prefer,
         estimates=dict(made.estimates),
+        comparison=made.comparison,
         needs_ncnn={
             "release": int8.need.release if int8.need else OLDEST_NCNN,
             "reason": str(int8.need) if int8.need else None,
@@ -232,10 +234,11 @@ def _layer_entry(
         onnx_nodes=list(dict.fromkeys(origin.node for origin in origins)),
         onnx_weights=[origin.weight for origin in origins if origin.weight],
         precision="int8" if is_int8 else "float",
+        stored_as=plan.storage(name),
         float_reason=plan.float_reasons.get(name),
         weights=w.weight_count(layer),
         products=found.macs,
-        own_sqnr_db=_figure(found.own) if is_int8 else None,
+        own_sqnr_db=_figure(found.own) if is_int8 or name in plan.tables else None,
         effect_sqnr_db=schema.reported_db(found.effect_db) if found.effect else None,
         accumulated_sqnr_db=_figure(figures.accumulated.get(name)),
         histogram=found.histogram,

@@ -26,8 +26,8 @@ def estimates(model: FloatModel, floats: Graph, shipped: Graph) -> dict[str, Est
     return {
         target.name: Estimate(
             unit=target.unit or "",
-            float_work=round(estimate(floats, shapes, target)),
-            int8_work=round(estimate(shipped, shapes, target)),
+            float_work=round(estimate(floats, shapes, target).total),
+            int8_work=round(estimate(shipped, shapes, target).total),
         )
         for target in WITH_COSTS
     }

@@ -1,1 +1,1 @@
-"""The layers to leave float: for accuracy, for speed, or since ncnn miscomputes them."""
+"""The planner, which gives each layer with weights its form, and what it goes by."""

@@ -1,7 +1,7 @@
-"""Few and cheap layers to leave float, for the model to meet what the user asks."""
+"""The accuracy that the user asks for, and what a plan reaches of it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,18 +12,13 @@ from .._inputs.splits import TestSet
 from .._int8.plan import Plan
 from .._measure.evaluator import Evaluator
 from .._measure.judge import Judge, Score, added
-from .._measure.sensitivity import LayerSensitivity
-from .._model.float_model import FloatModel
 from .._options import Budget, is_within
 from .._report.schema import EXPECTED_AGREEMENT, BudgetEntry
 from .._report.verdict import drop_of, loses_a_tenth
 from .._runtime.engine import Feed
-from .._support.events import Events
 from .._tasks.statistics import jackknife, percentage
 
-REASON = "the accuracy budget needs it"
 _FAR = 1e300
-_MOST_RETURNS = 24  # How many float layers are tried in int8 again.
 _MOST_NEEDED = 100_000
 Figure = tuple[float, float | None]  # As measured, and at the worse end of its 95% interval.
 
@@ -158,69 +153,32 @@ def _samples_needed(reached: BudgetResult, option: str, bound: float) -> int:
     return int(math.ceil(needed * 10**digits) / 10**digits)
 
 
-def meet(
-    budget: Budget,
-    evaluator: Evaluator,
-    plan: Plan,
-    layers: Mapping[str, LayerSensitivity],
-    events: Events,
-) -> tuple[Plan, BudgetResult]:
-    tried: dict[frozenset[str], BudgetResult] = {}
+class BudgetGoal:
+    """The planner's goal under a budget.
 
-    def reach(floats: Sequence[str]) -> BudgetResult:
-        if frozenset(floats) not in tried:
-            trial = plan.with_float(REASON, *floats)
-            tried[frozenset(floats)] = measure_budget(trial, budget, evaluator)
-            events.advance()
-        return tried[frozenset(floats)]
+    Args:
+        best: The most accurate plan that the planner may take.
+    """
 
-    def holds(floats: Sequence[str]) -> bool:
-        return reach(floats).meets(budget, surely)
+    reason = "the accuracy budget needs it"
 
-    costs = _costs(evaluator.conversion.model, plan, layers)
-    # The most harm for the least cost comes first.
-    order = sorted(plan.names, key=lambda x: layers[x].effect_db + 10 * math.log10(costs[x]))
-    mildest = max(order, key=lambda name: layers[name].effect_db, default=None)
-    chosen, nearly_all = list[str](), [name for name in order if name != mildest]
-    # Where the samples are too few to be sure of any plan, the measured figure is the best guide.
-    surely = any(reach(floats).meets(budget, True) for floats in (chosen, nearly_all))
-    if not holds(chosen):
-        chosen = nearly_all
-        if not holds(chosen):
-            raise QuantizeError(_unmet(budget, list(tried.values()), len(evaluator.samples)))
-        too_few, enough = 0, len(order) - 1
-        while enough - too_few > 1:
-            middle = (too_few + enough) // 2
-            if holds(order[:middle]):
-                enough, chosen = middle, order[:middle]
-            else:
-                too_few = middle
-        for name in sorted(chosen, key=lambda name: -costs[name])[:_MOST_RETURNS]:
-            if holds(rest := [other for other in chosen if other != name]):
-                chosen = rest
-    return plan.with_float(REASON, *chosen), tried[frozenset(chosen)]
+    def __init__(self, budget: Budget, evaluator: Evaluator, best: Plan) -> None:
+        self._budget, self._evaluator = budget, evaluator
+        if not (reached := self.measure(best)).meets(budget, surely=False):
+            raise QuantizeError(_unmet(budget, reached))
+        self._surely = reached.meets(budget, surely=True)
+
+    def measure(self, plan: Plan) -> BudgetResult:
+        return measure_budget(plan, self._budget, self._evaluator)
+
+    def is_met(self, plan: Plan) -> bool:
+        # Where the samples are too few to be sure of any plan, the measured figure is the best guide.
+        return self.measure(plan).meets(self._budget, self._surely)
 
 
-def _costs(
-    model: FloatModel, plan: Plan, layers: Mapping[str, LayerSensitivity]
-) -> dict[str, float]:
-    """Each layer's share of the layers, of the bytes and of the multiplications, added up."""
-    int8 = [layer for layer in model.graph if layer.name in plan.names]
-    sizes = {layer.name: sum(x.size for x in layer.arrays.values()) for layer in int8}
-    parts = (dict.fromkeys(sizes, 1), sizes, {name: layers[name].macs for name in sizes})
-    return {name: sum(x[name] / max(sum(x.values()), 1) for x in parts) for name in sizes}
-
-
-def _unmet(budget: Budget, tried: Sequence[BudgetResult], samples: int) -> str:
-    def best(option: str) -> float:
-        figures = sorted(reached.figures[option] for reached in tried)
-        return figures[-1] if is_within(option, figures[-1], figures[0]) else figures[0]
-
-    found = ", ".join(f"{best(x):.4g} for {x} {bound:g}" for x, bound in budget.goals.items())
-    boxes = (
-        ", and a tenth of the boxes were lost" if all(not x.keeps_its_boxes for x in tried) else ""
-    )
+def _unmet(budget: Budget, best: BudgetResult) -> str:
+    found = ", ".join(f"{best.figures[x]:.4g} for {x} {y:g}" for x, y in budget.goals.items())
     return (
-        f"The budget cannot be met with any layer in int8. The best on {samples} samples was "
-        f"{found}{boxes}. Ask for less, or ship the float model."
+        f"The budget cannot be met, even with every layer in float. The best on {best.samples} "
+        f"samples was {found}. Ask for less."
     )

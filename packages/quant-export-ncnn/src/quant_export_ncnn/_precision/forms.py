@@ -1,60 +1,116 @@
-"""Faster and smaller forms of a plan, each taken only if it costs no accuracy."""
+"""The forms that a layer with weights can take, and the plan for a choice among them."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from functools import cached_property
 
 import numpy as np
 
 from .._int8.plan import Int8Layer, Plan
-from .._measure.evaluator import Evaluator
-from .._ncnn.files import with_half_weights
-from .._ncnn.graph import Graph
-from .._ncnn.weighted import weight_count
+from .._int8.qspec import INT8
+from .._ncnn import weighted as w
+from .._ncnn.files import TABLE_SIZE, storable_roles, with_half_weights
+from .._ncnn.graph import Array, Layer
 
-_MOST_LOSS_DB = 0.5
-_HALF_MARGIN_DB = 16.5  # An error so much smaller than that of int8 adds 0.1 dB to it.
-_LEAST_FLOAT_SHARE = 0.005  # Of the weights. Below that, fp16 saves under a hundredth of the size.
+_LEAST_HALF_DB = 60  # fp16 gives 73 dB, unless the weights are too small for it.
 
 
-def _without_zero_point(chosen: Int8Layer) -> Int8Layer:
-    """A row that is rounded by its own range gains little from one, which takes a layer to add."""
-    qparams = replace(chosen.qparams, zero_point=0)
-    if (factors := qparams.channel_scale) is None or np.ptp(factors):
-        return replace(chosen, qparams=qparams)
-    return replace(
-        chosen,
-        weights=chosen.weights * np.int8(np.sign(factors[0])),
-        inv_scales=chosen.inv_scales * abs(factors[0]),
-        qparams=replace(qparams, channel_scale=None),
+class Form(Enum):
+    """How a layer computes, and how its weights are stored."""
+
+    INT8 = auto()
+    SYMMETRIC = auto()  # int8 without the input's zero point, which may take a layer to add.
+    TABLE = auto()
+    FP16 = auto()
+    FLOAT32 = auto()
+
+    @property
+    def is_int8(self) -> bool:
+        return self in (Form.INT8, Form.SYMMETRIC)
+
+
+Choice = Mapping[str, Form]  # By the layer's name.
+
+
+@dataclass(frozen=True)
+class Forms:
+    """Each layer in all the forms that it has.
+
+    Attributes:
+        widest: The plan with each layer in int8 that may be.
+        tables: As `Plan.tables`, for each layer that may have one.
+        may_change: Whether anything but the given integers and float32 may ship.
+        has_variants: Whether int8 layers may go without their zero points.
+    """
+
+    layers: Mapping[str, Layer]
+    widest: Plan
+    tables: Mapping[str, Mapping[str, Array]]
+    may_change: bool
+    has_variants: bool = False
+
+    @cached_property
+    def symmetric(self) -> dict[str, Int8Layer]:
+        shifted = {k: x for k, x in self.widest.int8.items() if x.qparams.zero_point}
+        return {
+            name: _symmetric(chosen)
+            for name, chosen in shifted.items()
+            if self.has_variants and not self.layers[name].over_rows
+        }
+
+    @cached_property
+    def _halves(self) -> set[str]:
+        return {
+            name for name, layer in self.layers.items() if self.may_change and _suits_fp16(layer)
+        }
+
+    def of(self, name: str) -> list[Form]:
+        """The layer's forms. The last is the most accurate that the planner may choose."""
+        has = {
+            Form.INT8: name in self.widest.int8 or name in self.widest.dynamic,
+            Form.SYMMETRIC: name in self.symmetric,
+            Form.TABLE: name in self.tables,
+        }
+        is_half = name in self._halves
+        return [*filter(has.__getitem__, has), Form.FP16 if is_half else Form.FLOAT32]
+
+    def size(self, name: str, form: Form) -> int:
+        """The bytes of the layer's weights and scales."""
+        layer = self.layers[name]
+        count = w.weight_count(layer)
+        if form.is_int8:
+            return count + 4 * w.outputs(layer) * (layer.type in w.STATIC_INT8)
+        if form is Form.TABLE:
+            return count + 4 * TABLE_SIZE * len(self.tables[name])
+        return count * (2 if form is Form.FP16 else 4)
+
+    def plan(self, choice: Choice, reason: str = "") -> Plan:
+        """`reason` is for the layers that could be int8 and are not."""
+
+        def having(form: Form) -> list[str]:
+            return [name for name in choice if choice[name] is form]
+
+        plan = self.widest
+        plan = plan.with_float(reason, *(x for x in plan.names if not choice[x].is_int8))
+        # Without a zero point the integers of the input span the same steps, so the proof holds.
+        int8 = {**plan.int8, **{name: self.symmetric[name] for name in having(Form.SYMMETRIC)}}
+        tables = {name: self.tables[name] for name in having(Form.TABLE)}
+        return replace(plan, int8=int8, tables=tables, halves=frozenset(having(Form.FP16)))
+
+
+def _symmetric(chosen: Int8Layer) -> Int8Layer:
+    """The same integer weights, for an input whose grid reaches as far on both sides of zero."""
+    old = chosen.qparams
+    inv_scale = float(np.float32(old.inv_scale * INT8.qmax / (INT8.qmax + old.zero_point)))
+    return replace(chosen, qparams=replace(old, inv_scale=inv_scale, zero_point=0))
+
+
+def _suits_fp16(layer: Layer) -> bool:
+    halves = with_half_weights(layer).arrays
+    pairs = [(layer.arrays[role], halves[role]) for role in storable_roles(layer)]
+    return bool(pairs) and all(
+        half.dtype == np.float16
+        and np.linalg.norm(half - exact) <= np.linalg.norm(exact) * 10 ** (-_LEAST_HALF_DB / 20)
+        for exact, half in pairs
     )
-
-
-def per_token(graph: Graph, plan: Plan) -> Plan:
-    """The fastest form of its linear layers over rows."""
-    rows = [x.name for x in graph if x.over_rows and x.name in plan.int8]
-    int8 = {name: _without_zero_point(plan.int8[name]) for name in rows}
-    return replace(plan, int8={**plan.int8, **int8}, per_token=True) if rows else plan
-
-
-def with_fastest_rows(graph: Graph, plan: Plan, evaluator: Callable[[], Evaluator]) -> Plan:
-    if (fastest := per_token(graph, plan)) is plan:
-        return plan
-    plans = [fastest, replace(plan, per_token=True), plan]
-    figures = [evaluator().measure(x).db for x in plans]
-    return next(
-        x for x, db in zip(plans, figures, strict=True) if db >= max(figures) - _MOST_LOSS_DB
-    )
-
-
-def with_half_floats(graph: Graph, plan: Plan, evaluator: Callable[[], Evaluator]) -> Plan:
-    sizes = {layer.name: weight_count(layer) for layer in graph}
-    in_float = sum(sizes.values()) - sum(sizes[name] for name in plan.names)
-    if not plan.names or in_float <= _LEAST_FLOAT_SHARE * sum(sizes.values()):
-        return plan
-    # By itself, since beside int8 any small change moves the figure by chance.
-    halves = {
-        x.name: with_half_weights(x) for x in graph if sizes[x.name] and x.name not in plan.names
-    }
-    alone = evaluator().measure(Plan(dynamic=halves)).db
-    is_harmless = alone >= evaluator().measure(plan).db + _HALF_MARGIN_DB
-    return replace(plan, half_floats=True) if is_harmless else plan

@@ -71,7 +71,7 @@ def _inner_reasons(layer: Layer, given: float, plan: Plan) -> Iterator[str]:
     """What goes wrong within a layer whose blobs fit. `given` is the peak of its input."""
     sizes, gain = [abs(_number(layer))] if is_binary(layer, "mul", "div", "rdiv") else [], 1
     if chosen := plan.int8.get(layer.name):
-        sizes += [1 / chosen.qparams.inv_scale * 4, max(map(abs, chosen.qparams.range))]
+        sizes += [chosen.qparams.least_step * 4, max(map(abs, chosen.qparams.range))]
     elif layer.type in w.WEIGHTED and layer.type != "Embed":
         sizes += [peak_of(x) for role, x in layer.arrays.items() if role.startswith("weight")]
         if layer.type == "Convolution" and w.may_use_winograd(layer):

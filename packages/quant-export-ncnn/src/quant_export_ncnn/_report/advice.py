@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, get_args
 
 from .._options import TaskName, is_within
-from .devices import PHONES, device_warning, is_slower_on_phones
-from .schema import EXPECTED_AGREEMENT, NOT_JUDGED, BudgetEntry, LayerEntry, Report
+from .devices import device_warning, is_slower_than_float
+from .schema import EXPECTED_AGREEMENT, NOT_JUDGED, BudgetEntry, LayerEntry, Report, Storage
 from .verdict import FAIR_DB, GOOD_DB, POOR_DB, judged_outputs, unfed_state, verdict, worst_part
 
 _TASKS = ", ".join(name for name in get_args(TaskName) if name != "regress")
@@ -32,10 +32,14 @@ def slower_layers(report: Report) -> list[tuple[float, LayerEntry]]:
     return sorted(slower, key=lambda pair: -pair[0])
 
 
-def int8_share(report: Report) -> float:
-    """The share of the weights that are int8."""
-    int8 = sum(x["weights"] for x in report["layers"] if x["precision"] == "int8")
-    return int8 / max(sum(x["weights"] for x in report["layers"]), 1)
+def stored_share(report: Report, *forms: Storage) -> float:
+    """The share of the weights that are stored in any of these forms."""
+    count = sum(x["weights"] for x in report["layers"] if x["stored_as"] in forms)
+    return count / max(sum(x["weights"] for x in report["layers"]), 1)
+
+
+def eight_bit_share(report: Report) -> float:
+    return stored_share(report, "int8", "table")
 
 
 def is_for_this_cpu(report: Report) -> bool:
@@ -71,14 +75,13 @@ def next_steps(report: Report) -> Iterator[Step]:
 
 def _for_accuracy(report: Report) -> Iterator[Step]:
     figure, task, calibration = worst_part(report)[0], report["task"], report["calibration"]
-    source, is_open = report["scales_from"], report["prefer"] != "speed" and not report["budget"]
+    source = report["scales_from"]
     if calibration and calibration["effort"] == "fast" and source == "native":
         yield Step("The search takes longer, and gains several dB.", ["--effort", "default"])
     if source in ("ppq", "table"):
         yield Step("Try our own calibration: give --data, without --engine ppq or --table.")
-    if source == "native" and is_open and is_slower_on_phones(report):
-        text = "For phones: the layers that int8 slows there are mostly those that it hurts."
-        yield Step(text, ["--target", PHONES, "--prefer", "speed"])
+    if source == "native" and report["prefer"] != "balanced" and not report["budget"]:
+        yield Step("Leave the layers float that int8 hurts or slows.", ["--prefer", "balanced"])
     if source and not report["budget"]:
         # A drop in anything but top-1 takes hundreds of samples to be sure of.
         is_by_class = task and any(x["name"] == EXPECTED_AGREEMENT for x in task["measures"])
@@ -96,19 +99,26 @@ def _for_accuracy(report: Report) -> Iterator[Step]:
 def _for_the_rest(report: Report) -> Iterator[Step]:
     timing, checked = report["timing"], report["verification"]
     is_no_faster = timing["int8_ms"] >= timing["float_ms"] and is_for_this_cpu(report)
-    if is_no_faster and (slower := slower_layers(report)):
+    if is_no_faster and report["prefer"] != "balanced" and (slower := slower_layers(report)):
         may_choose = report["scales_from"] and report["prefer"] != "speed"
         yield Step(
             f"int8 is no faster on this CPU: it slows {len(slower)} layers, most of all "
             f"{layer_name(slower[0][1])}. Measure on the target device.",
             ["--prefer", "speed"] if may_choose else [],
         )
-    floats = [x for x in report["layers"] if x["float_reason"]]
-    if floats and int8_share(report) < 0.7:
+    if report["scales_from"] and is_slower_than_float(report):
+        preference = "balanced" if report["scales_from"] == "native" else "speed"
+        yield Step(
+            "Leave the layers float that int8 slows on the target.", ["--prefer", preference]
+        )
+    if report["scales_from"] == "none":
+        yield Step("For speed, and for a verdict, give --data with a hundred samples.")
+    floats = [x for x in report["layers"] if x["float_reason"] and x["stored_as"] != "table"]
+    if floats and eight_bit_share(report) < 0.7:
         largest = max(floats, key=lambda layer: layer["weights"])
         yield Step(
-            f"Only {int8_share(report):.0%} of the weights are int8. The largest float layer is "
-            f"{layer_name(largest)}, because {largest['float_reason']}."
+            f"Only {eight_bit_share(report):.0%} of the weights are stored in 8 bits. The largest "
+            f"layer with more is {layer_name(largest)}, because {largest['float_reason']}."
         )
     if (cost := report["resizing_cost"]) and cost["output_sqnr_db"] < worst_part(report)[0]:
         yield Step(
@@ -142,8 +152,8 @@ def result_warnings(report: Report, unproven: Collection[str], from_export: bool
         unproven: The outputs that the float check found empty.
         from_export: Whether `export` wrote the model, which has none of the command's options.
     """
-    if all(layer["precision"] == "float" for layer in report["layers"]):
-        yield "No layer became int8: the written model is the float one."
+    if all(layer["stored_as"] == "float32" for layer in report["layers"]):
+        yield "No layer is quantized: the written model is the float one."
     yield from filter(None, map(device_warning, report["devices"]))
     data = report["verification"]["data"]
     yield from (f"{describe_goal(goal)}." for goal in report["budget"] if not goal["met"])

@@ -1,41 +1,36 @@
 """What a report says of other machines: estimates for targets, and what `verify` measured."""
 
-from .schema import DeviceEntry, Report
+from .schema import ALL_INT8, FP16, WRITTEN, Comparison, DeviceEntry, Report
 
-PHONES = "armv8.2"  # Nearly all since 2018.
-_WORTHWHILE = 1.15
-
-
-def estimated_speed(report: Report, target: str) -> float:
-    """Over that of float."""
-    estimate = report["estimates"][target]
-    return estimate["float_work"] / max(estimate["int8_work"], 1)
+_WORTHWHILE = 0.97  # Of the work of fp16.
 
 
-def is_slower_on_phones(report: Report) -> bool:
-    is_for_phones = report["target"] in ("cpu", PHONES) and PHONES in report["estimates"]
-    return is_for_phones and estimated_speed(report, PHONES) < 1
+def work_shares(comparison: Comparison) -> dict[str, float]:
+    """Each model's work over that of the first, where that is known."""
+    first = comparison["models"][0]["work"]
+    return {x["name"]: x["work"] / first for x in comparison["models"] if x["work"] and first}
+
+
+def is_slower_than_float(report: Report) -> bool:
+    """By the estimate for its target."""
+    comparison = report["comparison"]
+    return comparison is not None and work_shares(comparison).get(WRITTEN, 0) > 1 / _WORTHWHILE
 
 
 def describe_estimate(report: Report) -> str | None:
-    """The estimate for the report's target; or for phones, if a target would help there."""
-    if not any(x["precision"] == "int8" for x in report["layers"]) or not report["estimates"]:
+    """What int8 buys on the report's target."""
+    if not (comparison := report["comparison"]) or WRITTEN not in (
+        shares := work_shares(comparison)
+    ):
         return None
-    target = PHONES if report["target"] == "cpu" else report["target"]
-    if target not in report["estimates"]:
-        return None
-    speed, unit = estimated_speed(report, target), report["estimates"][target]["unit"]
-    basis = "counts of instructions" if unit == "instructions" else "times on a CPU with AVX2"
-    line = f"{speed:.2f}x on {target}, as an estimate from {basis}"
-    if report["target"] == "cpu":
-        return (
-            f"{line}; for phones, add --target {target} --prefer speed"
-            if speed < _WORTHWHILE
-            else None
-        )
-    if speed < _WORTHWHILE and report["prefer"] != "speed":
-        return line + "; --prefer speed would choose layers for it"
-    return line
+    target, share = comparison["target"], shares[WRITTEN]
+    floats = "float" if target in ("x86", "armv7", "armv8") else FP16
+    if share <= _WORTHWHILE:
+        return f"{1 / share:.2f}x the speed of {floats} on {target}, as an estimate"
+    if is_slower_than_float(report):
+        return f"int8 makes this model slower on {target}: {share:.2f}x the work of {floats}"
+    why = "that keeps its accuracy " if shares.get(ALL_INT8, 1) <= _WORTHWHILE else ""
+    return f"int8 {why}buys this model no speed on {target}, by our estimate; it is only smaller"
 
 
 def describe_release(report: Report) -> str:

@@ -16,10 +16,12 @@ SampleUse = Literal["the scales", "the search steps", "the float layers"]
 SCALES: SampleUse = "the scales"
 SEARCH_STEPS: SampleUse = "the search steps"
 FLOAT_LAYERS: SampleUse = "the float layers"
-ScalesFrom = Literal["native", "ppq", "qdq", "table"]
+ScalesFrom = Literal["native", "ppq", "qdq", "table", "none"]
+Storage = Literal["int8", "table", "fp16", "float32"]
 Grade = Literal["good", "fair", "poor"]
 Judgement = Grade | Literal["not judged"]
 NOT_JUDGED: Judgement = "not judged"
+FP16, WRITTEN, ALL_INT8 = "fp16", "this model", "all int8"  # The models of a `Comparison`.
 EXPECTED_AGREEMENT = "expected top-1 agreement"  # The measure that `--min-agreement` goes by.
 
 
@@ -67,6 +69,7 @@ class LayerEntry(TypedDict):
     onnx_nodes: list[str]
     onnx_weights: list[str]
     precision: Literal["int8", "float"]
+    stored_as: Storage
     float_reason: str | None
     weights: int
     products: int
@@ -112,6 +115,7 @@ class Measure(TypedDict):
     high: float | None
     detail: str
     grades: list[Grade] | None
+    good_from: float | None
 
 
 class Boxes(TypedDict):
@@ -205,6 +209,24 @@ class Estimate(TypedDict):
     int8_work: int
 
 
+class Alternative(TypedDict):
+    """One of the models that the report sets side by side."""
+
+    name: str
+    sqnr_db: float
+    measure: Measure | None
+    bytes: int
+    work: int | None
+    milliseconds: dict[str, float]
+
+
+class Comparison(Samples):
+    """Some models' accuracy on the same samples, and their estimated work on one target."""
+
+    target: str
+    models: list[Alternative]
+
+
 class DeviceOutput(TypedDict):
     onnx_name: str
     sqnr_db: float
@@ -265,6 +287,7 @@ class Report(TypedDict):
     target: str
     prefer: str
     estimates: dict[str, Estimate]
+    comparison: Comparison | None
     needs_ncnn: NeededNcnn
     devices: list[DeviceEntry]
     renamed_patterns: dict[str, list[str]]

@@ -11,18 +11,18 @@ from .._errors import listed
 from .advice import (
     Step,
     describe_goal,
-    int8_share,
     is_for_this_cpu,
     layer_name,
     next_steps,
     slower_layers,
+    stored_share,
     worst_layers,
 )
-from .devices import describe_estimate, describe_release
-from .schema import DeviceEntry, Measure, Port, Preprocessing, Report
+from .devices import describe_estimate, describe_release, work_shares
+from .schema import ALL_INT8, WRITTEN, Comparison, DeviceEntry, Measure, Port, Preprocessing, Report
 from .verdict import verdict
 
-_WORST_LAYERS, _FLOAT_LAYERS = 3, 5
+_WORST_LAYERS, _FLOAT_LAYERS = 3, 3
 
 
 def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, str]]:
@@ -36,6 +36,7 @@ def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, st
         "Input": _inputs(report),
         "Size": _size(report),
         "Speed": _speed(report),
+        "Compared": _comparison(report),
         "Needs": [describe_release(report)],
         "On the device": (x for device in report["devices"] for x in describe_device(device)),
         "Layers": _layers(report),
@@ -257,16 +258,62 @@ def _size(report: Report) -> Iterator[str]:
     before, after = report["size"]["float_bytes"], report["size"]["int8_bytes"]
     share = after / before if before else 1
     yield f"{readable_size(before)} -> {readable_size(after)} ({share:.2f} of float)"
-    if report["size"]["half_floats"]:
-        yield "the weights that stay float are stored as fp16"
+    if stored := describe_storage(report):
+        yield stored
+
+
+def describe_storage(report: Report) -> str:
+    shares = {
+        "computed in int8": stored_share(report, "int8"),
+        "stored in 8 bits and computed in float": stored_share(report, "table"),
+        "stored as fp16": stored_share(report, "fp16"),
+    }
+    parts = [f"{share:.1%} {text}" for text, share in shares.items() if share]
+    return f"of the weights, {', '.join(parts)}" if stored_share(report, "table", "fp16") else ""
+
+
+def comparison_table(comparison: Comparison) -> list[list[str]]:
+    """The headings, and a row for each model."""
+    models, shares = comparison["models"], work_shares(comparison)
+    measures = [x["measure"] for x in models]
+    columns = {"": [x["name"] for x in models]}
+    if (first := measures[0]) and all(measures):
+        columns[first["name"]] = [describe_measure(x)[0] for x in measures if x]
+    columns["SQNR"] = [f"{x['sqnr_db']:.1f} dB" for x in models]
+    columns["size"] = [readable_size(x["bytes"]) for x in models]
+    if len(shares) == len(models):
+        columns[f"work on {comparison['target']}"] = [f"{x:.2f}" for x in shares.values()]
+    return [[*columns], *map(list, zip(*columns.values(), strict=True))]
+
+
+def describe_comparison(comparison: Comparison) -> str:
+    line = f"on {comparison['samples']} samples of {comparison['data']}; work is an estimate"
+    if ALL_INT8 in work_shares(comparison):
+        return f"{line}, and all int8 was searched only where this model could use it"
+    return line
+
+
+def _comparison(report: Report) -> Iterator[str]:
+    if not (comparison := report["comparison"]):
+        return
+    rows = comparison_table(comparison)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    yield describe_comparison(comparison)
 
 
 def _speed(report: Report) -> Iterator[str]:
     before, after = report["timing"]["float_ms"], report["timing"]["int8_ms"]
-    yield f"{_times(before, after)} on this CPU, one thread"
     if estimate := describe_estimate(report):
         yield estimate
-    if after >= before and is_for_this_cpu(report):
+    models = report["comparison"]["models"] if report["comparison"] else []
+    for written in (x for x in models if x["name"] == WRITTEN):
+        for device, estimated in written["milliseconds"].items():
+            in_float = readable_time(models[0]["milliseconds"][device])
+            yield f"{in_float} -> {readable_time(estimated)} on one core of a {device}, estimated"
+    yield f"{_times(before, after)} on this CPU, one thread"
+    if after >= before and is_for_this_cpu(report) and slower_layers(report):
         yield "int8 is no faster here; measure on the target device, with `quant-ncnn verify`"
         for added, layer in slower_layers(report)[:_WORST_LAYERS]:
             yield f"  +{readable_time(added)}  {layer_name(layer)}"
@@ -275,7 +322,7 @@ def _speed(report: Report) -> Iterator[str]:
 def _layers(report: Report) -> Iterator[str]:
     layers = report["layers"]
     count = sum(layer["precision"] == "int8" for layer in layers)
-    yield f"{count} of {len(layers)} in int8, with {int8_share(report):.1%} of the weights"
+    yield f"{count} of {len(layers)} in int8, with {stored_share(report, 'int8'):.1%} of the weights"
     measures = {
         "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
         "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),

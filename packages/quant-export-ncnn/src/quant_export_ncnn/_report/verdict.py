@@ -66,10 +66,8 @@ def verdict(report: Report) -> Verdict:
     (figure, _), task = worst_part(report), report["task"]
     if not all(device["matches"] for device in report["devices"]):
         return Verdict("poor", "The int8 model is worse on the device than here.")
-    if all(layer["precision"] == "float" for layer in report["layers"]):
-        if report["prefer"] == "speed" and report["layers"] and figure >= GOOD_DB:
-            return Verdict("good", "int8 would be no faster, so the float model is the better one.")
-        return Verdict("poor", "No layer is int8: this is the float model.")
+    if all(layer["stored_as"] == "float32" for layer in report["layers"]):
+        return Verdict("poor", "No layer is quantized: this is the float model.")
     if report["verification"]["random_inputs"]:
         return Verdict(NOT_JUDGED, "Random inputs say nothing of the model's accuracy.")
     found = _in_general(report, figure)
@@ -88,17 +86,21 @@ def verdict(report: Report) -> Verdict:
     return found
 
 
+def is_intact(sqnr_db: float, variation_db: float | None, is_main: bool, margin: float = 0) -> bool:
+    """Whether an output of an unknown task is clearly good, with so many decibels to spare."""
+    # A further output, such as whether there is a face, may hardly vary in good data.
+    if not is_main and sqnr_db >= GOOD_DB + margin:
+        return True
+    return (sqnr_db - _INTACT_DB if variation_db is None else variation_db) >= _INTACT_DB + margin
+
+
 def _in_general(report: Report, figure: float) -> Verdict:
     """Where the task is not known, only a clearly intact or a clearly ruined model is judged."""
     outputs = judged_outputs(report)
     main = max(outputs, key=lambda x: math.prod(size or 64 for size in x["shape"]))
 
-    def is_intact(output: OutputEntry) -> bool:
-        varied, whole = output["variation_db"], output["sqnr_db"]
-        # A further output, such as whether there is a face, may hardly vary in good data.
-        if output is not main and whole >= GOOD_DB:
-            return True
-        return (whole - _INTACT_DB if varied is None else varied) >= _INTACT_DB
+    def is_whole(output: OutputEntry) -> bool:
+        return is_intact(output["sqnr_db"], output["variation_db"], output is main)
 
     def is_ruined(output: OutputEntry) -> bool:
         varied, whole = output["variation_db"], output["sqnr_db"]
@@ -107,7 +109,7 @@ def _in_general(report: Report, figure: float) -> Verdict:
 
     if any(map(is_ruined, outputs)):
         return Verdict("poor", "The error is nearly as large as the differences between samples.")
-    if figure >= FAIR_DB and all(map(is_intact, outputs)):
+    if figure >= FAIR_DB and all(map(is_whole, outputs)):
         return Verdict("good", _CLOSE)
     return Verdict(NOT_JUDGED, "Whether this much error matters depends on the task.")
 

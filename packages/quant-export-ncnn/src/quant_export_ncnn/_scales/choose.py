@@ -32,7 +32,7 @@ def require_one_source(
         raise QuantizeError(f"There is no table {table}. Give --table the path of a file.")
     if options.engine == "ppq" and frontend.onnx is None:
         raise QuantizeError("ppq reads only ONNX. Give the ONNX model, or drop --engine ppq.")
-    if not has_data and not givers:
+    if not has_data and not givers and (finders or options.prefer == "size"):
         raise QuantizeError(
             f"{frontend.title} is a float model, so its scales must be calibrated. Give --data, "
             "with a hundred samples like those that it will see."
@@ -41,13 +41,16 @@ def require_one_source(
         events.warn(f"--effort has no effect, since the scales come from {(givers + finders)[0]}.")
 
 
-def choose_source(frontend: Frontend, options: Options, events: Events) -> "ScaleSource":
+def choose_source(
+    frontend: Frontend, options: Options, has_data: bool, events: Events
+) -> "ScaleSource":
     from quant_observers import get_qconfig
 
     from .._int8.observers import require_ncnn_grids
     from .calibrate import Calibration
     from .ppq.source import PpqScales
     from .qdq import QdqScales
+    from .source import NoScales
     from .table import TableScales
 
     if options.qconfig:
@@ -58,4 +61,6 @@ def choose_source(frontend: Frontend, options: Options, events: Events) -> "Scal
         return QdqScales(frontend.onnx.qdq, TARGETS[options.target].pads_with_values)
     if frontend.onnx and options.engine == "ppq":
         return PpqScales(frontend.onnx, options, events)
+    if not has_data:
+        return NoScales()
     return Calibration(options.qconfig or get_qconfig("ncnn", method=options.method or "mse"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from .._data.fitting import Sample
 from .._frontends.onnx.qdq.rounding import Rounding
@@ -71,3 +71,15 @@ class ScaleSource(Protocol):
 
     def scales(self, conversion: Conversion, start: Plan, samples: Iterable[Sample]) -> Scales:
         """Decide for the layers that `start` leaves open."""
+
+
+class NoScales:
+    """The scale source for a float model without data. Only its stored weights can shrink."""
+
+    name: ClassVar[ScalesFrom] = "none"
+    fits_samples, allows_search = False, True
+
+    def scales(self, conversion: Conversion, start: Plan, samples: Iterable[Sample]) -> Scales:
+        names = (layer.name for layer in conversion.model.weighted if start.is_open(layer))
+        plan = start.with_float("there is no --data to calibrate it with", *names)
+        return Scales(plan=plan, conversion=conversion)

@@ -21,6 +21,7 @@ _PLAIN = {
     *("Normalize", "GridSample", "CumulativeSum", "Einsum", "Input", "MemoryData"),
 }
 _UNPACKED = {"MatMul", "SDPA", *w.RECURRENT}
+_MOST_GROUPS = 4  # Of a shuffle that keeps its channels packed.
 _FREE = {"Input", "Split", "Noop"}
 _COSTS_AS = {
     **dict.fromkeys(("Clip", "PReLU", "Dropout", "AbsVal", "HardSigmoid"), "ReLU"),
@@ -48,13 +49,39 @@ def by_layer(graph: Graph, shapes: Mapping[str, Sizes]) -> dict[str, list[Sizes]
     return {layer.name: [shapes[blob] for blob in layer.outputs] for layer in graph}
 
 
-def estimate(graph: Graph, shapes: Shapes, target: Target) -> float:
-    """A graph's work, in the target's unit. `shapes` may lack the layers that lowering added."""
-    total = 0.0
+class Work(NamedTuple):
+    """The work of a graph's float layers and of its int8 ones, in the target's unit."""
+
+    in_float: float
+    in_int8: float
+
+    @property
+    def total(self) -> float:
+        return self.in_float + self.in_int8
+
+
+def estimate(graph: Graph, shapes: Shapes, target: Target) -> Work:
+    """A graph's work. `shapes` may lack the layers that lowering added."""
+    totals = [0.0, 0.0]
+    for layer, amount in _by_layer(graph, shapes, target):
+        totals[_counts_as_int8(layer)] += amount
+    return Work(*totals)
+
+
+def layer_times(graph: Graph, shapes: Shapes, target: Target) -> Iterator[float]:
+    """Each layer's work, weighted to be in proportion to its time on real cores."""
+    for layer, amount in _by_layer(graph, shapes, target):
+        yield amount * (target.int8_weight if _counts_as_int8(layer) else 1)
+
+
+def _counts_as_int8(layer: Layer) -> bool:
+    return is_int8(layer) or layer.type == "Quantize"
+
+
+def _by_layer(graph: Graph, shapes: Shapes, target: Target) -> Iterator[tuple[Layer, float]]:
     for layer, terms in work(graph, shapes, target):
         costs = _kernels_of(layer, target).costs
-        total += sum(costs.get(kind, costs["other"]) * amount for kind, amount in terms)
-    return total
+        yield layer, sum(costs.get(kind, costs["other"]) * amount for kind, amount in terms)
 
 
 def _kernels_of(layer: Layer, target: Target) -> Target:
@@ -69,7 +96,7 @@ def work(
     blobs: dict[str, _Blob] = {}
     for layer in graph:
         given, terms = [], [("layers", 1.0)]
-        for before in map(blobs.pop, layer.inputs):
+        for before in map(blobs.__getitem__, layer.inputs):
             given.append(after := _as_taken(layer, before, target))
             terms.append((f"cast to {after.bits}", after.size * (after.bits != before.bits)))
             packs = (
@@ -85,17 +112,22 @@ def work(
 def _as_taken(layer: Layer, blob: _Blob, target: Target) -> _Blob:
     if layer.type == "Permute" and not target.is_arm:
         return blob
-    is_plain = layer.type in _PLAIN
+    # The input of a part of a graph comes as most layers give it.
+    is_plain = layer.type in _PLAIN and not layer.name.startswith("from+")
     is_narrow = target.has_fp16 and not is_plain and not is_float32(layer)
     bits = 8 if blob.bits == 8 else 16 if is_narrow else 32
     widths = (8,) if bits == 8 else (8, 4) if bits == 16 or not target.is_arm else (4,)
     packs = not is_plain and layer.type not in _UNPACKED
+    if layer.type == "ShuffleChannel":
+        groups = layer.integer("group")
+        packs = (blob.shape[0] // groups if layer.integer("reverse") else groups) <= _MOST_GROUPS
     pack = next((x for x in widths if packs and blob.shape[0] % x == 0), 1)
     return blob._replace(bits=bits, pack=pack)
 
 
 def _as_made(layer: Layer, given: Sequence[_Blob], shape: Sizes, target: Target) -> _Blob:
     is_rounded = has_int8_output(layer) or (passes_int8(layer) and given[0].bits == 8)
+    is_rounded = is_rounded or layer.type == "Quantize"
     blob = _as_taken(layer, _Blob(shape[0], shape[1:], 8 if is_rounded else 32), target)
     if w.is_depthwise(layer) and is_int8(layer) and not is_rounded:
         return blob if kernels.has_fast_depthwise(layer, target) else blob._replace(bits=32)
@@ -146,6 +178,8 @@ def _terms(layer: Layer, given: Sequence[_Blob], made: Sequence[_Blob], target: 
         yield from kernels.convolution(
             layer, given[0].shape, made[0].shape, given[0].bits == 8, target
         )
+    elif layer.type == "Quantize":
+        yield f"rounding {kernels.lanes(made[0].shape[0])}", made[0].size
     elif layer.type in w.WEIGHTED:
         yield from kernels.other_weighted(layer, given[0].shape, made[0].shape)
     else:
@@ -165,10 +199,12 @@ def _kind(layer: Layer, given: Sequence[_Blob], made: _Blob) -> str:
     if kind == "Pooling":
         if layer.integer("global_pooling"):
             return "global Pooling"
-        is_small = w.kernel(layer)[0] in (2, 3) and w.strides(layer)[0] == 2
+        is_small = w.kernel(layer) in ((2, 2), (3, 3)) and w.strides(layer) == (2, 2)
         return (
             "fast Pooling" if is_small and layer.choice("pooling_type") == "max" else "any Pooling"
         )
+    if layer.type == "GELU" and layer.integer("fast_gelu"):
+        return "Swish"
     if is_binary(layer, "div", "pow"):
         return "slow BinaryOp"
     if kind == "BinaryOp" and len(given) == 1:

@@ -18,7 +18,15 @@ from .decoders import Decoder, Layout, Size, UserDecoder, masks_of
 from .drawing import class_name, with_boxes, with_keypoints, with_masks
 from .jacobian import decoded_gradients
 from .labels import ObjectLabels
-from .statistics import Estimate, jackknife, labelled_measure, mean_percentage, measure, percentage
+from .statistics import (
+    Estimate,
+    jackknife,
+    labelled_measure,
+    loss_share,
+    mean_percentage,
+    measure,
+    percentage,
+)
 from .task import Outputs, Task
 
 _RANKED_SCORE = 0.001  # mAP ranks all boxes, however unlikely.
@@ -26,6 +34,8 @@ _FAINT_SCORE = 0.05
 _MOST_LISTED = 20
 _NEAR_SCORE = 0.1  # Boxes this near the threshold come and go with any noise.
 _FEW_BOXES = 5
+_BAND = 0.15  # The scores within so much of the threshold show how many boxes cross it.
+_KEPT, _SHARED = (97, 90), (95, 85)
 
 
 class _Found(NamedTuple):
@@ -34,6 +44,7 @@ class _Found(NamedTuple):
     Attributes:
         near_misses: Of the lost and of the added, those that the other model has just below the
             threshold.
+        expected_changes: How many would be lost and added with the threshold anywhere near.
         similarities: Of the mask or keypoints of each box that was kept.
         against_float: Float's boxes as the truth, and int8's.
         against_labels: The labels, float's results and int8's.
@@ -44,6 +55,7 @@ class _Found(NamedTuple):
     lost: int
     added: int
     near_misses: tuple[int, int]
+    expected_changes: tuple[float, float]
     similarities: list[float]
     against_float: tuple[coco.Objects, coco.Objects] | None
     against_labels: tuple[coco.Objects, coco.Objects, coco.Objects] | None
@@ -66,7 +78,6 @@ def _counted(
 @dataclass(frozen=True, kw_only=True)
 class Detect(Task):
     decoded = "scores", "boxes"
-    has_sensitive_layers = True
 
     decoder: Decoder
     min_score: float
@@ -160,8 +171,37 @@ class Detect(Task):
         moved = sum(abs(float(a.scores[i] - b.scores[j])) for i, j in pairs)
         difference = lost + added + moved + sum(1 - x for x in similarities)
         near = self._near_misses(a, lost, actual, size), self._near_misses(b, added, expected, size)
-        counts = len(pairs), lost, added, near
+        counts = len(pairs), lost, added, near, self._expected_changes(expected, actual, size)
         return _Found(difference, *counts, similarities, against_float, against_labels)
+
+    def _expected_changes(
+        self, expected: Outputs, actual: Outputs, size: Size
+    ) -> tuple[float, float]:
+        """The mean over all thresholds in a band, which is far steadier than the count at one."""
+        band = min(_BAND, self.min_score / 3)
+        low, high = self.min_score - band, self.min_score + band
+        a, b = (
+            suppress(self.decoder.candidates(outputs, size).above(low), self.nms_iou)
+            for outputs in (expected, actual)
+        )
+        # A box counts by the share of those thresholds that it passes.
+        first, second = ((x.scores.clip(low, high) - low) / max(high - low, 1e-9) for x in (a, b))
+        shared = sum(min(first[i], second[j]) for i, j in match(a, b))
+        return float(first.sum() - shared), float(second.sum() - shared)
+
+    def loss(self, records: Sequence[_Found]) -> float | None:
+        if not (count := sum(x.kept + x.lost for x in records)):
+            return None
+        lost, added = 100 * np.sum([x.expected_changes for x in records], 0) / count
+        shapes = loss_share(self._of_shapes(records))
+        return float(max(lost / (100 - _KEPT[0]), added / (100 - _SHARED[0]), shapes))
+
+    def _of_shapes(self, records: Sequence[_Found]) -> list[Measure]:
+        if not (similarities := [x for record in records for x in record.similarities]):
+            return []
+        is_mask = self.kind == "segm"
+        name, limits = ("mask IoU", (95, 85)) if is_mask else ("keypoint similarity", (97, 90))
+        return [measure(name, mean_percentage(similarities), limits, detail="of those kept")]
 
     def _near_misses(self, own: Detections, missed: int, others: Outputs, size: Size) -> int:
         if not missed:
@@ -216,16 +256,11 @@ class Detect(Task):
         near = min(down, up + chance), min(up, down + chance)
         if kept + lost:
             detail = f"{kept} of {kept + lost} above a score of {self.min_score:g}; {lost} lost"
-            found.append(_counted("boxes kept", kept, lost, near[0], (97, 90), detail))
+            found.append(_counted("boxes kept", kept, lost, near[0], _KEPT, detail))
         if kept + added:
             name, detail = "boxes that float has too", f"{added} added"
-            found.append(_counted(name, kept, added, near[1], (95, 85), detail))
-        if similarities := [x for record in records for x in record.similarities]:
-            is_mask = self.kind == "segm"
-            name, limits = ("mask IoU", (95, 85)) if is_mask else ("keypoint similarity", (97, 90))
-            found.append(
-                measure(name, mean_percentage(similarities), limits, detail="of those kept")
-            )
+            found.append(_counted(name, kept, added, near[1], _SHARED, detail))
+        found += self._of_shapes(records)
         if kept + lost and (pairs := [x.against_float for x in records if x.against_float]):
             score = coco.MeanAveragePrecision([x for x, _ in pairs], [x for _, x in pairs], "bbox")
             value = jackknife(range(len(pairs)), score.over).mapped(lambda x: min(x, 100))

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -96,7 +96,20 @@ def measure(
         high=high,
         detail=detail,
         grades=_grades(value, limits) if limits else None,
+        good_from=limits[0] if limits else None,
     )
+
+
+def loss_share(measures: Iterable[Measure]) -> float:
+    """The greatest loss against float, as a share of what its measure still calls good."""
+
+    def share(measure: Measure, good: float) -> float:
+        if measure["unit"] == "dB":
+            return float(10 ** (min(good - measure["value"], 100) / 10))
+        return (100 - measure["value"]) / (100 - good)
+
+    against_float = (x for x in measures if x["float_value"] is None)
+    return max((share(x, good) for x in against_float if (good := x["good_from"])), default=0)
 
 
 def labelled_measure(name: str, of_float: float, drop: Estimate, detail: str) -> Measure:

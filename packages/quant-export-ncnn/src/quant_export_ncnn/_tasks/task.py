@@ -10,6 +10,7 @@ from PIL import Image
 from .._data.fitting import Sample
 from .._ncnn.graph import Array
 from .._report.schema import Boxes, Measure
+from .statistics import loss_share
 
 Outputs = Mapping[str, Array]  # By the names and in the shapes of the user's model.
 
@@ -27,11 +28,9 @@ class Task(ABC):
 
     Attributes:
         decoded: The names of the parts that it decodes from the outputs, which the search weighs.
-        has_sensitive_layers: Whether a few small layers usually cause much of the error.
     """
 
     decoded: ClassVar[tuple[str, ...]] = ()
-    has_sensitive_layers: ClassVar[bool] = False
 
     @abstractmethod
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> Record:
@@ -40,6 +39,11 @@ class Task(ABC):
     @abstractmethod
     def measures(self, records: Sequence[Any], thorough: bool) -> list[Measure]:
         """The leading one first. None at all if the samples cannot tell."""
+
+    def loss(self, records: Sequence[Any]) -> float | None:
+        """The share that is lost of what a good model may lose, if the samples can tell."""
+        measures = self.measures(records, thorough=False)
+        return loss_share(measures) if measures else None
 
     def boxes(self, records: Sequence[Any]) -> Boxes | None:
         """How many a detector kept, lost and added."""

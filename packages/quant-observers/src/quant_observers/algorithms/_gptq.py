@@ -1,6 +1,7 @@
 """Integers and biases that keep a layer's output near the float one, and not just its weights."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -30,34 +31,20 @@ def gptq_round(
     filters = hessian.filters
     groups, _, taps = filters.shape
     factors = filters.new_ones(1, 1, 1) if tap_scales is None else tap_scales.to(filters)
-    square = hessian.square()
-    square = square if tap_scales is None else square.mul_(factors).mul_(factors.mT)
-    size = square.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
-    size = size.where(size > 0, 1)[..., None]
-    square /= size
-    damping, count = (
-        _DAMPING * (1 + 1 / hessian.rows_per_tap),
-        min(_TRIED_TAPS // taps, _MOST_TRIES),
-    )
-    if aside := hessian.aside:
-        count = min(_THOROUGH_TRIED_TAPS // taps, _THOROUGH_MOST_TRIES)
-        unseen = aside.square().mul_(factors).mul_(factors.mT).div_(size)
-        share = aside.rows_per_tap / hessian.rows_per_tap
-        damping = _best_damping(square, unseen, share) if unseen.any() else damping
-        del unseen
-    square.diagonal(dim1=1, dim2=2).add_(damping)
-    order = _order(square)
-    factor, failed = torch.linalg.cholesky_ex(_in_order(square, order))
-    del square
-    if failed.any():
+    if not (found := _factorize(hessian, None if tap_scales is None else factors)):
         return None
+    order, factor = found
+    count = min(_TRIED_TAPS // taps, _MOST_TRIES)
+    if hessian.aside:
+        count = min(_THOROUGH_TRIED_TAPS // taps, _THOROUGH_MOST_TRIES)
     columns = order[:, None].expand_as(filters)
     wanted = (filters / factors).gather(2, columns)
     # With few taps there is little to make up with, and another scale may fit them much better.
     tries = torch.linspace(1, _NARROWEST, max(count, 1))
     tried = scales.to(filters).view(groups, -1, 1) / tries.to(filters)
     scaled = (wanted[:, :, None] / tried[..., None]).flatten(1, 2)
-    integers = _nearest_plane(scaled, factor, qmax).reshape(*tried.shape, taps)
+    integers = _nearest_plane(scaled, factor, lambda x: x.round_().clamp_(-qmax, qmax))
+    integers = integers.reshape(*tried.shape, taps)
     best = tried.new_zeros(*tried.shape[:2], 1, dtype=torch.int64)
     if len(tries) > 1:
         errors = ((scaled - integers.flatten(1, 2)) @ factor).norm(dim=2).view_as(tried) * tried
@@ -65,6 +52,41 @@ def gptq_round(
     integers = integers.take_along_dim(best[..., None], 2)[:, :, 0]
     integers = torch.empty_like(integers).scatter_(2, columns, integers)
     return integers.flatten(0, 1).to(torch.int8), tried.take_along_dim(best, 2).flatten()
+
+
+def gptq_onto_table(hessian: Hessian, table: Tensor) -> Tensor | None:
+    """`gptq_round` onto a table of sorted values. It returns them as ``[outputs, taps]``."""
+    if not (found := _factorize(hessian, None)):
+        return None
+    filters, (order, factor) = hessian.filters, found
+    columns, middles = order[:, None].expand_as(filters), (table[1:] + table[:-1]) / 2
+
+    def round_(x: Tensor) -> Tensor:
+        return x.copy_(table[torch.bucketize(x.contiguous(), middles)])
+
+    values = _nearest_plane(filters.gather(2, columns), factor, round_)
+    return torch.empty_like(filters).scatter_(2, columns, values).flatten(0, 1)
+
+
+def _factorize(hessian: Hessian, tap_scales: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """The order of the taps, and in that order the Cholesky factor of the damped Hessian."""
+
+    def scaled(square: Tensor) -> Tensor:
+        return square if tap_scales is None else square.mul_(tap_scales).mul_(tap_scales.mT)
+
+    square = scaled(hessian.square())
+    size = square.diagonal(dim1=1, dim2=2).mean(1, keepdim=True)
+    size = size.where(size > 0, 1)[..., None]
+    square /= size
+    damping = _DAMPING * (1 + 1 / hessian.rows_per_tap)
+    if aside := hessian.aside:
+        unseen, share = scaled(aside.square()).div_(size), aside.rows_per_tap / hessian.rows_per_tap
+        damping = _best_damping(square, unseen, share) if unseen.any() else damping
+        del unseen
+    square.diagonal(dim1=1, dim2=2).add_(damping)
+    order = _order(square)
+    factor, failed = torch.linalg.cholesky_ex(_in_order(square, order))
+    return None if failed.any() else (order, factor)
 
 
 def _order(square: Tensor) -> Tensor:
@@ -101,15 +123,18 @@ def _best_damping(square: Tensor, unseen: Tensor, share: float) -> float:
     return min(errors, key=errors.__getitem__)
 
 
-def _nearest_plane(wanted: Tensor, factor: Tensor, qmax: int) -> Tensor:
-    """Integers that make ``(wanted - integers) @ factor`` small, from the last column back."""
+def _nearest_plane(wanted: Tensor, factor: Tensor, round_: Callable[[Tensor], Tensor]) -> Tensor:
+    """Values that make ``(wanted - values) @ factor`` small, from the last column back.
+
+    `round_` moves a column onto the grid, in place.
+    """
     factor = factor / factor.diagonal(dim1=1, dim2=2)[:, None]
     wanted = wanted.mT.contiguous()
     target, errors = wanted.clone(), torch.empty_like(wanted)
     for end in range(wanted.shape[1], 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         for k in reversed(range(start, end)):
-            errors[:, k] = wanted[:, k] - target[:, k].round_().clamp_(-qmax, qmax)
+            errors[:, k] = wanted[:, k] - round_(target[:, k])
             target[:, start:k].addcmul_(factor[:, k, start:k, None], errors[:, k, None])
         target[:, :start] += factor[:, start:end, :start].mT @ errors[:, start:end]
     return target.mT

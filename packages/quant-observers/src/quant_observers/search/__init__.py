@@ -5,6 +5,7 @@ quant-calib-runner runs it on PyTorch models and quant-export-ncnn in ncnn, each
 
 from ._acceptance import improves, worst_db
 from ._backend import Backend, Candidates, NoGradientError, Product, Split, State
+from ._fitting import round_weights
 from ._site import Site
 from ._steps import SearchResult, SearchStep, search
 
@@ -19,6 +20,7 @@ __all__ = [
     "Split",
     "State",
     "improves",
+    "round_weights",
     "search",
     "worst_db",
 ]

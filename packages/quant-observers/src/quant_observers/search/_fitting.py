@@ -1,6 +1,6 @@
 """Passes over the samples that fit integers and biases to what the layers are given."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -109,6 +109,12 @@ class Fitter:
             used += size
         if group:
             yield group
+
+
+def round_weights(backend: Backend, *, thorough: bool = False) -> Mapping[Product, Any]:
+    """Each layer's `Product.round_weights`, with the Hessian of its float input and no search."""
+    fitter = Fitter(backend, thorough)
+    return fitter.gptq(State(), fitter.products).weights
 
 
 def _matrix_bytes(product: Product) -> int:
