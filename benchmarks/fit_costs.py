@@ -19,7 +19,7 @@ from quant_export_ncnn._targets import target as targets
 from quant_export_ncnn._targets.work import work
 from random_networks import random_network
 
-NETWORKS, NARROW_ONES = 190, 150
+NETWORKS, FIRST_WIDE, FIRST_HEAD = 210, 150, 190
 COSTS = Path(targets.__file__).with_name("costs.json")
 
 
@@ -27,7 +27,7 @@ def measured(target: targets.Target, folder: Path) -> list[tuple[Counter[str], f
     """For each layer, its terms and its work."""
     rows: list[tuple[Counter[str], float]] = []
     for seed in range(NETWORKS):
-        graph, shapes = random_network(seed, is_wide=seed >= NARROW_ONES)
+        graph, shapes = random_network(seed, is_wide=seed >= FIRST_WIDE, is_head=seed >= FIRST_HEAD)
         layers = [(x, terms) for x, terms in work(graph, shapes, target) if x.type != "Input"]
         if not (kept := folder / f"{target.name}-{seed}.npy").exists():
             source = graph.layers[0]

@@ -183,7 +183,7 @@ def counted(target: str, param: Path, report: Report) -> float:
 
 
 def _scores(case: Case, out: Path) -> tuple[float, float]:
-    """The SQNR of the worst output and the user's measure, on photos that were not calibrated on."""
+    """The SQNR of the worst output and the user's measure, on the unseen photos."""
     unseen = case.photos()[1]
     expected, actual = (
         [{k: x[0] if len(x) == 1 else x for k, x in outputs.items()} for outputs in results]

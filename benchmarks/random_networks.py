@@ -105,16 +105,24 @@ class _Network:
         return self.random.choice(steps)(x)
 
 
-def random_network(seed: int, is_wide: bool) -> tuple[Graph, Shapes]:
-    """Lowered, with the shapes of the float layers. A wide one has a few large convolutions."""
+def random_network(seed: int, is_wide: bool, is_head: bool = False) -> tuple[Graph, Shapes]:
+    """Lowered, with the shapes of the float layers.
+
+    A wide one has a few large convolutions, and a head has them for one pixel, and linear layers.
+    """
     made = _Network(seed, is_wide)
     choose, side = made.random.choice, made.random.choice([7, 10, 14, 14, 20, 28, 40, 56])
+    side = 1 if is_head else side
     is_photo = side > 20 and (is_wide or choose([True, False]))
     fitting = [n for n in (_WIDE if is_wide else _CHANNELS) if n * side**2 < 1e5]
     x = made.net.input((3, 2 * side, 2 * side) if is_photo else (choose(fitting), side, side))
     x = made.convolution(x, choose([3, 3, 7])) if is_photo else x
     for _ in range(3 if is_wide else 8):
-        x = made.convolution(x, choose([1, 3, 3])) if is_wide else made.grow(x)
+        x = made.convolution(x, 1 if is_head else choose([1, 3, 3])) if is_wide else made.grow(x)
+    for _ in range(2 if is_head else 0):
+        x = made.net.linear(
+            made.net.reshape(x, x.shape[:1]), made.weights(choose(_WIDE), x.shape[0])
+        )
     shapes = {x.name: [(1, *made.net.shapes[x.outputs[0]])] for x in made.net.layers}
     context = Context(
         outputs=[x.name], shapes={name: some[0] for name, some in shapes.items()}, dynamic_axes={}

@@ -11,7 +11,7 @@ from .._ncnn.int8 import as_int8, has_int8_output, is_int8, ungrouped, with_int8
 from .._ncnn.layers import is_float32, passes_int8, upper_limit, without_upper_limit
 from .._ncnn.schema import VULKAN
 from .._passes.float32 import in_float32
-from .._passes.rows import in_fast_forms
+from .._passes.rows import in_fast_forms, with_vectors_convolved
 from .._passes.separate_pad_values import separate_padding
 from .flow import destinations, renamed_from
 from .fold import apply_channel_scales, scaling_layers
@@ -23,19 +23,20 @@ def lower(graph: Graph, plan: Plan, stores: bool = True) -> Graph:
     """The graph that ships. Unless it `stores` them, float weights are not narrowed."""
     floats, graph = graph, Graph(part for layer in graph for part in _padded_int8(layer, plan))
     graph = Graph(part for x in apply_channel_scales(graph, plan) for part in ungrouped(x))
-    graph = _with_float32(in_fast_forms(graph, plan.per_token, plan.float_gemm), floats, plan)
+    graph = _with_float32(_in_fast_forms(graph, plan), floats, plan)
     unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
     graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
     changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]
     graph = _with_int8_kept_on_the_cpu(renamed_from(graph, changed, "_int8"))
     narrow = {*plan.halves, *plan.tables} if stores else set()
-    return Graph(
-        with_half_weights(x) if x.name in narrow else _in_fast_form(x, plan) for x in graph
-    )
+    return Graph(with_half_weights(x) if x.name in narrow else x for x in graph)
 
 
-def _in_fast_form(layer: Layer, plan: Plan) -> Layer:
-    return layer.with_params(fast_gelu=1) if layer.type == "GELU" and plan.fast_gelu else layer
+def _in_fast_forms(graph: Graph, plan: Plan) -> Graph:
+    graph = in_fast_forms(graph, plan.per_token, plan.float_gemm)
+    if plan.fast_gelu:
+        graph = Graph(x.with_params(fast_gelu=1) if x.type == "GELU" else x for x in graph)
+    return with_vectors_convolved(graph) if plan.convolves_vectors else graph
 
 
 def _with_float32(graph: Graph, floats: Graph, plan: Plan) -> Graph:
@@ -58,7 +59,7 @@ def unfused(graph: Graph, plan: Plan) -> Graph:
             before += scaling_layers(chosen.qparams, layer.name, int8.inputs[0])
             int8 = replace(int8, inputs=before[-1].outputs)
         found[layer.name] = [*before, *ungrouped(int8)]
-    fast = in_fast_forms(graph.with_replaced(found), plan.per_token, plan.float_gemm)
+    fast = _in_fast_forms(graph.with_replaced(found), plan)
     return _with_float32(fast, graph, plan)
 
 

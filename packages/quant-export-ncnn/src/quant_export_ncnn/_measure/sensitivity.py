@@ -123,7 +123,7 @@ def _measured(
 def own_errors(
     conversion: Conversion, net: Net, names: Collection[str], samples: Sequence[Sample]
 ) -> dict[str, Meter]:
-    """The error of each of these layers as the `unfused` model `net` has it, from its float input."""
+    """The error of each of these layers of the `unfused` model `net`, from its float input."""
     model = conversion.model
     layers = [layer for layer in model.graph if layer.name in names]
 

@@ -61,15 +61,34 @@ def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
     yield from chain(layer, [*parts, *activation_layers(layer)], "rows")
 
 
-def _as_convolution(layer: Layer) -> Iterator[Layer]:
-    """A 1 x 1 convolution between two transpositions, which computes the very same integers."""
+def with_vectors_convolved(graph: Graph) -> Graph:
+    """Write each int8 `InnerProduct` as a convolution of one pixel, for the same integers.
+
+    Only that has ARM's dot products, so it takes a third of the work.
+    """
+
+    def parts(layer: Layer) -> Iterator[Layer]:
+        pixel = helper(layer, "Reshape", "pixel", w=1, h=1, c=w.input_channels(layer))
+        vector = helper(layer, "Reshape", "vector", w=w.outputs(layer))
+        return chain(layer, [pixel, _convolution(layer), vector], "pixel")
+
+    int8 = (x for x in graph if x.type == "InnerProduct" and "input_inv_scale" in x.arrays)
+    return graph.with_replaced({layer.name: parts(layer) for layer in int8})
+
+
+def _convolution(layer: Layer) -> Layer:
     names = (*PARAMS[layer.type], "featmask")
     params = {name: layer.get(name) for name in names if layer.has(name) or name == "bias_term"}
     convolution = new_layer("Convolution", layer.name, (), (), kernel_w=1, **params)
+    return convolution.with_arrays(**layer.arrays)
+
+
+def _as_convolution(layer: Layer) -> Iterator[Layer]:
+    """A 1 x 1 convolution between two transpositions, which computes the very same integers."""
     parts = [
         helper(layer, "Permute", "columns", order_type=1),
         helper(layer, "Reshape", "image", w=-1, h=1, c=w.input_channels(layer)),
-        convolution.with_arrays(**layer.arrays),
+        _convolution(layer),
         helper(layer, "Reshape", "matrix", w=-1, h=w.outputs(layer)),
         helper(layer, "Permute", "rows", order_type=1),
     ]

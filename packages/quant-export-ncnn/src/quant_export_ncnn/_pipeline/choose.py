@@ -140,6 +140,7 @@ class Chooser:
         model, target = judge.conversion.model, TARGETS[self.options.target]
         if self.source.allows_search:
             plan = replace(plan, fast_gelu=True, scales_as_it_rounds=target.rounds_by_channel)
+            plan = replace(plan, convolves_vectors=target.is_arm and not self._goes_by_the_clock)
         if self._goes_by_the_clock or not plan.names:
             return plan
         self.events.stage("Estimating the work")
@@ -169,8 +170,8 @@ class Chooser:
                 return fastest(conversion, plan, sample, remote)[0], None
         if self.options.target == "vulkan":
             self.events.warn(
-                "We have no costs for a GPU, so --prefer speed went by this CPU. To go by the GPU's "
-                "own times, add --on."
+                "We have no costs for a GPU, so --prefer speed went by this CPU. To go by the "
+                "GPU's own times, add --on."
             )
         return fastest(conversion, plan, sample)
 

@@ -172,7 +172,7 @@ class BudgetGoal:
         return measure_budget(plan, self._budget, self._evaluator)
 
     def is_met(self, plan: Plan) -> bool:
-        # Where the samples are too few to be sure of any plan, the measured figure is the best guide.
+        # With too few samples to be sure of any plan, the measured figure is the best guide.
         return self.measure(plan).meets(self._budget, self._surely)
 
 

@@ -322,7 +322,8 @@ def _speed(report: Report) -> Iterator[str]:
 def _layers(report: Report) -> Iterator[str]:
     layers = report["layers"]
     count = sum(layer["precision"] == "int8" for layer in layers)
-    yield f"{count} of {len(layers)} in int8, with {stored_share(report, 'int8'):.1%} of the weights"
+    share = stored_share(report, "int8")
+    yield f"{count} of {len(layers)} in int8, with {share:.1%} of the weights"
     measures = {
         "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
         "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),

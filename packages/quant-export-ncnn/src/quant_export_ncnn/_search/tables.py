@@ -35,7 +35,7 @@ def fit_tables(
     thorough: bool,
     device: torch.device,
 ) -> dict[str, Mapping[str, Array]]:
-    """`Plan.tables` for those of the layers that gain by one: by GPTQ if there are `fit` samples."""
+    """`Plan.tables` for the layers that gain by one: by GPTQ, if there are `fit` samples."""
     layers = list(filter(_gains, layers))
     sites = [
         NcnnSite(

@@ -105,6 +105,9 @@ def _dense(layer: Layer, made: Sizes, target: Target) -> Terms:
 
 def _product(name: str, count: int, rows: int, depth: int, columns: int) -> Terms:
     """The work of `count` matrix products. Kernels are slower on what is left of their blocks."""
+    if columns == 1 and name.endswith("im2col"):
+        yield f"{name}, one column", count * rows * depth
+        return
     width = 8 if name.startswith("int8") else 12
     odd_rows, odd_columns = (rows % 8).bit_count(), (columns % width).bit_count()
     yield f"{name}, products", count * (rows - rows % 8) * depth * columns

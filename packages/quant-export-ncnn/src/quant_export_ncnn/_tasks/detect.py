@@ -11,7 +11,7 @@ from PIL import Image
 from .._data.fitting import Sample
 from .._data.preprocess import input_size
 from .._ncnn.graph import Array
-from .._report.schema import Boxes, Grade, Measure
+from .._report.schema import Boxes, Measure
 from . import coco
 from .boxes import Detections, iou, keypoint_similarity, match, suppress
 from .decoders import Decoder, Layout, Size, UserDecoder, masks_of
@@ -34,7 +34,7 @@ _FAINT_SCORE = 0.05
 _MOST_LISTED = 20
 _NEAR_SCORE = 0.1  # Boxes this near the threshold come and go with any noise.
 _FEW_BOXES = 5
-_BAND = 0.15  # The scores within so much of the threshold show how many boxes cross it.
+_STEADINESS = 0.6
 _KEPT, _SHARED = (97, 90), (95, 85)
 
 
@@ -44,7 +44,8 @@ class _Found(NamedTuple):
     Attributes:
         near_misses: Of the lost and of the added, those that the other model has just below the
             threshold.
-        expected_changes: How many would be lost and added with the threshold anywhere near.
+        margins: By how much the scores pass the threshold: float's, int8's, and the lesser of each
+            pair. It is the sum of the boxes over all thresholds from this one up.
         similarities: Of the mask or keypoints of each box that was kept.
         against_float: Float's boxes as the truth, and int8's.
         against_labels: The labels, float's results and int8's.
@@ -55,7 +56,7 @@ class _Found(NamedTuple):
     lost: int
     added: int
     near_misses: tuple[int, int]
-    expected_changes: tuple[float, float]
+    margins: tuple[float, float, float]
     similarities: list[float]
     against_float: tuple[coco.Objects, coco.Objects] | None
     against_labels: tuple[coco.Objects, coco.Objects, coco.Objects] | None
@@ -64,15 +65,33 @@ class _Found(NamedTuple):
 def _counted(
     name: str, kept: int, missed: int, near: int, limits: tuple[float, float], detail: str
 ) -> Measure:
-    """A share of boxes. Those that are only just missed keep it from good, and make it no worse."""
+    """A share of boxes. Those that are only just missed do not count against its grade."""
     detail += f", {near} of them only just" if near else ""
     found = measure(name, percentage(kept, kept + missed), limits, detail=detail)
-    lenient = measure(name, percentage(kept + near, kept + missed), limits)
-    pairs = zip(found["grades"] or (), lenient["grades"] or (), strict=True)
-    grades: list[Grade] = ["fair" if x == "poor" != y else x for x, y in pairs]
+    grades = measure(name, percentage(kept + near, kept + missed), limits)["grades"]
     if missed and kept + missed < _FEW_BOXES:
         grades = ["poor", "fair", "good"]
     return {**found, "grades": grades}
+
+
+def _over_thresholds(records: Sequence[_Found]) -> list[Measure]:
+    """The shares of float's and of int8's boxes that both have, at any threshold from ours up.
+
+    At one threshold, a few boxes that lie on it decide the count.
+    """
+
+    def shared(side: int) -> Estimate:
+        def percent(some: Sequence[_Found]) -> float:
+            totals = np.sum([x.margins for x in some], 0)
+            return float(100 * totals[2] / totals[side]) if totals[side] else 100
+
+        return jackknife(records, percent).mapped(lambda x: min(max(x, 0), 100))
+
+    detail = "on average over all higher scores"
+    return [
+        measure("boxes kept at any threshold", shared(0), _KEPT, detail=detail, drop=None),
+        measure("boxes shared at any threshold", shared(1), _SHARED, detail=detail, drop=None),
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,30 +190,17 @@ class Detect(Task):
         moved = sum(abs(float(a.scores[i] - b.scores[j])) for i, j in pairs)
         difference = lost + added + moved + sum(1 - x for x in similarities)
         near = self._near_misses(a, lost, actual, size), self._near_misses(b, added, expected, size)
-        counts = len(pairs), lost, added, near, self._expected_changes(expected, actual, size)
+        ours, theirs = (x.scores.astype(np.float64) - self.min_score for x in (a, b))
+        margins = ours.sum(), theirs.sum(), sum(min(ours[i], theirs[j]) for i, j in pairs)
+        counts = len(pairs), lost, added, near, margins
         return _Found(difference, *counts, similarities, against_float, against_labels)
 
-    def _expected_changes(
-        self, expected: Outputs, actual: Outputs, size: Size
-    ) -> tuple[float, float]:
-        """The mean over all thresholds in a band, which is far steadier than the count at one."""
-        band = min(_BAND, self.min_score / 3)
-        low, high = self.min_score - band, self.min_score + band
-        a, b = (
-            suppress(self.decoder.candidates(outputs, size).above(low), self.nms_iou)
-            for outputs in (expected, actual)
-        )
-        # A box counts by the share of those thresholds that it passes.
-        first, second = ((x.scores.clip(low, high) - low) / max(high - low, 1e-9) for x in (a, b))
-        shared = sum(min(first[i], second[j]) for i, j in match(a, b))
-        return float(first.sum() - shared), float(second.sum() - shared)
-
     def loss(self, records: Sequence[_Found]) -> float | None:
-        if not (count := sum(x.kept + x.lost for x in records)):
+        if not any(x.kept + x.lost for x in records):
             return None
-        lost, added = 100 * np.sum([x.expected_changes for x in records], 0) / count
-        shapes = loss_share(self._of_shapes(records))
-        return float(max(lost / (100 - _KEPT[0]), added / (100 - _SHARED[0]), shapes))
+        # A mean over all thresholds is steady, and so needs less of a margin than other measures.
+        steady = loss_share(_over_thresholds(records)) * _STEADINESS
+        return max(steady, loss_share(self._of_shapes(records)))
 
     def _of_shapes(self, records: Sequence[_Found]) -> list[Measure]:
         if not (similarities := [x for record in records for x in record.similarities]):
@@ -260,6 +266,7 @@ class Detect(Task):
         if kept + added:
             name, detail = "boxes that float has too", f"{added} added"
             found.append(_counted(name, kept, added, near[1], _SHARED, detail))
+        found += _over_thresholds(records)[:1] if kept + lost >= _FEW_BOXES else []
         found += self._of_shapes(records)
         if kept + lost and (pairs := [x.against_float for x in records if x.against_float]):
             score = coco.MeanAveragePrecision([x for x, _ in pairs], [x for _, x in pairs], "bbox")
