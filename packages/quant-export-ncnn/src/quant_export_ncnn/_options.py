@@ -399,9 +399,13 @@ class CompareArguments(MeasureOptions):
     """The arguments of `compare`."""
 
     float_param: Annotated[
-        StrPath, About("The float ncnn .param, with its .bin beside it.", form="path")
+        StrPath,
+        About("The float ncnn .param, with its .bin beside it; or an output folder.", form="path"),
     ]
-    int8_param: Annotated[StrPath, About("The int8 one that any tool made from it.", form="path")]
+    int8_param: Annotated[
+        StrPath,
+        About("The int8 one that any tool made from it; or another output folder.", form="path"),
+    ]
     data: Annotated[
         StrPath | Iterable[Any], About(f"Samples: {_SAMPLES}", None, "path", _ITERABLES)
     ]

@@ -36,7 +36,7 @@ def _in_fast_forms(graph: Graph, plan: Plan) -> Graph:
     graph = in_fast_forms(graph, plan.per_token, plan.float_gemm)
     if plan.fast_gelu:
         graph = Graph(x.with_params(fast_gelu=1) if x.type == "GELU" else x for x in graph)
-    return with_vectors_convolved(graph) if plan.convolves_vectors else graph
+    return with_vectors_convolved(graph, plan.convolved)
 
 
 def _with_float32(graph: Graph, floats: Graph, plan: Plan) -> Graph:

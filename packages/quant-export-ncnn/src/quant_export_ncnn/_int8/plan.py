@@ -58,7 +58,7 @@ class Plan:
         float_gemm: Whether those that stay float may be a `Gemm`, which is faster.
         halves: The float layers whose weights are stored as fp16.
         tables: For those stored in 8 bits, the weights by role, as fp16 with 256 values at most.
-        convolves_vectors: Whether an int8 `InnerProduct` ships as a convolution of one pixel.
+        convolved: The `InnerProduct` layers that ship as convolutions of one pixel, if in int8.
         fast_gelu: Whether GELU is its approximation by tanh, which errs by 0.0005 at most.
         scales_as_it_rounds: Whether an input's channel scales may be those of a `Quantize`, which
             takes no more work than the layer's own rounding.
@@ -76,7 +76,7 @@ class Plan:
     float_gemm: bool = True
     halves: frozenset[str] = frozenset()
     tables: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
-    convolves_vectors: bool = False
+    convolved: frozenset[str] = frozenset()
     fast_gelu: bool = False
     scales_as_it_rounds: bool = False
     float32: Mapping[str, str] = field(default_factory=dict)

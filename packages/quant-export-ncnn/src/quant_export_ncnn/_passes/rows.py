@@ -3,7 +3,7 @@
 Plans hold it as an `InnerProduct`, which ncnn computes several times more slowly than any of these.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -61,8 +61,8 @@ def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
     yield from chain(layer, [*parts, *activation_layers(layer)], "rows")
 
 
-def with_vectors_convolved(graph: Graph) -> Graph:
-    """Write each int8 `InnerProduct` as a convolution of one pixel, for the same integers.
+def with_vectors_convolved(graph: Graph, names: Collection[str]) -> Graph:
+    """Write these `InnerProduct` layers, where they are int8, as convolutions of one pixel.
 
     Only that has ARM's dot products, so it takes a third of the work.
     """
@@ -72,7 +72,7 @@ def with_vectors_convolved(graph: Graph) -> Graph:
         vector = helper(layer, "Reshape", "vector", w=w.outputs(layer))
         return chain(layer, [pixel, _convolution(layer), vector], "pixel")
 
-    int8 = (x for x in graph if x.type == "InnerProduct" and "input_inv_scale" in x.arrays)
+    int8 = (x for x in graph if x.name in names and "input_inv_scale" in x.arrays)
     return graph.with_replaced({layer.name: parts(layer) for layer in int8})
 
 

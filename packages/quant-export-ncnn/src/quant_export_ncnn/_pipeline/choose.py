@@ -140,7 +140,10 @@ class Chooser:
         model, target = judge.conversion.model, TARGETS[self.options.target]
         if self.source.allows_search:
             plan = replace(plan, fast_gelu=True, scales_as_it_rounds=target.rounds_by_channel)
-            plan = replace(plan, convolves_vectors=target.is_arm and not self._goes_by_the_clock)
+        if self.source.allows_search and target.is_arm and not self._goes_by_the_clock:
+            linear = (x for x in model.graph if x.type == "InnerProduct" and not x.over_rows)
+            vectors = (x.name for x in linear if len(model.shapes[x.outputs[0]]) == 2)
+            plan = replace(plan, convolved=frozenset(vectors))
         if self._goes_by_the_clock or not plan.names:
             return plan
         self.events.stage("Estimating the work")

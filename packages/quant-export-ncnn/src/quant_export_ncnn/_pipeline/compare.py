@@ -34,6 +34,8 @@ from .folder import OutputFolder, is_deployed
 from .judging import Material, make_judge
 from .measure import Int8Model, measure, measure_layers
 from .report import Provenance, Subject, make_report
+from .rivals import SideBySide, output_folders, with_their_preprocessing
+from .run import WrittenModel
 
 
 def compare_models(arguments: CompareArguments, events: Events) -> Report:
@@ -41,9 +43,12 @@ def compare_models(arguments: CompareArguments, events: Events) -> Report:
     floats = as_path("The float model", arguments.float_param)
     int8, out = as_path("The int8 model", arguments.int8_param), as_path("--out", arguments.out)
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as name:
+        if rivals := output_folders(floats, int8):
+            floats, int8 = rivals[1].file("float.param"), rivals[1].file("model.param")
+            arguments = with_their_preprocessing(arguments, rivals)
         folder = OutputFolder(out, [PICTURES_NAME] * (arguments.pictures or not is_deployed(out)))
         protect = folder.protect
-        protect(floats, int8)
+        protect(floats, int8, *(file for x in rivals for file in x.files))
         if all((out / file).exists() for file in ("model.table", FILE_NAME)):
             raise QuantizeError(f"{out} has the report of a written model. Choose another --out.")
         folder.require_ours()
@@ -60,7 +65,9 @@ def compare_models(arguments: CompareArguments, events: Events) -> Report:
                 Dataset(sources.eval_data, frontend.inputs, recipe, events.warn, "data", protect)
             )
             recipe.require_used(data.title)
-            report, drawn = _compare(frontend, int8, data, recipe, arguments, sources, events)
+            report, drawn = _compare(
+                frontend, int8, data, recipe, arguments, sources, rivals, events
+            )
         return folder.write(report, drawn, {}, {})
 
 
@@ -71,6 +78,7 @@ def _compare(
     recipe: Recipe,
     options: TaskOptions,
     sources: Sources,
+    rivals: Sequence[WrittenModel],
     events: Events,
 ) -> tuple[Report, list[tuple[str, Image.Image]]]:
     model, theirs, first = frontend.given, load_graph(param), list(data.ahead)
@@ -80,7 +88,7 @@ def _compare(
             f"{param} lacks the blobs {missing} of {frontend.title}. Give the float model that it "
             "was made from."
         )
-    plan, replacements = _match(model, theirs, events)
+    plan, replacements = _match(model, theirs, Events() if rivals else events)
     conversion = frontend.as_read(first)
 
     def photos(paths: Sequence[Path]) -> Dataset:
@@ -100,7 +108,8 @@ def _compare(
     events.stage("Comparing in ncnn", data.total)
     samples = summary.watching(conversion.check.watching(data))
     net = load_as_given(engine, param, theirs, model.param.with_name("int8.param"), exact=False)
-    test = TestSet(samples=samples, title=data.title, size=data.total)
+    side_by_side = SideBySide(judge, rivals)
+    test = TestSet(samples=side_by_side.watching(samples), title=data.title, size=data.total)
     whole = measure(judge, net, test, first, recipe.planned, events)
 
     events.stage("Checking each layer")
@@ -114,7 +123,8 @@ def _compare(
         title, frontend.inputs, summary.ranges, recipe.planned, task, frontend.files[0]
     )
     int8 = Int8Model(conversion, plan, param, net, greatest_need(theirs))
-    return make_report(subject, int8, layers, whole, Provenance(), events), whole.pictures
+    made = Provenance(comparison=side_by_side.comparison(whole))
+    return make_report(subject, int8, layers, whole, made, events), whole.pictures
 
 
 def _match(model: FloatModel, theirs: Graph, events: Events) -> tuple[Plan, dict[str, list[Layer]]]:

@@ -28,8 +28,9 @@ class WrittenModel:
     def __init__(self, folder: Path, decode: Callable[..., Any] | None = None) -> None:
         self._decode = decode
         with file_errors():
-            self._folder, self._report = folder, read_report(folder)
+            self.folder, self._report = folder, read_report(folder)
         self.need, stored = self._report.needs_ncnn, self._report.preprocessing
+        self.estimates = self._report.estimates
         self.recipe = Preprocess(**stored.model_dump()) if stored else None
         self.inputs = [
             Port(
@@ -61,7 +62,7 @@ class WrittenModel:
             return restore(settings, self._decode)
         except (ValueError, KeyError, TypeError) as error:
             raise QuantizeError(
-                f"The task in the report of {self._folder} is damaged: {one_line(error, 80)}. "
+                f"The task in the report of {self.folder} is damaged: {one_line(error, 80)}. "
                 "Quantize the model again."
             ) from error
 
@@ -126,19 +127,19 @@ class WrittenModel:
                 )
             except ValueError as error:
                 raise QuantizeError(
-                    f"The report of {self._folder} is damaged: {error}. Quantize the model again."
+                    f"The report of {self.folder} is damaged: {error}. Quantize the model again."
                 ) from error
             yield sample
 
     def file(self, name: str) -> Path:
-        is_aside = name.startswith("float.") and not (self._folder / name).exists()
-        aside = self._folder / FLOAT_FOLDER / name
-        return aside if is_aside and aside.exists() else self._folder / name
+        is_aside = name.startswith("float.") and not (self.folder / name).exists()
+        aside = self.folder / FLOAT_FOLDER / name
+        return aside if is_aside and aside.exists() else self.folder / name
 
     def _require_recipe(self) -> Preprocess:
         if self.recipe is None:
             raise QuantizeError(
-                f"The model in {self._folder} was calibrated on arrays, so no preprocessing for "
+                f"The model in {self.folder} was calibrated on arrays, so no preprocessing for "
                 "photos is recorded. Give an .npy or .npz file."
             )
         return self.recipe

@@ -26,7 +26,12 @@ def without_local_paths(report: Report, read: Iterable[Path]) -> Report:
 
     report = copy.deepcopy(report)
     report["model"], report["warnings"] = plain(report["model"]), [*map(plain, report["warnings"])]
-    for entry in (report["verification"], report["calibration"], *report["devices"]):
+    for entry in (
+        report["verification"],
+        report["calibration"],
+        report["comparison"],
+        *report["devices"],
+    ):
         if entry:
             entry["data"] = plain(entry["data"])
     return report

@@ -55,11 +55,16 @@ class StoredNeed(BaseModel):
     reason: str | None
 
 
+class StoredEstimate(BaseModel):
+    int8_work: int
+
+
 class StoredReport(BaseModel):
     inputs: list[StoredInput]
     outputs: list[StoredOutput]
     conditions: list[str] = []
     box_outputs: list[str] = []
+    estimates: dict[str, StoredEstimate] = {}
     needs_ncnn: StoredNeed | None = None
     preprocessing: StoredPreprocessing | None = None
     task: StoredTask | None = None

@@ -171,11 +171,17 @@ def masks_of(found: Detections, prototypes: Array, size: Size) -> Array:
     """``[n, height, width]`` at the size of the prototypes, each cut to its box."""
     count, height, width = prototypes.shape[-3:]
     logits = (found.extras @ prototypes.reshape(count, -1)).reshape(-1, height, width)
-    left, top, right, bottom = (found.boxes * np.tile([width / size[1], height / size[0]], 2)).T
+    return (logits > 0) & within_boxes(found.boxes, (height, width), size)
+
+
+def within_boxes(boxes: Array, grid: Sequence[int], size: Size) -> Array:
+    """``[n, height, width]``: whether each cell of a grid over the input lies in each box."""
+    height, width = grid
+    left, top, right, bottom = (boxes * np.tile([width / size[1], height / size[0]], 2)).T
     xs, ys = np.arange(width) + 0.5, np.arange(height) + 0.5
     across = (xs >= left[:, None]) & (xs < right[:, None])
     down = (ys >= top[:, None]) & (ys < bottom[:, None])
-    return (logits > 0) & down[:, :, None] & across[:, None]  # type: ignore[no-any-return]
+    return down[:, :, None] & across[:, None]  # type: ignore[no-any-return]
 
 
 def is_plausible(decoder: Decoder, seen: Sequence[Outputs], size: Size) -> bool:

@@ -18,6 +18,7 @@ from .decoders import Decoder, Layout, Size, UserDecoder, masks_of
 from .drawing import class_name, with_boxes, with_keypoints, with_masks
 from .jacobian import decoded_gradients
 from .labels import ObjectLabels
+from .masks import LikelyMasks
 from .statistics import (
     Estimate,
     jackknife,
@@ -96,14 +97,16 @@ def _over_thresholds(records: Sequence[_Found]) -> list[Measure]:
 
 @dataclass(frozen=True, kw_only=True)
 class Detect(Task):
-    decoded = "scores", "boxes"
-
     decoder: Decoder
     min_score: float
     nms_iou: float
     names: Sequence[str]
     is_ultralytics: bool = False
     labels: ObjectLabels | None = None
+
+    @property
+    def decoded(self) -> tuple[str, ...]:
+        return ("scores", "boxes", "masks") if self._has_masks else ("scores", "boxes")
 
     @property
     def kind(self) -> coco.Kind:
@@ -126,7 +129,18 @@ class Detect(Task):
         self, sample: Sample, outputs: Outputs, factors: Array, random: np.random.Generator
     ) -> dict[str, Array]:
         size = input_size(sample.arrays[0])
-        return decoded_gradients(self.decoder, outputs, size, factors, random)
+        found = decoded_gradients(self.decoder, outputs, size, factors, random)
+        if masks := self._likely_masks(outputs, size):
+            masks.add_gradients(found, factors[2], random)
+        return found
+
+    def _likely_masks(self, outputs: Outputs, size: Size) -> LikelyMasks | None:
+        layout = self.decoder
+        return (
+            LikelyMasks(layout, outputs, size)
+            if isinstance(layout, Layout) and layout.prototypes
+            else None
+        )
 
     def objects_found(self, sample: Sample, outputs: Outputs) -> tuple[int, int, int]:
         """The labelled objects, those that a faint box of their class shows, and those of any."""
@@ -171,7 +185,11 @@ class Detect(Task):
         signal, noise = (
             np.square(x, dtype=np.float64).sum() for x in (a.scores, b.scores - a.scores)
         )
-        return np.array([signal, weights.sum()]), np.array([noise, weights @ moved])
+        parts = [(signal, noise), (weights.sum(), weights @ moved)]
+        if masks := self._likely_masks(expected, size):
+            parts.append(masks.energies(actual, b))
+        signals, noises = np.transpose(parts)
+        return signals, noises
 
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> _Found:
         size = input_size(sample.arrays[0])
@@ -190,8 +208,8 @@ class Detect(Task):
         moved = sum(abs(float(a.scores[i] - b.scores[j])) for i, j in pairs)
         difference = lost + added + moved + sum(1 - x for x in similarities)
         near = self._near_misses(a, lost, actual, size), self._near_misses(b, added, expected, size)
-        ours, theirs = (x.scores.astype(np.float64) - self.min_score for x in (a, b))
-        margins = ours.sum(), theirs.sum(), sum(min(ours[i], theirs[j]) for i, j in pairs)
+        first, second = (x.scores.astype(np.float64) - self.min_score for x in (a, b))
+        margins = first.sum(), second.sum(), sum(min(first[i], second[j]) for i, j in pairs)
         counts = len(pairs), lost, added, near, margins
         return _Found(difference, *counts, similarities, against_float, against_labels)
 

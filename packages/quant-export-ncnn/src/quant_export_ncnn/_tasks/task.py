@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from PIL import Image
@@ -24,13 +24,12 @@ class Record(Protocol):
 
 
 class Task(ABC):
-    """What a model is for, and so how its int8 form is judged.
+    """What a model is for, and so how its int8 form is judged."""
 
-    Attributes:
-        decoded: The names of the parts that it decodes from the outputs, which the search weighs.
-    """
-
-    decoded: ClassVar[tuple[str, ...]] = ()
+    @property
+    def decoded(self) -> tuple[str, ...]:
+        """The names of the parts that it decodes from the outputs, which the search weighs."""
+        return ()
 
     @abstractmethod
     def record(self, sample: Sample, expected: Outputs, actual: Outputs, thorough: bool) -> Record:
