@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from quant_export_ncnn import quantize
 from quant_export_ncnn._search.backend import NcnnBackend
 from quant_export_ncnn._search.gradients import Differentiable
 from toys import noise

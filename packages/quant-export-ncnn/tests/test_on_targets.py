@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from layer_forms import FORMS
-from quant_export_ncnn import QuantizeError, quantize, verify
+from quant_export_ncnn import QuantizeError, verify
 from quant_export_ncnn._options import NCNN_RELEASES as RELEASES
 from quant_export_ncnn._runtime.remote import Remote
 from toys import param_lines

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import toys
-from quant_export_ncnn import QuantizeError, QuantizeWarning, compare, quantize
+from quant_export_ncnn import QuantizeError, QuantizeWarning, compare
 from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._ncnn.files import read_graph, write_graph
+from toys import searched as quantize
 
 
 class Page(HTMLParser):

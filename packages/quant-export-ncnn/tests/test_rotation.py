@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import toys
-from quant_export_ncnn import quantize
 from quant_export_ncnn._ncnn.files import write_graph
 from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._search import mirror
 from quant_export_ncnn._search.basis import Reader, Writer, best_basis
 from quant_export_ncnn._search.streams import find_streams, with_basis
 from toys import Toy, noise, unseen_sqnr
+from toys import searched as quantize
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
 STEP = "rotated bottlenecks"

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import toys
-from quant_export_ncnn import QuantizeError, QuantizeWarning, _options, quantize
+from quant_export_ncnn import QuantizeError, QuantizeWarning, _options
 from quant_export_ncnn._runtime.engine import WorkerPool
 from quant_export_ncnn._support import machine
 from toys import Toy, noise
+from toys import searched as quantize
 
 DATA = noise(36, 3, 16, 16)
 

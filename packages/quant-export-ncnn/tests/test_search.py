@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toys
-from quant_export_ncnn import QuantizeError, QuantizeWarning, quantize
+from quant_export_ncnn import QuantizeError, QuantizeWarning
 from quant_export_ncnn._cli.main import main
 from quant_export_ncnn._int8.lower import lower
 from quant_export_ncnn._int8.nearest import round_to_nearest
@@ -23,6 +23,7 @@ from quant_export_ncnn._ncnn.graph import Graph, Layer
 from quant_export_ncnn._search import backend, mirror
 from quant_export_ncnn._search.layers import patches
 from toys import Toy, noise, unseen_sqnr
+from toys import searched as quantize
 
 pytestmark = pytest.mark.filterwarnings("error::quant_export_ncnn.QuantizeWarning")
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toys
-from quant_export_ncnn import QuantizeWarning, quantize
+from quant_export_ncnn import QuantizeWarning
 from quant_export_ncnn._data.fitting import Sample
 from quant_export_ncnn._data.reservoir import Holdout, SampleReservoir
 from quant_export_ncnn._data.store import SampleStore
@@ -14,6 +14,7 @@ from quant_export_ncnn._pipeline import choose
 from quant_export_ncnn._report.text import summarize
 from quant_export_ncnn._scales.calibrate import Calibration
 from toys import noise
+from toys import searched as quantize
 
 
 def by_checksum(data):

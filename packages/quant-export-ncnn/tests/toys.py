@@ -11,8 +11,10 @@ from PIL import Image
 
 import quant_export_ncnn
 
-# Most tests are about something other than the search.
-quantize = functools.partial(quant_export_ncnn.quantize, effort="fast")
+# Toys are too small to gain speed by int8, and most tests are about their int8 layers.
+ALL_INT8 = {"target": "cpu", "prefer": "size"}
+searched = functools.partial(quant_export_ncnn.quantize, **ALL_INT8)
+quantize = functools.partial(searched, effort="fast")
 
 
 class Toy:

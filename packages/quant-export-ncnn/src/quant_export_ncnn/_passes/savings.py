@@ -15,6 +15,7 @@ from .one_channel_as_depthwise import one_channel_as_depthwise
 from .pad_channels import pad_channels
 from .split_pooling import chain_pooling, split_pooling
 from .wiring import Rewrite, Wiring
+from .zeros_as_padding import zeros_as_padding
 
 # Each proposes the rewrites that begin at a layer.
 SAVINGS: tuple[Callable[[Layer, Wiring], Iterator[Rewrite]], ...] = (
@@ -25,6 +26,7 @@ SAVINGS: tuple[Callable[[Layer, Wiring], Iterator[Rewrite]], ...] = (
     chain_pooling,
     split_pooling,
     one_channel_as_depthwise,
+    zeros_as_padding,
     pad_channels,
 )
 _LEAST_GAIN = 0.02  # Of the work of the layers that change. Less could be the costs' own error.
@@ -61,6 +63,7 @@ def _least_time(layers: Sequence[Layer], shapes: Mapping[str, Sizes], target: Ta
     """The time of these layers, with each in float or in int8, whichever is faster."""
     made = {blob for layer in layers for blob in layer.outputs}
     given = dict.fromkeys(blob for layer in layers for blob in layer.inputs if blob not in made)
+    layers = sorted(layers, key=lambda layer: bool(layer.inputs))  # Constants come first.
     floats = Graph([*(Layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *layers])
     int8 = Graph(x.with_params(int8_scale_term=2) if x.type in w.STATIC_INT8 else x for x in floats)
     known = by_layer(floats, shapes)

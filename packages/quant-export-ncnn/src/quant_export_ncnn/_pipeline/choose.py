@@ -39,6 +39,7 @@ from .searching import search_plan
 _RANKING_SAMPLES = 12  # Where the layers' noise decides anything, it needs steadier figures.
 _RANKING_BYTES = 2**24
 _FORM_SAMPLES = 16
+_JUDGING_SAMPLES, _JUDGING_BYTES = 32, 2**26
 _NEARLY_AS_GOOD = 1.25  # Of the noise, which is 1 dB.
 
 
@@ -97,6 +98,14 @@ class Chooser:
         has_gemm = self.options.has(first_release("Gemm", INT8))
         return self.source.allows_search and has_gemm and TARGETS[self.options.target].has_int8_gemm
 
+    @property
+    def _judging_samples(self) -> Sequence[Sample]:
+        """A task's measure is too unsteady on a dozen, so some that were fitted to make them up."""
+        validation = self.splits.validation
+        if not self._weighs_work or (lacking := _JUDGING_SAMPLES - len(validation)) <= 0:
+            return validation
+        return [*validation, *within(self.splits.fit[:lacking], _JUDGING_BYTES, 0)]
+
     def choose(self, plan: Plan, judge: Judge) -> Chosen:
         options, splits, events = self.options, self.splits, self.events
         plan, steps, times = self._without_slow_layers(plan, judge), list[SearchStep](), None
@@ -104,7 +113,7 @@ class Chooser:
             found = search_plan(plan, self.source, judge, splits, self.store, options, events)
             judge, plan, steps = found.judge, found.plan, found.steps
         conversion, few = judge.conversion, splits.validation[:_FORM_SAMPLES]
-        evaluator = Evaluator(judge, splits.validation, self.store)
+        evaluator = Evaluator(judge, self._judging_samples, self.store)
         tables = self._tables(plan, evaluator)
 
         events.stage("Checking each layer")

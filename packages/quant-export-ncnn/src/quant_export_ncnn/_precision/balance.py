@@ -12,10 +12,10 @@ from .._ncnn.graph import Array
 from .._report.verdict import FAIR_DB, is_intact
 
 # Of the loss that is still good. A few samples that also chose the plan tend to show less of it.
-_MOST_LOSS = 0.5
+_MOST_LOSS = 2 / 3
 _MARGIN_DB = 6.0
 # A task's measure may show no loss by luck, so the outputs must be near float's as well.
-_LEAST_DB = FAIR_DB + _MARGIN_DB / 2
+_LEAST_DB = FAIR_DB + 4
 _RAW_WEIGHT = 0.03  # Beside the decoded parts, raw ones are mostly places where nothing is.
 
 

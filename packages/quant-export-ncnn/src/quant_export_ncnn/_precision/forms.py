@@ -80,7 +80,7 @@ class Forms:
         layer = self.layers[name]
         count = w.weight_count(layer)
         if form.is_int8:
-            return count + 4 * w.outputs(layer) * (layer.type in w.STATIC_INT8)
+            return count + (4 * w.outputs(layer) if layer.type in w.STATIC_INT8 else 0)
         if form is Form.TABLE:
             return count + 4 * TABLE_SIZE * len(self.tables[name])
         return count * (2 if form is Form.FP16 else 4)

@@ -286,11 +286,19 @@ def comparison_table(comparison: Comparison) -> list[list[str]]:
     return [[*columns], *map(list, zip(*columns.values(), strict=True))]
 
 
-def describe_comparison(comparison: Comparison) -> str:
+def describe_comparison(report: Report) -> str:
+    comparison = report["comparison"]
+    assert comparison
     line = f"on {comparison['samples']} samples of {comparison['data']}; work is an estimate"
-    if ALL_INT8 in work_shares(comparison):
-        return f"{line}, and all int8 was searched only where this model could use it"
+    if ALL_INT8 in work_shares(comparison) and _was_spared(report):
+        return f"{line}; --prefer size would search all int8 further, and gain some dB"
     return line
+
+
+def _was_spared(report: Report) -> bool:
+    """Whether the search left out the layers that were to be float anyway."""
+    calibration = report["calibration"]
+    return report["prefer"] != "size" and calibration is not None and bool(calibration["steps"])
 
 
 def _comparison(report: Report) -> Iterator[str]:
@@ -300,7 +308,7 @@ def _comparison(report: Report) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-    yield describe_comparison(comparison)
+    yield describe_comparison(report)
 
 
 def _speed(report: Report) -> Iterator[str]:

@@ -35,7 +35,7 @@ _FAINT_SCORE = 0.05
 _MOST_LISTED = 20
 _NEAR_SCORE = 0.1  # Boxes this near the threshold come and go with any noise.
 _FEW_BOXES = 5
-_STEADINESS = 0.6
+_STEADINESS = 0.7
 _KEPT, _SHARED = (97, 90), (95, 85)
 
 
