@@ -10,11 +10,11 @@ from pathlib import Path
 
 import pytest
 
-from layer_forms import FORMS
-from quant_export_ncnn import QuantizeError, verify
+from layer_forms import FORMS, PLANNED
+from quant_export_ncnn import QuantizeError, quantize, verify
 from quant_export_ncnn._options import NCNN_RELEASES as RELEASES
 from quant_export_ncnn._runtime.remote import Remote
-from toys import param_lines
+from toys import ALL_INT8, param_lines
 
 OLDEST, CURRENT = RELEASES[0], RELEASES[-1]
 QUICK = [("armv8.2", CURRENT, True), ("armv8.2", 20240410, True), ("armv7", CURRENT, True)]
@@ -34,7 +34,8 @@ def written(tmp_path_factory):
     def write(form, min_ncnn=None):
         folder = tmp_path_factory.mktemp(form)
         model, data = FORMS[form](folder / "toy.onnx")
-        report = quantize(model, data, folder / "out", min_ncnn=min_ncnn, jobs=1)
+        options = {} if form in PLANNED else ALL_INT8
+        report = quantize(model, data, folder / "out", min_ncnn=min_ncnn, jobs=1, **options)
         return folder / "out", data[:4], report
 
     return write
@@ -44,6 +45,10 @@ def test_the_models_have_the_forms_that_went_wrong(written):
     lines = [x for form in FORMS for x in param_lines(written(form)[0] / "model.param")]
     assert any(kind == "BatchNorm" and params["0"] == "16" for kind, params in lines)
     assert any(float(params.get("18", 0)) and int(params.get("8", 0)) > 100 for _, params in lines)
+    assert any(kind == "Quantize" and int(params["0"]) > 1 for kind, params in lines)
+    assert any(kind == "Padding" and int(params.get("8", 0)) for kind, params in lines)
+    assert any(kind == "GELU" and params.get("0") == "1" for kind, params in lines)
+    assert any(kind == "Reshape" and (params["0"], params.get("1")) == ("1", "1") for kind, params in lines)
     dynamic = {kind for kind, params in lines if "2" in (params.get("18"), params.get("8"))}
     assert dynamic >= {"Gemm", "Embed", "MultiHeadAttention", "LSTM", "GRU", "RNN"}
     assert [written(form)[2]["warnings"] for form in FORMS] == [[]] * len(FORMS)

@@ -198,9 +198,8 @@ class Chooser:
         allowed = {name: forms.of(name) for name in forms.layers}
         by_costs = self._weighs_work and not self._goes_by_the_clock
         work = WorkModel(model, forms, target.planned_for) if by_costs else None
-        # The cheapest choice, with next to no regard for noise, and none under --prefer speed.
-        planner = Planner(forms, allowed, {} if options.prefer == "speed" else noises, work)
-        first = planner.cheapest() if work else {name: some[0] for name, some in allowed.items()}
+        first: Choice = {name: some[0] for name, some in allowed.items()}
+        first = Planner(forms, allowed, {}, work).cheapest() if work else first
         if work and not is_faster(model, forms, first, target, 1 - 1e-9):
             first = {name: next(x for x in some if not x.is_int8) for name, some in allowed.items()}
         slow = [name for name in forms.widest.names if not first[name].is_int8]
@@ -209,6 +208,7 @@ class Chooser:
         if not options.goals and not (by_costs and options.prefer == "balanced"):
             allowed |= {name: [form] for name, form in first.items() if form.is_int8}
         planner = Planner(forms, allowed, noises, work)
+        first = planner.without_needless_noise(first) if work else first
         if options.goals:
             return self._within_the_budget(forms, planner, first, judge)
         goal = GoodVerdict(evaluator, self.states, self.splits.test.is_random)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from .._runtime.engine import Feed
 from .._tasks.statistics import jackknife, percentage
 
 _FAR = 1e300
+# The first plan that passes was partly lucky, and the test samples have luck of their own.
+_MARGIN_DB = 1.0
 _MOST_NEEDED = 100_000
 Figure = tuple[float, float | None]  # As measured, and at the worse end of its 95% interval.
 
@@ -166,6 +168,10 @@ class BudgetGoal:
         self._budget, self._evaluator = budget, evaluator
         if not (reached := self.measure(best)).meets(budget, surely=False):
             raise QuantizeError(_unmet(budget, reached))
+        if budget.min_sqnr is not None:
+            higher = Budget(**{x.name: getattr(budget, x.name) for x in fields(Budget)})
+            higher = replace(higher, min_sqnr=budget.min_sqnr + _MARGIN_DB)
+            self._budget = higher if reached.meets(higher, surely=True) else budget
         self._surely = reached.meets(budget, surely=True)
 
     def measure(self, plan: Plan) -> BudgetResult:

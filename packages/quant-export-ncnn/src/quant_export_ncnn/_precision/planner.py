@@ -66,6 +66,9 @@ class Planner:
         found = [self._improve(start, price) for start in starts]
         return min(found, key=lambda choice: self._cost(choice, price))
 
+    def without_needless_noise(self, choice: Choice) -> Choice:
+        return self._improve(choice, _LEAST_PRICE_OF_NOISE)
+
     def ladder(self, first: Choice) -> list[Choice]:
         """Choices with less and less noise, from `first` to the most accurate."""
         found, price = [first], _LEAST_PRICE_OF_NOISE

@@ -191,6 +191,9 @@ def _terms(layer: Layer, given: Sequence[_Blob], made: Sequence[_Blob], target: 
         elif layer.type == "Pooling":
             size *= math.prod(w.kernel(layer))
         yield name, size
+        packs = [min(x.pack for x in side) for side in (given, made)]
+        if layer.type in ("Concat", "Slice") and packs[0] != packs[1]:  # They repack within.
+            yield f"repacking {'to' if packs[1] < packs[0] else 'from'} 1", size
         yield "channels", made[0].shape[0] / made[0].pack * (len(made[0].shape) > 1)
 
 
