@@ -130,6 +130,32 @@ def four_axes(path):
     return path, noise(COUNT, 4, 3, 6, 8)
 
 
+def planned(path):
+    """Large enough for int8 to pay, with each rewrite that saves work."""
+    toy = Toy((1, 3, 12, 12))
+    y = toy.op("Relu", toy.conv(toy.x, 3, 58))
+    y = toy.op("Relu", toy.conv(toy.op("Relu", toy.conv(y, 58, 58, group=58)), 58, 128, 1))
+    pools = [toy.op("MaxPool", y, kernel_shape=[n, n], pads=[n // 2] * 4) for n in (5, 9)]
+    y = toy.op("Gelu", toy.conv(toy.op("Concat", *pools, axis=1), 256, 192, 1))
+    gate = toy.conv(
+        toy.op("Relu", toy.conv(toy.op("GlobalAveragePool", y), 192, 12, 1)), 12, 192, 1
+    )
+    # Channels of very different sizes, to which no layer before can give their own scales.
+    sizes = np.geomspace(0.05, 3, 192).reshape(1, -1, 1, 1)
+    y = toy.op("Mul", toy.op("Mul", y, toy.op("Sigmoid", gate)), sizes * np.ones((1, 1, 12, 1)))
+    y = toy.op("Sub", y, toy.op("MaxPool", y, kernel_shape=[1, 3], pads=[0, 1, 0, 1]))
+    y = toy.op("Add", y, toy.op("Transpose", toy.op("Neg", y), perm=[0, 1, 3, 2]))
+    y = toy.conv(y, 192, 128, 1, weight=toy.random(128, 192, 1, 1) / sizes)
+    y = toy.op("Pad", toy.op("Relu", y), [0, 0, 0, 0, 0, 64, 0, 0])
+    large = toy.op("Resize", y, "", [1.0, 1, 2, 2], mode="linear")
+    heads = [toy.conv(toy.op("Relu", toy.conv(large, 192, 16, 1)), 16, 1, 1)]
+    vector = toy.op("Flatten", toy.op("GlobalMaxPool", y))
+    vector = toy.linear(toy.op("Relu", toy.linear(vector, 192, 1024)), 1024, 512)
+    return toy.save(path, toy.conv(heads[0], 1, 1), vector, opset=20), noise(COUNT, 3, 12, 12)
+
+
 FORMS = {
-    x.__name__: x for x in (convolutions, tokens, recurrent, movements, ncnn_layers, four_axes)
+    x.__name__: x
+    for x in (convolutions, tokens, recurrent, movements, ncnn_layers, four_axes, planned)
 }
+PLANNED = {"planned": {"prefer": "speed"}}  # Their options. All other models have every layer int8.

@@ -9,6 +9,7 @@ from quant_export_ncnn._data.fitting import Sample
 from quant_export_ncnn._tasks.decoders import Layout, UserDecoder
 from quant_export_ncnn._tasks.detect import Detect
 from quant_export_ncnn._tasks.jacobian import decoded_gradients
+from quant_export_ncnn._tasks.masks import LikelyMasks
 
 SAMPLE = Sample("photo", (np.zeros((1, 3, 64, 64), np.float32),))
 
@@ -50,3 +51,22 @@ def test_a_decoder_that_drops_candidates_adds_nothing():
         decoder = UserDecoder(lambda outputs, count=count: on_a_grid(outputs)[:count])
         found = decoded_gradients(decoder, {"y": y}, (64, 64), np.ones(2), np.random.default_rng(0))
         assert not found["y"].any()
+
+
+def test_the_masks_gradient_gives_their_noise_on_average():
+    random, size = np.random.default_rng(0), (32, 32)
+    layout = Layout("rows", "rows", "corners", 1, True, start=4, prototypes="planes")
+    boxes = np.array([[2, 2, 20, 28], [10, 6, 30, 22.0]]).repeat(5, 0)
+    rows = np.hstack([boxes, random.uniform(0.3, 1, (10, 1)), random.standard_normal((10, 3))])
+    outputs = {"rows": rows.T[None].copy(), "planes": random.standard_normal((1, 3, 8, 8))}
+    errors = {name: 1e-3 * random.standard_normal(x.shape) for name, x in outputs.items()}
+    moved = {name: x + errors[name] for name, x in outputs.items()}
+    masks = LikelyMasks(layout, outputs, size)
+
+    def projected():
+        gradients = {name: np.zeros_like(x) for name, x in outputs.items()}
+        masks.add_gradients(gradients, 1, random)
+        return sum((gradients[name] * errors[name]).sum() for name in outputs)
+
+    noise = masks.energies(moved, layout.candidates(moved, size))[1]
+    assert np.mean([projected() ** 2 for _ in range(2000)]) == pytest.approx(noise, rel=0.1)

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from quant_export_ncnn._search.backend import NcnnBackend
 from quant_export_ncnn._search.gradients import Differentiable
-from toys import searched as quantize
 from toys import noise
+from toys import searched as quantize
 
 
 class Around(nn.Module):

@@ -34,7 +34,7 @@ def written(tmp_path_factory):
     def write(form, min_ncnn=None):
         folder = tmp_path_factory.mktemp(form)
         model, data = FORMS[form](folder / "toy.onnx")
-        options = {} if form in PLANNED else ALL_INT8
+        options = PLANNED.get(form, ALL_INT8)
         report = quantize(model, data, folder / "out", min_ncnn=min_ncnn, jobs=1, **options)
         return folder / "out", data[:4], report
 
@@ -48,7 +48,9 @@ def test_the_models_have_the_forms_that_went_wrong(written):
     assert any(kind == "Quantize" and int(params["0"]) > 1 for kind, params in lines)
     assert any(kind == "Padding" and int(params.get("8", 0)) for kind, params in lines)
     assert any(kind == "GELU" and params.get("0") == "1" for kind, params in lines)
-    assert any(kind == "Reshape" and (params["0"], params.get("1")) == ("1", "1") for kind, params in lines)
+    assert any(
+        kind == "Reshape" and (params["0"], params.get("1")) == ("1", "1") for kind, params in lines
+    )
     dynamic = {kind for kind, params in lines if "2" in (params.get("18"), params.get("8"))}
     assert dynamic >= {"Gemm", "Embed", "MultiHeadAttention", "LSTM", "GRU", "RNN"}
     assert [written(form)[2]["warnings"] for form in FORMS] == [[]] * len(FORMS)
