@@ -24,8 +24,8 @@ def randn(*shape, seed=0):
 def test_the_public_names():
     assert algorithms.__all__ == [
         *("ChannelStats", "Hessian", "InputQParams", "PixelLevels", "best_clip"),
-        *("bias_correction", "candidate_clips", "gptq_round", "grid_errors", "patch_sums"),
-        *("patches", "tap_scales", "without_tf32"),
+        *("bias_correction", "candidate_clips", "fit_table", "gptq_onto_table", "gptq_round"),
+        *("grid_errors", "patch_sums", "patches", "round_to_table", "tap_scales", "without_tf32"),
     ]
 
 
