@@ -30,7 +30,9 @@ def one_by_one(same, toy, y, values=VALUES):
 @pytest.mark.parametrize("kind", TOTAL + PARTIAL)
 def test_each_function(same, kind):
     toy = Toy((1, 19))
-    one_by_one(same, toy, toy.op("Clip", toy.op(kind, toy.x), -200.0, 1e10))
+    # On some CPUs ncnn's Mish leaves 6e-8 of a negative input, where it should leave nothing.
+    values = [x for x in VALUES if kind != "Mish" or x > -1000]
+    one_by_one(same, toy, toy.op("Clip", toy.op(kind, toy.x), -200.0, 1e10), values)
 
 
 @pytest.mark.parametrize("power", [0, 1, 2, 3, 17, 31, -1, -2, -3, 0.5, 0.1, 1.5, -0.5])

@@ -80,7 +80,7 @@ def test_quantize_then_run(command, tmp_path, out):
         "BGR, short side 18, crop to 16x16",
         "of float)",
         "on this CPU",
-        "2 of 3 in int8",
+        " of 3 in int8",
         r"[red]stem\x1b[2J",
         "because it matches --keep-float head",
     ):

@@ -38,6 +38,7 @@ def test_the_command_line_wins_over_a_typed_file(project, command, out):
     )
     assert command("quantize", "--config", config, "--std", "60", "--out", out)[0] == 0
     options = {"shape": (1, 3, 16, 16), "std": 60, "keep_float": "head"}
+    options |= {"target": "phone", "prefer": "balanced"}
     quantize(project / "model.onnx", project / "photos", project / "direct", **options)
     assert contents(out) == contents(project / "direct")
 

@@ -149,12 +149,12 @@ def test_a_budget_repairs_them(budget, data, path, out):
 def test_unlike_calibration_photos_earn_no_good_verdict_and_meet_no_budget(path, out, tmp_path):
     data, model = toy_detector.dataset(tmp_path, brightness=0.2), toy_detector.model(path)
     with pytest.warns(QuantizeWarning) as said:
-        report = quant_export_ncnn.quantize(model, data, out)
+        report = quant_export_ncnn.quantize(model, data, out, prefer="size")
     assert any("goes well beyond the calibrated ranges" in str(x.message) for x in said)
     assert report["task"]["boxes"]["lost"] >= 12
     assert report["verdict"] == "poor"
     with warnings.catch_warnings(action="ignore"):
-        report = quant_export_ncnn.quantize(model, data, out, min_sqnr=-50)
+        report = quant_export_ncnn.quantize(model, data, out, prefer="size", min_sqnr=-50)
     assert report["task"]["boxes"]["lost"] == 0
     assert floats(report)
 

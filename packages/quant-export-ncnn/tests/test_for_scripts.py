@@ -35,6 +35,7 @@ def test_a_poor_model_is_kept_and_next_mends_it(path, out, command, tmp_path):
         "--out",
         out,
         "--effort=fast",
+        "--prefer=size",
     )
     code, summary, errors = command(*arguments)
     assert (code, (out / "model.bin").exists()) == (3, True)

@@ -55,7 +55,15 @@ def test_a_decoder_that_drops_candidates_adds_nothing():
 
 def test_the_masks_gradient_gives_their_noise_on_average():
     random, size = np.random.default_rng(0), (32, 32)
-    layout = Layout("rows", "rows", "corners", 1, True, start=4, prototypes="planes")
+    layout = Layout(
+        boxes="rows",
+        scores="rows",
+        form="corners",
+        classes=1,
+        candidates_last=True,
+        start=4,
+        prototypes="planes",
+    )
     boxes = np.array([[2, 2, 20, 28], [10, 6, 30, 22.0]]).repeat(5, 0)
     rows = np.hstack([boxes, random.uniform(0.3, 1, (10, 1)), random.standard_normal((10, 3))])
     outputs = {"rows": rows.T[None].copy(), "planes": random.standard_normal((1, 3, 8, 8))}

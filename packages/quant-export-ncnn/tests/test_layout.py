@@ -6,6 +6,7 @@ from pathlib import Path
 import quant_export_ncnn
 from quant_export_ncnn._ncnn.schema import PARAMS
 from quant_export_ncnn._passes.order import PASSES
+from quant_export_ncnn._passes.savings import SAVINGS
 
 PACKAGE = Path(quant_export_ncnn.__file__).parent
 # Each imports only from those after it.
@@ -55,11 +56,6 @@ def test_every_param_that_is_read_by_name_is_in_the_schema():
 
 def test_each_float_pass_has_a_file_and_a_place_in_the_list():
     files = {path[1] for path in TREES if path[0] == "_passes"}
-    assert files - {x.__name__ for x in PASSES} == {
-        "__init__",
-        "context",
-        "float32",
-        "order",
-        "patterns",
-        "rows",
+    assert files - {x.__name__ for x in (*PASSES, *SAVINGS)} == {
+        *("__init__", "context", "float32", "order", "patterns", "rows", "savings", "wiring")
     }

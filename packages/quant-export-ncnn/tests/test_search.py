@@ -132,6 +132,7 @@ def floats(report):
 def test_the_layer_that_causes_the_loss_is_named_first(path, out, samples, tmp_path, capsys):
     np.save(tmp_path / "x.npy", samples)
     arguments = ["--data", str(tmp_path / "x.npy"), "--out", str(out), "--effort", "fast"]
+    arguments += ["--prefer", "size"]
     with pytest.raises(SystemExit, match="3"):
         main(["quantize", str(one_bad_layer(path)), *arguments])
     [first] = [x for x in capsys.readouterr().out.splitlines() if x.startswith("Worst layers")]

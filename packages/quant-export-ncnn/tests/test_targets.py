@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import layer_forms
-import quant_export_ncnn
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run
 from quant_export_ncnn._frontends.onnx.lower.builder import Builder, Window
 from quant_export_ncnn._int8.lower import lower
@@ -60,9 +59,9 @@ def test_a_named_target_chooses_by_its_costs_and_not_by_the_clock(path, out, tmp
     assert contents(tmp_path / "again") == contents(out)
 
 
-def test_a_run_without_a_target_says_when_one_would_help(path, out, tmp_path):
+def test_a_model_that_is_slower_than_float_says_what_would_help(path, out, tmp_path):
     def advises(model, data):
-        return any("add --target armv8.2" in x for _, x in summarize(quantize(model, data, out)))
+        return any("--prefer balanced" in x for _, x in summarize(quantize(model, data, out)))
 
     toy = Toy((1, 256, 28, 28))
     assert not advises(
@@ -115,7 +114,7 @@ def test_the_choice_is_near_the_best_of_all_and_never_above_float(target, blocks
         plan = plan.with_int8(layer, round_to_nearest(layer, symmetric(20)))
 
     def work(some):
-        return estimate(lower(graph, some), by_layer(graph, shapes), target)
+        return estimate(lower(graph, some), by_layer(graph, shapes), target).total
 
     choices = (
         itertools.compress(plan.names, x) for x in itertools.product((0, 1), repeat=len(blocks))
@@ -271,8 +270,8 @@ def test_float_weights_are_stored_as_fp16_unless_that_costs_accuracy(path, out, 
         toy = Toy()
         y = toy.conv(toy.x, 3, 64, 1, weight=weight, bias=None, name="kept")
         toy.save(path, toy.conv(y, 64, 4, 1))
-        report = quant_export_ncnn.quantize(path, samples, out, keep_float="kept", effort="fast")
-        stored = read_graph(out / "model.param").layers[1].arrays["weight"]
+        report = quantize(path, samples, out, keep_float="kept")
+        [stored] = (x.arrays["weight"] for x in read_graph(out / "model.param") if x.name == "kept")
         return report["size"]["half_floats"], sqnr(weight, stored)
 
     is_half, figure = written(noise(64, 3, 1, 1))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from .._ncnn import weighted as w
-from .._ncnn.graph import Graph, Layer, tidy, without_splits
+from .._ncnn.graph import Graph, Layer, new_layer, tidy, without_splits
 from .._ncnn.schema import Sizes
 from .._targets.target import Target
 from .._targets.work import by_layer, layer_times
@@ -64,7 +64,7 @@ def _least_time(layers: Sequence[Layer], shapes: Mapping[str, Sizes], target: Ta
     made = {blob for layer in layers for blob in layer.outputs}
     given = dict.fromkeys(blob for layer in layers for blob in layer.inputs if blob not in made)
     layers = sorted(layers, key=lambda layer: bool(layer.inputs))  # Constants come first.
-    floats = Graph([*(Layer("Input", f"from+{blob}", (), (blob,)) for blob in given), *layers])
+    floats = Graph([*(new_layer("Input", f"from+{blob}", (), [blob]) for blob in given), *layers])
     int8 = Graph(x.with_params(int8_scale_term=2) if x.type in w.STATIC_INT8 else x for x in floats)
     known = by_layer(floats, shapes)
     times = (layer_times(graph, known, target) for graph in (floats, int8))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from .._data.fitting import Sample
 from .._data.reservoir import within
@@ -82,6 +82,10 @@ class Chooser:
     options: Options
     events: Events
 
+    @cached_property
+    def _device(self) -> Device:
+        return Device(self.options.device, self.events.warn)
+
     @property
     def _weighs_work(self) -> bool:
         """Given scales ship as they are, unless the user asks for speed."""
@@ -110,7 +114,9 @@ class Chooser:
         options, splits, events = self.options, self.splits, self.events
         plan, steps, times = self._without_slow_layers(plan, judge), list[SearchStep](), None
         if splits.fit and plan.int8:
-            found = search_plan(plan, self.source, judge, splits, self.store, options, events)
+            found = search_plan(
+                plan, self.source, judge, splits, self.store, options, self._device, events
+            )
             judge, plan, steps = found.judge, found.plan, found.steps
         conversion, few = judge.conversion, splits.validation[:_FORM_SAMPLES]
         evaluator = Evaluator(judge, self._judging_samples, self.store)
@@ -170,7 +176,7 @@ class Chooser:
         layers = [x for x in layers if x.name not in plan.kept_float]
         self.events.stage("Fitting tables of weights")
         arguments = layers, self.splits.fit, evaluator, self.events, options.effort == "best"
-        return Device(options.device, self.events.warn).run(partial(fit_tables, *arguments))
+        return self._device.run(partial(fit_tables, *arguments))
 
     def _by_the_clock(
         self, conversion: Conversion, plan: Plan, sample: Sample

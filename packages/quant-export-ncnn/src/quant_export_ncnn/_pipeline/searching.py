@@ -45,9 +45,10 @@ def search_plan(
     splits: Splits,
     store: SampleStore,
     options: Options,
+    device: Device,
     events: Events,
 ) -> SearchedPlan:
-    thorough, device = options.effort == "best", Device(options.device, events.warn)
+    thorough = options.effort == "best"
 
     def run(plan: Plan, evaluator: Evaluator, on: torch.device) -> SearchedPlan:
         pads_with_values = TARGETS[options.target].pads_with_values
