@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from quant_export_ncnn._data.conditions import first_unmet, simplify
+from quant_export_ncnn._frontends.onnx.lower.builder import Forms
 from quant_export_ncnn._frontends.onnx.lower.lowering import Lowering
 from quant_export_ncnn._frontends.onnx.read.normalize import normalize
 from quant_export_ncnn._ncnn.files import write_graph
@@ -62,7 +63,8 @@ class Comparison:
                 if not isinstance(size, int):
                     named.setdefault(size.value, []).append((index, axis))
         shapes, axes = [x.shape for x in arrays], [batch_axis] * len(arrays)
-        lowering = Lowering(model, shapes, axes, {}, dynamic=list(named.values()))
+        forms = Forms(sdpa=target == "x86")
+        lowering = Lowering(model, shapes, axes, {}, dynamic=list(named.values()), forms=forms)
         if lowering.walk.obstacles:
             raise NotLoweredError(lowering.walk.obstacles[0])
         made = self.made = lowering.up_to(list(model.graph.outputs))

@@ -24,7 +24,17 @@ Method = Literal["kl", "percentile", "mse", "max"]
 Preference = Literal["balanced", "size", "speed"]
 Resample = Literal["pillow", "ncnn"]
 TaskName = Literal[
-    "classify", "detect", "segment", "pose", "embed", "image", "regress", "matte", "text", "audio"
+    "classify",
+    "detect",
+    "segment",
+    "pose",
+    "embed",
+    "image",
+    "regress",
+    "matte",
+    "text",
+    "audio",
+    "generate",
 ]
 TargetName = Literal["phone", "cpu", "x86", "armv7", "armv8", "armv8.2", "armv8.6", "vulkan"]
 Metric = Callable[[list[dict[str, Any]], list[dict[str, Any]]], float]

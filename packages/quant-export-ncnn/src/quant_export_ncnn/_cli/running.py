@@ -54,7 +54,8 @@ def run_model(
 
 def _lines(model: WrittenModel, sample: Sample, outputs: Results) -> Iterator[str]:
     yield sample.name
-    yield from (f"  {name} {describe_output(array)}" for name, array in outputs.items())
+    hidden = model.decoder.side_outputs if model.decoder else ()
+    yield from (f"  {k} {describe_output(x)}" for k, x in outputs.items() if k not in hidden)
     yield from (
         f"  {line}" for line in (model.task.describe(sample, outputs) if model.task else ())
     )

@@ -8,7 +8,7 @@ import ast
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +74,7 @@ def require_met(conditions: Iterable[str], sample: Sample, names: Sequence[str])
         x = sample.arrays[index]
         if ".shape" in condition:
             what, advice = f"of shape {format_shape(x.shape)}", "Resize or pad it to such a size."
+            advice = "Give fewer values." if " <= " in condition else advice
         elif ".tolist" in condition:
             what, advice = f"of value {x.tolist()}", "Quantize once for each value."
         else:
@@ -85,14 +86,24 @@ def require_met(conditions: Iterable[str], sample: Sample, names: Sequence[str])
     )
 
 
-def simplify(conditions: Iterable[str]) -> list[str]:
+def simplify(conditions: Iterable[str], may_be_empty: Collection[str] = ()) -> list[str]:
     """The same conditions, with all those on one axis alone as its bounds and its remainders."""
     by_axis: dict[str, list[str]] = {}
     others: list[str] = []
     for condition in conditions:
         axes = set(_AXIS.findall(condition))
         (by_axis.setdefault(axes.pop(), []) if len(axes) == 1 else others).append(condition)
-    return [x for axis in sorted(by_axis) for x in _on_one_axis(axis, by_axis[axis])] + others
+    found = []
+    for axis, some in sorted(by_axis.items()):
+        found += (short := _on_one_axis(axis, some))
+        if axis in may_be_empty and _hold_at_zero(axis, short) and not _hold_at_zero(axis, some):
+            found.append(f"{axis} >= 1")
+    return found + others
+
+
+def _hold_at_zero(axis: str, conditions: Iterable[str]) -> bool:
+    with np.errstate(all="ignore"):
+        return all(_value(_parse(x), {axis: np.int64(0)}) for x in conditions)
 
 
 def _on_one_axis(axis: str, conditions: list[str]) -> list[str]:

@@ -15,7 +15,8 @@ class Extremes:
 
     def see(self, sample: Sample) -> None:
         for index, array in enumerate(sample.arrays):
-            x = array.astype(np.float32, copy=False)
+            if not (x := array.astype(np.float32, copy=False)).size:
+                continue
             for kind, score in enumerate(map(float, (x.max(), -x.min(), -np.abs(x).mean()))):
                 if (record := self._records.get((index, kind))) is None or score > record[0]:
                     self._records[index, kind] = score, sample

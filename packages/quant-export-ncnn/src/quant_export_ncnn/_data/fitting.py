@@ -94,7 +94,8 @@ def fitted_shape(shape: tuple[int, ...], spec: Input) -> tuple[int, ...] | None:
     for axis in sorted(ones[:missing]):
         shape = (*shape[:axis], 1, *shape[axis:])
     for axis, (size, wanted) in enumerate(zip(shape, spec.shape, strict=True)):
-        if axis != spec.batch_axis and (size == 0 or wanted not in (None, size)):
+        is_empty = size == 0 and not spec.may_be_empty
+        if axis != spec.batch_axis and (is_empty or wanted not in (None, size)):
             return None
     return shape
 

@@ -14,22 +14,25 @@ class InputSummary:
 
     Attributes:
         count: How many there were.
-        ranges: The least and greatest value of each input.
     """
 
     def __init__(self, inputs: Sequence[Input]) -> None:
         self.count = 0
-        self.ranges = [(math.inf, -math.inf)] * len(inputs)
+        self._ranges: list[tuple[float, float] | None] = [None] * len(inputs)
         self._flat_colours: object = None
         self._varied, self._all_dark = False, True
+
+    @property
+    def ranges(self) -> list[tuple[float, float]]:
+        """The least and greatest value of each input."""
+        return [found or (0.0, 0.0) for found in self._ranges]
 
     def watching(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         for sample in samples:
             self.count += 1
-            self.ranges = [
-                (min(low, float(array.min())), max(high, float(array.max())))
-                for (low, high), array in zip(self.ranges, sample.arrays, strict=True)
-            ]
+            for index, array in (x for x in enumerate(sample.arrays) if x[1].size):
+                low, high = self._ranges[index] or (math.inf, -math.inf)
+                self._ranges[index] = min(low, float(array.min())), max(high, float(array.max()))
             self._note_variety(sample)
             self._all_dark &= bool(sample.photo and sample.photo.is_dark)
             yield sample
@@ -50,7 +53,7 @@ class InputSummary:
     def _note_variety(self, sample: Sample) -> None:
         if not self._varied:
             is_blank = sample.photo and sample.photo.is_blank
-            colours = [[]] if is_blank else [_flat_colour(a) for a in sample.arrays]
+            colours = [[]] if is_blank else [_flat_colour(a) for a in sample.arrays if a.size]
             self._varied = None in colours or self._flat_colours not in (None, colours)
             self._flat_colours = colours
 

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -55,10 +56,14 @@ def open_file(
     from .onnx.read.cutting import Cut
     from .onnx.read.session import load_with_true_batch
     from .onnx.read.source import NotOnnxError, load_source
+    from .onnx.read.upstream import load_upstream
 
     try:
-        load = partial(load_source, path, shape, folder, title, Cut(*ends))
-        return OnnxFrontend(engine, load_with_true_batch(engine, load))
+        cut = Cut(*ends)
+        upstream = load_upstream(engine, path, cut, folder / "upstream") if cut.inputs else None
+        cut = replace(cut, types=upstream.types()) if upstream else cut
+        load = partial(load_source, path, shape, folder, title, cut)
+        return OnnxFrontend(engine, load_with_true_batch(engine, load), upstream=upstream)
     except NotOnnxError as error:
         # torch.save writes a zip archive, whatever the file is called.
         kind = _OTHER_FORMATS.get(suffix) or (zipfile.is_zipfile(path) and _OTHER_FORMATS[".pt"])

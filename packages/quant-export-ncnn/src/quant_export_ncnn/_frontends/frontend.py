@@ -17,6 +17,7 @@ from .ultralytics import Metadata
 
 if TYPE_CHECKING:
     from .onnx.read.source import OnnxSource
+    from .onnx.read.upstream import Upstream
 
 Run = Callable[[Sample], Sequence[Array]]
 
@@ -44,6 +45,10 @@ class Frontend(Protocol):
     @property
     def metadata(self) -> Metadata | None:
         """What the model's metadata says of its task and its input."""
+
+    @property
+    def upstream(self) -> Upstream | None:
+        """The part of the model that `--inputs` cut off."""
 
     def convert(
         self, samples: Sequence[Sample], param: Path, options: Options, events: Events

@@ -56,7 +56,7 @@ class NcnnFrontend:
         given: The model as we read it, before any rewrite.
     """
 
-    onnx = None
+    onnx = upstream = None
 
     def __init__(
         self,

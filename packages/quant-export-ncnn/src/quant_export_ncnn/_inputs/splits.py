@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from .._data.dataset import Data, Dataset
+from .._data.decoder import Decoder
 from .._data.files import PhotoList
 from .._data.fitting import Sample
 from .._data.preprocess import Recipe
@@ -20,6 +21,7 @@ from .._data.summary import InputSummary
 from .._errors import QuantizeError
 from .._frontends.frontend import Frontend
 from .._model.conversion import CHECKED_SAMPLES, FloatCheck
+from .._ncnn.ports import Input
 from .._options import EFFORTS
 from .._report.schema import FLOAT_LAYERS, SCALES, SEARCH_STEPS, SampleUse
 from .._support.events import Events
@@ -28,6 +30,7 @@ from .sources import find_sources
 
 _ONE_IN = 4  # Of the kept samples, one in so many validates.
 _RANGE_CHECK_SAMPLES = 12
+_VALIDATION_TOKENS = 2048
 _BUDGET_SAMPLES, _BUDGET_BYTES = 512, 2**29  # Of the evaluation data.
 Ranges = Mapping[str, tuple[float, float]]
 
@@ -76,6 +79,7 @@ class DataReader:
         summary: Of the samples in `data`.
         is_random: Whether there are none, so that random inputs stand in.
         withheld: How many samples `stream` kept back for validation.
+        decoder: What the inputs are for, if the model is one.
         states: Those of a streaming model.
         feeds_back: Whether they are computed, and the data is sequences of frames.
     """
@@ -97,10 +101,15 @@ class DataReader:
             replace(spec, default=0) if index in (x.input for x in states) else spec
             for index, spec in enumerate(frontend.inputs)
         ]
+        self.decoder = Decoder.of(frontend.inputs, frontend.outputs)
+        if self.decoder:
+            inputs, states = self.decoder.for_sequences, []
+        self._upstream, self._options = frontend.upstream, options
         self._inputs, self._store, self._events = inputs, store, events
         self.sources = find_sources(job.data, options.eval_data, options, metadata, reading, events)
         self._has_budget, self._reading = bool(options.goals), reading
         self.recipe = Recipe(options, metadata.photos if metadata else None, inputs, events.warn)
+        self._upstream_recipe: Recipe | None = None
         self.summary = InputSummary(inputs)
         given = {"data": self.sources.data, "eval_data": self.sources.eval_data}
         opened = [self._open(data, title) for title, data in given.items() if data is not None]
@@ -113,7 +122,7 @@ class DataReader:
         self._data, *others = opened or [self._random(ranges)]
         self._evaluation = others[0] if others else None
         self.title, self.total = self._data.title, self._data.total
-        self.recipe.require_used(self.title)
+        (self._upstream_recipe or self.recipe).require_used(self.title)
         # A budget needs steadier figures than `fast` keeps samples for.
         is_fast = options.effort == "fast"
         effort = EFFORTS["default" if self._has_budget and is_fast else options.effort]
@@ -169,7 +178,7 @@ class DataReader:
         fit: Sequence[Sample] = []
         validation = kept
         if self.is_random:
-            validation = list(self._random(ranges))
+            validation = list(self._with_states(self._random(ranges), check))
             self.summary = InputSummary(self._inputs)
             deque(self.summary.watching(validation), maxlen=0)
         elif searches and len(kept) < _ONE_IN:
@@ -180,6 +189,8 @@ class DataReader:
         elif searches:
             fit = self._reservoir.kept.where(lambda index: not _validates(index))
             validation = self._reservoir.kept.where(_validates)
+        if self.decoder:
+            validation = self.decoder.within(validation, _VALIDATION_TOKENS)
         uses = {SCALES: fits, SEARCH_STEPS: fit, FLOAT_LAYERS: self._has_budget}
         budget, source, used_for = validation, self._data, [use for use in uses if uses[use]]
         test: Iterable[Sample] = validation
@@ -214,16 +225,37 @@ class DataReader:
         )
 
     def _with_states(self, samples: Iterable[Sample], check: FloatCheck) -> Iterable[Sample]:
+        if self.decoder:
+            return self.decoder.as_taken(samples, check.reference.run)
         return (
             feeding_back(samples, self.states, check.reference.run) if self.feeds_back else samples
         )
 
     def _open(self, data: Data, title: str) -> "PeekedDataset":
-        warn = self._events.warn
-        return PeekedDataset(Dataset(data, self._inputs, self.recipe, warn, title, self._reading))
+        def dataset(data: Data, inputs: Sequence[Input], recipe: Recipe) -> Dataset:
+            return Dataset(data, inputs, recipe, self._events.warn, title, self._reading)
+
+        if not (upstream := self._upstream):
+            return self._peeked(dataset(data, self._inputs, self.recipe))
+        data, again = itertools.tee(data) if isinstance(data, Iterator) else (data, data)
+        try:
+            return self._peeked(dataset(data, self._inputs, self.recipe))
+        except QuantizeError as error:
+            recipe = Recipe(self._options, None, upstream.inputs, self._events.warn)
+            whole, self._upstream_recipe = dataset(again, upstream.inputs, recipe), recipe
+            try:
+                return self._peeked(whole, map(upstream.compute, whole))
+            except QuantizeError as other:
+                raise QuantizeError(f"{error} As data for the whole model: {other}") from other
+
+    def _peeked(self, data: Dataset, samples: Iterable[Sample] | None = None) -> "PeekedDataset":
+        if not self.decoder:
+            return PeekedDataset(data, samples)
+        return PeekedDataset(data, self.decoder.pieces(samples or data, self._events.warn))
 
     def _random(self, ranges: Ranges) -> "PeekedDataset":
-        return self._open(random_inputs(self._inputs, ranges), "random inputs")
+        drawn = [x for x in self._inputs if not self.decoder or x.default is None]
+        return self._open(random_inputs(drawn, ranges), "random inputs")
 
 
 def _validates(rank: int) -> bool:
@@ -233,8 +265,9 @@ def _validates(rank: int) -> bool:
 class PeekedDataset:
     """A dataset whose first samples have been read `ahead`. It lets go of them as it is read."""
 
-    def __init__(self, data: Dataset) -> None:
-        self.title, self.total, self._rest = data.title, data.total, iter(data)
+    def __init__(self, data: Dataset, samples: Iterable[Sample] | None = None) -> None:
+        """The `samples`, if any are given, are made from those of `data`."""
+        self.title, self.total, self._rest = data.title, data.total, iter(samples or data)
         self.ahead = deque(itertools.islice(self._rest, CHECKED_SAMPLES))
 
     def __iter__(self) -> Iterator[Sample]:

@@ -95,13 +95,16 @@ def _folded(layer: Layer, qparams: ActivationQParams) -> Layer | None:
     if layer.type == "LayerNorm" and qparams.over_rows and len(arrays.get("gamma", ())) == count:
         gamma, beta = arrays["gamma"] * factors, arrays["beta"] * factors + offset
         return layer.with_arrays(gamma=gamma, beta=beta)
+    if layer.type == "RMSNorm" and qparams.over_rows and len(arrays.get("gamma", ())) == count:
+        return None if offset.any() else layer.with_arrays(gamma=arrays["gamma"] * factors)
     if layer.type not in w.STATIC_INT8 or "weight" not in arrays or w.outputs(layer) != count:
         return None
     if (activation := _activation_after(layer, factors, qparams)) is None:
         return None
     layer = w.with_bias(layer, arrays.get("bias", np.float32(0)) * factors + offset)
     if "weight_inv_scales" in arrays:  # The integers take only the sign.
-        layer = layer.with_arrays(weight_inv_scales=arrays["weight_inv_scales"] / abs(factors))
+        inv_scales = (arrays["weight_inv_scales"].T / abs(factors)).T
+        layer = layer.with_arrays(weight_inv_scales=inv_scales)
         factors = np.sign(factors).astype(np.int8)
     layer = layer.with_arrays(weight=(w.filters(layer) * factors[:, None]).ravel())
     return w.with_activation(layer, *activation)

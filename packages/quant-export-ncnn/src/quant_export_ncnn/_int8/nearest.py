@@ -8,6 +8,7 @@ from quant_observers import quantize
 
 from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Layer
+from .._ncnn.schema import BLOCK
 from .headroom import winograd_safe_scales
 from .observers import filter_scales
 from .plan import Int8Layer, Plan
@@ -45,6 +46,19 @@ def round_to_nearest(
         inv_scales=(1 / scales).numpy(),
         qparams=qparams,
         narrowed=int((scales > full).sum()),
+    )
+
+
+def in_blocks(layer: Layer, qparams: ActivationQParams) -> Int8Layer:
+    """Round with a scale for each block of a filter. ncnn then rounds the input by block too."""
+    filters = w.filters(layer) / qparams.tap_scales(layer)
+    blocks = np.pad(filters, ((0, 0), (0, -filters.shape[1] % BLOCK))).reshape(-1, BLOCK)
+    scales = torch.from_numpy(np.abs(blocks).max(1) / INT8_PER_CHANNEL.qmax).clamp(min=1e-30)
+    weights = quantize(torch.from_numpy(blocks), scales, INT8_PER_CHANNEL).numpy()
+    return Int8Layer(
+        weights=np.ascontiguousarray(weights.reshape(len(filters), -1)[:, : filters.shape[1]]),
+        inv_scales=(1 / scales).numpy().reshape(len(filters), -1),
+        qparams=qparams,
     )
 
 

@@ -23,7 +23,7 @@ class Int8Layer:
 
     Attributes:
         weights: int8 ``[outputs, taps]``, for an input that has its channel scales.
-        inv_scales: Of the weights, as float32 ``[outputs]``.
+        inv_scales: Of the weights, as float32 ``[outputs]``, or ``[outputs, blocks]``.
         qparams: Of the input.
         bias: One to use in place of the layer's own.
         narrowed: How many filters stop short of 127 so that Winograd cannot overflow.

@@ -23,6 +23,7 @@ class ActivationQParams:
         over_rows: Whether the blob is a matrix with a column for each channel.
         zero_points: In place of `zero_point`, any number for each channel. The input is then
             padded in float.
+        per_row: Whether each row has its own range, and `inv_scale` only tells of the widest.
     """
 
     inv_scale: float
@@ -30,6 +31,7 @@ class ActivationQParams:
     zero_point: int = 0
     over_rows: bool = False
     zero_points: Array | None = None
+    per_row: bool = False
 
     @property
     def is_asymmetric(self) -> bool:
@@ -43,12 +45,17 @@ class ActivationQParams:
         return (self.channel_scale * np.float32(self.inv_scale)).reshape(-1, *[1] * after)
 
     def clipped(self, x: Array) -> Array:
+        if self.per_row:
+            return x
         ends = [(end - self._zero()) / self.inv_scales(x) for end in (INT8.qmin, INT8.qmax)]
         return np.clip(x, np.minimum(*ends), np.maximum(*ends))
 
     def rounded(self, x: Array) -> Array:
         """Halves go to the even step, which is as good for statistics."""
         inv_scales, zero = self.inv_scales(x), self._zero()
+        if self.per_row:
+            peaks = np.abs(x * inv_scales).max(-1, keepdims=True)
+            inv_scales = inv_scales * (INT8.qmax / np.where(peaks > 0, peaks, INT8.qmax))
         values: Array = x * inv_scales  # The only copy, since `x` may be large.
         values += zero
         np.rint(values, out=values).clip(INT8.qmin, INT8.qmax, out=values)

@@ -42,7 +42,9 @@ def empty_plan(model: FloatModel, options: Options) -> Plan:
         plan = plan.with_float(f"it matches --keep-float {pattern}", *matched)
         plan = replace(plan, kept_float=plan.kept_float.union(matched))
     for layer in model.graph:
-        if layer.name in names and (reason := _obstacle(layer)):
+        if layer.type == "SDPA" and model.decoder and plan.is_open(layer):
+            plan = plan.with_float("int8 would round its whole cache at each step", layer.name)
+        elif layer.name in names and (reason := _obstacle(layer)):
             plan = plan.with_float(reason, layer.name)
         elif layer.name in names and not options.has(since := first_release(layer.type, INT8)):
             plan = plan.with_float(f"ncnn has an int8 {layer.type} only from {since}", layer.name)

@@ -76,6 +76,7 @@ def _first_wrong_layer(here: Net, there: RemoteNet, param: Path, feed: Feed) -> 
 def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: str) -> DeviceEntry:
     model, blobs, records = pair.model, pair.model.output_blobs, []
     scores = {blob: OutputScore() for blob in blobs}
+    results = [blob for blob in blobs if blob not in model.side_blobs]
     meters: list[list[PartMeter]] = []
     first = next(samples := iter(samples), None)
     if first is None:
@@ -86,7 +87,7 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
     def meter(sample: Sample, expected: Feed, actual: Feed) -> PartMeter:
         sides = (expected, {blob: actual[blob] - expected[blob] for blob in blobs})
         return PartMeter(
-            *(np.concatenate([parts.energies(sample, b, x[b]) for b in blobs]) for x in sides)
+            *(np.concatenate([parts.energies(sample, b, x[b]) for b in results]) for x in sides)
         )
 
     with remote.load_ncnn(pair.params[1], "the int8 model") as int8:

@@ -77,7 +77,11 @@ class Judge:
 
     def meter(self, sample: Sample, expected: Feed, actual: Feed) -> PartMeter:
         signals, noises = [], []
-        for blob in self.parts.of:
+        for blob, parts in self.parts.of.items():
+            if blob in self.conversion.model.side_blobs:
+                signals.append(np.zeros(len(parts)))
+                noises.append(signals[-1])
+                continue
             wanted, got = expected[blob], actual[blob]
             error = got - wanted if got.shape == wanted.shape else wanted
             signals.append(self.parts.energies(sample, blob, wanted))

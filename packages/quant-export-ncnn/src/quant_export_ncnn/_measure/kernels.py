@@ -12,7 +12,7 @@ from .._model.conversion import Conversion
 from .._model.parallel import each
 from .._model.sqnr import Meter
 from .._ncnn import weighted as w
-from .._ncnn.graph import Array, Layer
+from .._ncnn.graph import Array, Layer, part_of
 from .._runtime.engine import Net
 from .._runtime.memory import give_back_memory
 
@@ -47,8 +47,12 @@ def check_kernels(
     checks = {layer.name: KernelCheck() for layer in layers}
     if not layers:
         return checks
+    if model.decoder:  # It repeats a few shapes, and those decide which kernel runs.
+        layers = list({(x.type, w.filters(x).shape): x for x in layers}.values())
     rounded = {x.name: [_with_rounded_weights(x, plan.int8[x.name])] for x in layers}
-    graph = model.graph.with_replaced(rounded)
+    graph = part_of(model.graph.with_replaced(rounded), rounded)
+    layers = [layer for layer in model.graph if layer.name in rounded]
+    totals = [checks[layer.name] for layer in layers]
     simulation = model.load_variant(engine, graph, "the simulated model", exact=True)
     del rounded, graph
     give_back_memory()  # That of its weights, since each child is about to hold three models.
@@ -79,10 +83,10 @@ def check_kernels(
 
     with simulation:
         for found in each(engine, check_all, samples):
-            for total, one in zip(checks.values(), found, strict=True):
+            for total, one in zip(totals, found, strict=True):
                 total.kernel.absorb(one.kernel)
                 total.asked.absorb(one.asked)
-        for layer, total in zip(layers, checks.values(), strict=True):
+        for layer, total in zip(layers, totals, strict=True):
             if total.kernel.db < _ROUNDING_DB:
                 total.miscomputed = not total.kernel.noise <= quantization_noise(layer)
     return checks

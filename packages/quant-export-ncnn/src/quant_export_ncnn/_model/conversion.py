@@ -105,7 +105,7 @@ class FloatCheck:
         for sample in samples:
             require_met(self._model.conditions, sample, self.reference.inputs)
             needs_proof = self.unproven and self.checked < _MOST_TRIES
-            if needs_proof or sample.shapes not in self._sizes:
+            if needs_proof or self._size_of(sample) not in self._sizes:
                 self._check(sample)
             self.extremes.see(sample)
             yield sample
@@ -121,6 +121,11 @@ class FloatCheck:
         """Raise for a blob that is not finite. The user's model is run before it is blamed."""
         self._check(sample)
         self._model.blame_non_finite(self._net, sample, blob)
+
+    def _size_of(self, sample: Sample) -> object:
+        """A decoder's samples have every length, so one of each order of size is checked."""
+        decoder = self._model.decoder
+        return tuple(x.bit_length() for x in decoder.lengths(sample)) if decoder else sample.shapes
 
     def _check(self, sample: Sample) -> None:
         self._net.engine.allowance.count_activations(int(self._live_share * sample.nbytes))
@@ -167,7 +172,7 @@ class FloatCheck:
                     raise self._mismatch(sample, finding)
                 self.worst_sqnr_db = min(self.worst_sqnr_db, figure)
                 self.unproven.discard(name)
-        self._sizes.add(sample.shapes)
+        self._sizes.add(self._size_of(sample))
         self._names.add(sample.name)
         self.checked += 1
 

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 
+from .._data.decoder import Decoder
 from .._data.fitting import Sample
 from .._errors import QuantizeError, SampleError
 from .._ncnn.files import write_graph
-from .._ncnn.graph import Array, Graph, Layer
+from .._ncnn.graph import Array, Graph, Layer, with_blobs_renamed
 from .._ncnn.layers import constant_sizes
 from .._ncnn.ports import Port, make_feed
 from .._ncnn.schema import Sizes
@@ -35,6 +37,7 @@ class FloatModel:
     conditions: Sequence[str] = ()  # On the inputs, outside of which it is wrong.
     # Layers that turn the outputs into a list of boxes. They ship, and nothing else runs them.
     box_layers: Sequence[Layer] = ()
+    decoder: Decoder | None = None
 
     @property
     def weighted(self) -> list[Layer]:
@@ -43,6 +46,14 @@ class FloatModel:
     @property
     def output_blobs(self) -> list[str]:
         return self.graph.in_order(port.blob for port in self.outputs)
+
+    @cached_property
+    def side_blobs(self) -> set[str]:
+        """A decoder's outputs that are no result."""
+        names, side = (
+            (self.decoder.outputs, self.decoder.side_outputs) if self.decoder else ((), ())
+        )
+        return {port.blob for port, name in zip(self.outputs, names, strict=False) if name in side}
 
     def load(self, engine: WorkerPool) -> Net:
         return engine.load_ncnn(self.param, "the float model", exact=True)
@@ -161,11 +172,30 @@ def optimize(
         shapes=model.shapes,
         dynamic_axes=dynamic_axes,
         must_be_int8=must_be_int8,
+        is_stepwise=any(port.if_empty for port in model.inputs),
         target=TARGETS[options.target],
         has_release=options.has,
     )
-    graph = run_passes(model.graph, context)
-    write_graph(in_fast_forms(graph), model.param)
+    model = _with_cross_caches(replace(model, graph=run_passes(model.graph, context)))
+    write_graph(in_fast_forms(graph := model.graph), model.param)
     # A pass may merge layers with weights, and the one that is left keeps its name.
     origins = {x.name: model.origins[x.name] for x in graph if x.name in model.origins}
-    return replace(model, graph=graph, origins=origins)
+    return replace(model, origins=origins)
+
+
+def _with_cross_caches(model: FloatModel) -> FloatModel:
+    """Name the blobs that take a decoder's caches of the encoder's output.
+
+    ncnn computes no blob that it is fed, so only the first step runs the layers before them.
+    """
+    if not (decoder := model.decoder):
+        return model
+    inputs, names = list(model.inputs), {}
+    for index, name in decoder.cross.items():
+        port = model.outputs[decoder.outputs.index(name)]
+        if (split := model.graph.producer[port.blob]).type == "Split":
+            read = [blob for blob in split.outputs if blob != port.blob]
+            # A `Split` would pack the channels again at each step.
+            names[read[0] if len(read) == 1 else split.inputs[0]] = blob = f"in{index}"
+            inputs[index] = replace(port, blob=blob, if_empty="computed")
+    return replace(model, graph=with_blobs_renamed(model.graph, names), inputs=inputs)

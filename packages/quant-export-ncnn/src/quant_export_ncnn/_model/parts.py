@@ -12,6 +12,7 @@ import numpy as np
 
 from .._data.fitting import Sample
 from .._ncnn.graph import Array, Graph
+from .._passes.patterns import source_of
 from .._runtime.engine import Feed, Net
 from .float_model import FloatModel
 
@@ -46,7 +47,8 @@ class Parts:
     def __init__(self, model: FloatModel, net: Net, sample: Sample, seen: Sequence[Feed]) -> None:
         """`seen` are the right outputs for some samples of the size of `sample`."""
         self._model, self._net = model, net
-        self._branches = {x: [*_branches(model.graph, x)] for x in model.output_blobs}
+        caches = {port.blob for port in model.inputs if port.if_empty}
+        self._branches = {x: [*_branches(model.graph, x, caches)] for x in model.output_blobs}
         self._groups: dict[str, list[Array]] = {}
         self._labels: dict[object, Array] = {}
         self.of: dict[str, list[Part]] = {}
@@ -95,12 +97,12 @@ class Parts:
         return labels.astype(np.intp)
 
 
-def _branches(graph: Graph, blob: str) -> Iterator[str]:
+def _branches(graph: Graph, blob: str, caches: set[str]) -> Iterator[str]:
     layer = graph.producer[blob]
     while layer.type in _REARRANGING:
         layer = graph.producer[layer.inputs[0]]
-    if layer.type == "Concat":
-        yield from (branch for part in layer.inputs for branch in _branches(graph, part))
+    if layer.type == "Concat" and source_of(graph, layer.inputs[0]) not in caches:
+        yield from (branch for part in layer.inputs for branch in _branches(graph, part, caches))
     else:
         yield blob
 

@@ -55,7 +55,7 @@ class Peaks:
 
 def peak_of(values: Array) -> float:
     """The greatest finite magnitude."""
-    if (peak := float(max(values.max(), -values.min()))) < INFINITE:
+    if (peak := float(max(values.max(initial=0), -values.min(initial=0)))) < INFINITE:
         return peak
     sizes = np.abs(values)
     return float(sizes.max(where=sizes < INFINITE, initial=0))

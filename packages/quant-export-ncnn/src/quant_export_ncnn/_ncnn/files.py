@@ -42,14 +42,14 @@ def _read_array(file: BufferedReader, size: int, layer: Layer, slot: Slot) -> Ar
 
     tag = int.from_bytes(take(4), "little") if slot.tagged else 0
     palette = None if tag in _DTYPES else np.frombuffer(take(TABLE_SIZE * 4), "<f4")
-    dtype = np.dtype(_DTYPES.get(tag, "u1"))
+    dtype = np.dtype(_DTYPES.get(tag, "u1") if slot.tagged else slot.dtype)
     array = np.frombuffer(take(slot.length * dtype.itemsize), dtype)
     take(-array.nbytes % 4)
     if palette is not None:
         return palette.take(array)
     if tag == _BFLOAT16_TAG:  # The upper half of a float32.
         return (array.astype(np.uint32) << 16).view(np.float32)
-    return array if tag == _INT8_TAG else array.astype(np.float32, copy=False)
+    return array if dtype == np.int8 else array.astype(np.float32, copy=False)
 
 
 def storable_roles(layer: Layer) -> list[str]:
@@ -81,7 +81,7 @@ def write_graph(graph: Graph, param: Path) -> Path:
                 # ncnn would not notice a wrong length, and would misread every later layer.
                 if array.size != slot.length:
                     raise ValueError(f"layer {layer.name!r} needs {slot.length} {slot.role} values")
-                for data in _encoded(array, slot.tagged):
+                for data in _encoded(array, slot):
                     file.write(data.data)
                     file.write(bytes(-data.nbytes % 4))
     return param
@@ -89,12 +89,14 @@ def write_graph(graph: Graph, param: Path) -> Path:
 
 def stored_size(graph: Graph) -> int:
     """The size that its .bin file would have."""
-    parts = (x for y in graph for s in slots(y) for x in _encoded(y.arrays[s.role], s.tagged))
+    parts = (x for y in graph for s in slots(y) for x in _encoded(y.arrays[s.role], s))
     return sum(data.nbytes + -data.nbytes % 4 for data in parts)
 
 
-def _encoded(array: Array, is_tagged: bool) -> list[Array]:
-    tag = _TAGS.get(array.dtype.name, 0) if is_tagged else 0
+def _encoded(array: Array, slot: Slot) -> list[Array]:
+    if not slot.tagged:
+        return [np.ascontiguousarray(array, slot.dtype).ravel()]
+    tag = _TAGS.get(array.dtype.name, 0)
     parts = [np.ascontiguousarray(array, _DTYPES[tag]).ravel()]
     if tag == _FLOAT16_TAG and array.size > 4 * TABLE_SIZE:
         is_used, codes = np.zeros(2**16, bool), parts[0].view("<u2")
@@ -105,4 +107,4 @@ def _encoded(array: Array, is_tagged: bool) -> list[Array]:
                 _TABLE_TAG,
                 [table.astype("<f4"), (is_used.cumsum() - 1).astype("u1")[codes]],
             )
-    return [np.array([tag], "<u4"), *parts] if is_tagged else parts
+    return [np.array([tag], "<u4"), *parts]

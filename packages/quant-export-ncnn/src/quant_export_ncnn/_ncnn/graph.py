@@ -15,7 +15,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .._errors import QuantizeError
-from .schema import Param, encode, field_of
+from .schema import SIZE_READERS, Param, encode, field_of
 
 Array = NDArray[Any]
 
@@ -49,7 +49,7 @@ class Layer:
     @property
     def data_inputs(self) -> tuple[str, ...]:
         """The inputs whose values it reads. Of any others it takes only the sizes."""
-        return self.inputs[:1] if self.type in ("Reshape", "Crop", "Interp") else self.inputs
+        return self.inputs[:1] if self.type in SIZE_READERS else self.inputs
 
     def get(self, name: str) -> Param:
         """The param of this name in the schema, or its default."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .graph import Layer
-from .schema import PARAMS, SIZE_NAMES
+from .schema import BLOCK_TERMS, PARAMS, SIZE_NAMES
 
 CONVOLUTIONS = frozenset(kind for kind, fields in PARAMS.items() if "dilation_w" in fields)
 
@@ -13,7 +13,8 @@ CONVOLUTIONS = frozenset(kind for kind, fields in PARAMS.items() if "dilation_w"
 class Slot(NamedTuple):
     role: str
     length: int
-    tagged: bool = False  # Preceded by a word that gives its type. Otherwise it is float32.
+    tagged: bool = False  # Preceded by a word that gives its type.
+    dtype: str = "<f4"  # Its type otherwise.
 
 
 def slots(layer: Layer) -> Iterator[Slot]:
@@ -69,11 +70,21 @@ def _gemm(layer: Layer) -> Iterator[Slot]:
         raise ValueError(f"layer {layer.name!r} has the unknown form {form} of C")
     if p("constant_a"):
         yield Slot("weight_a", m * k, tagged=True)
+    block = block_size(layer)
     if p("constant_b"):
-        yield Slot("weight_b", n * k, tagged=True)
+        yield Slot("weight_b", n * k, tagged=not block, dtype="i1" if block else "<f4")
     if p("constant_c") and form != -1:
         yield Slot("bias", (1, m, m, m * n, n)[form], tagged=True)
-    yield from _scales(layer, weight_a=m * p("constant_a"), weight_b=p("constant_b"))
+    if block:
+        yield Slot("inv_scales_weight_b", n * -(-k // block))
+    else:
+        yield from _scales(layer, weight_a=m * p("constant_a"), weight_b=p("constant_b"))
+
+
+def block_size(layer: Layer) -> int:
+    """How many inputs share a scale in a `Gemm` of 8-bit blocks, or 0 for any other layer."""
+    term = layer.integer("int8_scale_term") if layer.type == "Gemm" else 0
+    return next((size for size, known in BLOCK_TERMS.items() if term == known), 0)
 
 
 def _attention(layer: Layer) -> Iterator[Slot]:

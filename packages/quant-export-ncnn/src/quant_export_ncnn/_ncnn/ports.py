@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from .graph import Array
 from .schema import MOST_AXES
 
 Shape = tuple[int | None, ...]  # None is an axis of any size.
+IfEmpty = Literal["fed", "computed"]
 ShapeOption = Sequence[int] | Mapping[str, Sequence[int]]
 
 
@@ -50,6 +51,7 @@ class Input:
 
     Attributes:
         default: The value of an input that a sample may leave out, as nested lists or one number.
+        may_be_empty: Whether its dynamic axis may have size 0, as that of a cache does at first.
     """
 
     name: str
@@ -57,6 +59,7 @@ class Input:
     dtype: str
     batch_axis: int | None
     default: Any = None
+    may_be_empty: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +70,14 @@ class Port:
         blob: It is empty for an input that ncnn does not take, since it has one value only.
         batch_axis: The ONNX axis that it lacks.
         rows: For indices, the length of their table. ncnn would take any negative one for 0.
+        if_empty: For an input that may be, whether ncnn is fed it all the same, or computes it.
     """
 
     blob: str
     batch_axis: int | None
     dtype: str = "float32"
     rows: int = 0
+    if_empty: IfEmpty | None = None
 
     def to_ncnn(self, array: Array) -> Array:
         array = np.atleast_1d(array).astype(self.dtype, copy=False)
@@ -97,5 +102,8 @@ class Port:
 
 
 def make_feed(ports: Sequence[Port], arrays: Sequence[Array]) -> Mapping[str, Array]:
-    pairs = zip(ports, arrays, strict=True)
-    return {port.blob: port.to_ncnn(array) for port, array in pairs if port.blob}
+    return {
+        port.blob: port.to_ncnn(array)
+        for port, array in zip(ports, arrays, strict=True)
+        if port.blob and (array.size or port.if_empty != "computed")
+    }

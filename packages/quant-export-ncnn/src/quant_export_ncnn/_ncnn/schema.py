@@ -11,12 +11,16 @@ Sizes = tuple[int, ...]
 # ncnn seldom converts, so whether a number is an int or a float is part of its value.
 Param = int | float | str | tuple[int | float, ...]
 
+# A Gemm's `int8_scale_term` for 8 bits with a scale for each block of so many inputs.
+BLOCK_TERMS = {32: 800, 64: 801, 128: 802}
+BLOCK = 64  # The size that we write. 32 is slower, and 128 no faster.
 QMAX = 127  # ncnn's int8 runs from -127 to 127.
 FLOAT_MAX = 3.4028234663852886e38
 FP16_MAX = 65504.0
 MOST_AXES = 4
 # These give a row for each box that they find: the class from 1 on, the score, and four corners.
 BOX_LAYERS, BOX_VALUES = ("DetectionOutput", "YoloDetectionOutput", "Yolov3DetectionOutput"), 6
+SIZE_READERS = ("Reshape", "Crop", "Interp")  # Of all inputs but the first, they read the sizes.
 TO_THE_END = 2**31 - 1  # The end of a `Crop` that cuts nothing off.
 EQUAL_SHARE = -233  # The size of a part of a `Slice` that shares what is left with the later ones.
 SAME_UPPER, SAME_LOWER = -233, -234  # A convolution's pads that stand for these rules of ONNX.

@@ -19,6 +19,7 @@ class Context:
         shapes: Of the blobs on one sample, with the batch first. A blob that a pass adds has none.
         dynamic_axes: The axes of each blob, without the batch, that may have other sizes.
         must_be_int8: The layers with given scales, which are rewritten even where that is slower.
+        is_stepwise: Whether the model has a growing cache, so that even one row is a token.
         target: The kind of machine that will run it.
         has_release: Whether the files may use what came with a given release of ncnn.
     """
@@ -27,6 +28,7 @@ class Context:
     shapes: Mapping[str, Sizes]
     dynamic_axes: Mapping[str, Collection[int]]
     must_be_int8: Collection[str] = ()
+    is_stepwise: bool = False
     target: Target = TARGETS["cpu"]
     has_release: Callable[[int], bool] = lambda _: True
 

@@ -12,7 +12,6 @@ from .deconvolution_as_convolution import deconvolution_as_convolution
 from .drop_squeeze_pairs import drop_squeeze_pairs
 from .fold_constants import fold_constants
 from .fuse_activations import fuse_activations
-from .fuse_attention import fuse_attention
 from .fuse_padding import fuse_padding
 from .gemm_as_inner_product import gemm_as_inner_product
 from .keep_indices_exact import keep_indices_exact
@@ -37,7 +36,6 @@ PASSES: tuple[Callable[[Graph, Context], Graph], ...] = (
     affine_as_batch_norm,
     fuse_activations,
     fuse_padding,
-    fuse_attention,
     crops_as_slice,
     separate_pad_values,
     reshape_as_flatten,

@@ -11,7 +11,7 @@ from .._ncnn import weighted as w
 from .._ncnn.graph import Array, Graph, Layer, chain, helper, new_layer
 from .._ncnn.int8 import as_int8
 from .._ncnn.layers import activation_layers, constant
-from .._ncnn.schema import PARAMS
+from .._ncnn.schema import BLOCK, BLOCK_TERMS, PARAMS
 
 _NO_BIAS = -1
 _MOST_BIAS = 2**12  # Well within fp16.
@@ -28,6 +28,8 @@ def in_fast_forms(graph: Graph, per_token: bool = False, float_gemm: bool = True
         if "input_inv_scale" not in layer.arrays:
             gemm = _gemm(layer, layer.arrays.get("bias"))
             return chain(layer, [gemm, *activation_layers(layer)], "rows")
+        if layer.arrays["weight_inv_scales"].ndim == 2:
+            return _as_gemm_of_blocks(layer)
         return _as_int8_gemm(layer) if per_token else _as_convolution(layer)
 
     layers = (x for x in graph if x.over_rows and (float_gemm or "input_inv_scale" in x.arrays))
@@ -59,6 +61,12 @@ def _as_int8_gemm(layer: Layer) -> Iterator[Layer]:
         yield constant(name, data[None])
         parts.append(new_layer("BinaryOp", f"{layer.name}+{kind}", ("", name), (), op_type=kind))
     yield from chain(layer, [*parts, *activation_layers(layer)], "rows")
+
+
+def _as_gemm_of_blocks(layer: Layer) -> Iterator[Layer]:
+    gemm = _gemm(layer, layer.arrays.get("bias")).with_params(int8_scale_term=BLOCK_TERMS[BLOCK])
+    gemm = gemm.with_arrays(inv_scales_weight_b=layer.arrays["weight_inv_scales"].ravel())
+    return chain(layer, [gemm, *activation_layers(layer)], "rows")
 
 
 def with_vectors_convolved(graph: Graph, names: Collection[str]) -> Graph:

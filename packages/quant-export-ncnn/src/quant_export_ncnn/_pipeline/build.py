@@ -17,6 +17,7 @@ from .._int8.plan import Plan
 from .._int8.selection import empty_plan
 from .._int8.table import make_table
 from .._measure.device import Pair, measure_there
+from .._measure.generation import run_free
 from .._measure.judge import Judge
 from .._measure.range_check import range_warning
 from .._model.conversion import Conversion
@@ -80,6 +81,8 @@ def build(
     require_release(given.conversion.model.graph, given.conversion.model, options)
     source = choose_source(frontend, options, job.data is not None, events)
     searches = source.allows_search and source.fits_samples and options.effort != "fast"
+    # A decoder has no fixed ranges to search for, and its outliers are in the tokens.
+    searches = searches and not reader.decoder
     with one_torch_thread():
         given = replace(
             given, conversion=with_less_work(given.conversion, reader.first, source, options)
@@ -96,7 +99,7 @@ def build(
             options=options,
             metadata=frontend.metadata,
             sources=reader.sources,
-            states=[state.name for state in reader.states],
+            states=model.decoder.side_outputs if model.decoder else [x.name for x in reader.states],
         )
         judge, task = make_judge(conversion, material)
         peaks = _measure_peaks(conversion, scales.peaks, splits)
@@ -137,6 +140,11 @@ def build(
             judge, task = make_judge(conversion.baseline, material)
         recipe, simulation = reader.recipe.planned, frontend.simulation()
         whole = measure(judge, net, splits.test, layers.samples, recipe, events, simulation)
+        if model.decoder:
+            held = whole.test.samples if isinstance(whole.test.samples, Sequence) else ()
+            prompts = held or splits.range_check.kept or splits.validation
+            times, measures = run_free(judge.conversion, param, prompts)
+            whole = replace(whole, times=times or whole.times, further=measures)
         if others := splits.range_check.kept:
             usual = splits.validation[: len(others)]
             if warning := range_warning(conversion, plan, usual, others, splits.test.title):
@@ -156,6 +164,8 @@ def build(
         comparison=comparison,
         devices=devices,
     )
+    states = {state.input: state.name for state in reader.states}
+    states |= {**model.decoder.caches, **model.decoder.cross} if model.decoder else {}
     subject = Subject(
         frontend.title,
         frontend.inputs,
@@ -163,7 +173,7 @@ def build(
         reader.recipe.planned,
         task,
         baseline,
-        {state.input: state.name for state in reader.states},
+        states,
     )
     int8 = Int8Model(conversion, plan, param, net, need)
     report = make_report(subject, int8, layers, whole, provenance, events)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from .._data.decoder import Decoder
 from .._data.fitting import Sample
 from .._data.reservoir import within
 from .._data.store import SampleStore
@@ -29,15 +30,17 @@ from .._precision.trial import measure_forms, noises_of, try_layers
 from .._precision.work import WorkModel
 from .._report.schema import SearchStep
 from .._runtime.remote import connect
+from .._scales.choose import has_int8_gemm
 from .._scales.source import Scales, ScaleSource
 from .._search.tables import fit_tables
 from .._support.events import Events
-from .._targets.releases import INT8, first_release
+from .._targets.releases import BLOCKS, first_release
 from .._targets.target import TARGETS
 from .searching import search_plan
 
 _RANKING_SAMPLES = 12  # Where the layers' noise decides anything, it needs steadier figures.
 _RANKING_BYTES = 2**24
+_RANKING_SEQUENCES, _RANKING_TOKENS = 2, 32
 _FORM_SAMPLES = 16
 _JUDGING_SAMPLES, _JUDGING_BYTES = 32, 2**26
 _NEARLY_AS_GOOD = 1.25  # Of the noise, which is 1 dB.
@@ -95,12 +98,16 @@ class Chooser:
     @property
     def _goes_by_the_clock(self) -> bool:
         options = self.options
-        return options.prefer == "speed" and bool(options.on or options.target in ("cpu", "vulkan"))
+        is_unknown = bool(options.on or options.target in ("cpu", "vulkan"))
+        return options.prefer == "speed" and is_unknown and not self._decoder
 
     @property
     def _may_use_gemm(self) -> bool:
-        has_gemm = self.options.has(first_release("Gemm", INT8))
-        return self.source.allows_search and has_gemm and TARGETS[self.options.target].has_int8_gemm
+        return self.source.allows_search and has_int8_gemm(self.options)
+
+    @property
+    def _decoder(self) -> Decoder | None:
+        return self.scales.conversion.model.decoder
 
     @property
     def _judging_samples(self) -> Sequence[Sample]:
@@ -126,10 +133,12 @@ class Chooser:
         ranks = options.goals or (self._weighs_work and options.effort != "fast")
         count = _RANKING_SAMPLES if ranks else EFFORTS[options.effort].layer_samples
         ranking = within(splits.validation[:count], _RANKING_BYTES, count // 2)
+        if decoder := self._decoder:
+            ranking = [decoder.part(x, 0, _RANKING_TOKENS) for x in ranking[:_RANKING_SEQUENCES]]
         roundings = self.scales.requested.roundings if self.scales.requested else {}
         trial = try_layers(judge, replace(plan, tables=tables), ranking, roundings, events)
         widest = plan = replace(trial.plan, tables={})
-        if self._may_use_gemm:
+        if self._may_use_gemm and not plan.per_token:
             on_few = partial(Evaluator, judge, few, self.store)
             widest = plan = with_fastest_rows(conversion.model.graph, plan, on_few)
         if self._goes_by_the_clock:
@@ -138,7 +147,8 @@ class Chooser:
         events.stage("Choosing each layer's form")
         layers = {layer.name: layer for layer in conversion.model.weighted}
         is_free = self.source.allows_search and (self._weighs_work or bool(options.goals))
-        forms = Forms(layers, plan, tables, self.source.allows_search, has_variants=is_free)
+        has_blocks = is_free and options.has(first_release("Gemm", BLOCKS))
+        forms = Forms(layers, plan, tables, self.source.allows_search, is_free, has_blocks)
         measured = measure_forms(conversion, forms, trial, ranking)
         choice, plan, reached = self._plan(forms, measured, evaluator)
         sensitivity = {
@@ -150,7 +160,7 @@ class Chooser:
 
     def _without_slow_layers(self, plan: Plan, judge: Judge) -> Plan:
         """This comes first, so that the search is spent on the layers that will be int8."""
-        if not self._weighs_work:
+        if not self._weighs_work or self._decoder:  # A step waits for its weights, so int8 gains.
             return plan
         model, target = judge.conversion.model, TARGETS[self.options.target]
         if self.source.allows_search:
@@ -174,6 +184,8 @@ class Chooser:
         may_leave_int8 = self._weighs_work or options.goals
         layers = [x for x in layers if may_leave_int8 or x.name in plan.float_reasons]
         layers = [x for x in layers if x.name not in plan.kept_float]
+        if plan.per_token and options.has(first_release("Gemm", BLOCKS)):  # Those are better.
+            layers = [x for x in layers if x.name not in plan.int8]
         self.events.stage("Fitting tables of weights")
         arguments = layers, self.splits.fit, evaluator, self.events, options.effort == "best"
         return self._device.run(partial(fit_tables, *arguments))
@@ -203,17 +215,19 @@ class Chooser:
         model, noises = judge.conversion.model, noises_of(judge, measured, self.states)
         allowed = {name: forms.of(name) for name in forms.layers}
         by_costs = self._weighs_work and not self._goes_by_the_clock
-        work = WorkModel(model, forms, target.planned_for) if by_costs else None
+        is_stepwise = self._decoder is not None
+        work = WorkModel(model, forms, target.planned_for) if by_costs and not is_stepwise else None
         first: Choice = {name: some[0] for name, some in allowed.items()}
         first = Planner(forms, allowed, {}, work).cheapest() if work else first
         if work and not is_faster(model, forms, first, target, 1 - 1e-9):
             first = {name: next(x for x in some if not x.is_int8) for name, some in allowed.items()}
         slow = [name for name in forms.widest.names if not first[name].is_int8]
-        forms = replace(forms, widest=forms.widest.with_float(slower_on(target), *slow))
+        if slow:
+            forms = replace(forms, widest=forms.widest.with_float(slower_on(target), *slow))
         allowed = {name: forms.of(name) for name in forms.layers}
         if not options.goals and not (by_costs and options.prefer == "balanced"):
             allowed |= {name: [form] for name, form in first.items() if form.is_int8}
-        planner = Planner(forms, allowed, noises, work)
+        planner = Planner(forms, allowed, noises, work, is_stepwise=is_stepwise)
         first = planner.without_needless_noise(first) if work else first
         if options.goals:
             return self._within_the_budget(forms, planner, first, judge)

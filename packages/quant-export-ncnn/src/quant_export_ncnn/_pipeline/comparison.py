@@ -14,7 +14,7 @@ from .._report.schema import ALL_INT8, FP16, WRITTEN, Alternative, Comparison, r
 from .._targets.target import DEVICES, TARGETS, Target
 from .._targets.work import by_layer, estimate
 
-_MOST_SAMPLES = 32
+_MOST_SAMPLES, _MOST_TOKENS = 32, 1024
 
 
 def compare_plans(
@@ -26,7 +26,10 @@ def compare_plans(
     samples = (test.samples if isinstance(test.samples, Sequence) else splits.validation)[
         :_MOST_SAMPLES
     ]
-    evaluators = {id(judge): Evaluator(judge, samples, store) for judge, _ in plans.values()}
+    judges = {id(judge): judge for judge, _ in plans.values()}
+    if decoder := plans[WRITTEN][0].conversion.model.decoder:
+        samples = decoder.within(samples, _MOST_TOKENS)
+    evaluators = {key: Evaluator(judge, samples, store) for key, judge in judges.items()}
     return Comparison(
         data=test.title if is_kept else "the validation split",
         samples=len(samples),

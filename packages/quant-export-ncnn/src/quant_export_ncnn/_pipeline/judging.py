@@ -81,6 +81,7 @@ def make_judge(conversion: Conversion, material: Material) -> tuple[Judge, Recog
         vectors=vectors,
         metadata=material.metadata,
         names=material.sources.names,
+        logits=model.decoder.logits if model.decoder else None,
         own_decoder=_own_decoder(conversion) if model.box_layers else None,
     )
     floats = _FloatResults(conversion, material)

@@ -19,7 +19,7 @@ from .._measure.verify import verify
 from .._model.conversion import Conversion
 from .._model.sqnr import Meter
 from .._ncnn.graph import Array
-from .._report.schema import ResizingCost
+from .._report.schema import Measure, ResizingCost
 from .._runtime.engine import Net
 from .._support.events import Events
 from .._targets.releases import Need
@@ -61,6 +61,7 @@ class Measurement:
 
     Attributes:
         pictures: The results on the samples that differ most, by the sample's name.
+        further: The task's measures that no single run shows.
     """
 
     judge: Judge
@@ -69,6 +70,7 @@ class Measurement:
     times: Times
     resizing_cost: ResizingCost | None
     pictures: list[tuple[str, Image.Image]]
+    further: Sequence[Measure] = ()
 
 
 def measure_layers(

@@ -78,7 +78,8 @@ def make_report(
     options, test = made.job.options if made.job else Options(), whole.test
     inputs = [_input_entry(subject, int8.conversion, index) for index in range(len(model.inputs))]
     outputs = [
-        _output_entry(whole, *x) for x in zip(check.reference.outputs, model.outputs, strict=True)
+        _output_entry(whole, name, port, name in subject.states.values())
+        for name, port in zip(check.reference.outputs, model.outputs, strict=True)
     ]
     boxes = [blob for layer in model.box_layers for blob in layer.outputs]
     params = subject.float_param, int8.param
@@ -165,7 +166,9 @@ def _task_entry(found: Recognized | None, measured: Measurement) -> schema.TaskE
     return schema.TaskEntry(
         name=found.name,
         assumed=found.assumed,
-        measures=found.task.measures(records, thorough=True) if records else [],
+        measures=[*found.task.measures(records, thorough=True), *measured.further]
+        if records
+        else [],
         boxes=found.task.boxes(records) if records else None,
         parts=_part_entries(measured, None),
         settings=found.settings,
@@ -200,10 +203,13 @@ def _input_entry(subject: Subject, conversion: Conversion, index: int) -> schema
         table_rows=port.rows,
         fixed_value=None if fixed is None else fixed.tolist(),
         state_from=subject.states.get(index),
+        if_empty=port.if_empty,
     )
 
 
-def _output_entry(measured: Measurement, name: str, port: Port) -> schema.OutputEntry:
+def _output_entry(
+    measured: Measurement, name: str, port: Port, is_state: bool
+) -> schema.OutputEntry:
     score, conversion = measured.score.outputs[port.blob], measured.judge.conversion
     is_vector = score.agreement is not None
     return schema.OutputEntry(
@@ -211,6 +217,7 @@ def _output_entry(measured: Measurement, name: str, port: Port) -> schema.Output
         ncnn_name=port.blob,
         shape=list(conversion.check.output_shapes[port.blob]),
         ncnn_drops_axis=port.batch_axis,
+        is_result=not is_state and port.blob not in conversion.model.side_blobs,
         sqnr_db=schema.reported_db(score.meter.db),
         variation_db=score.variation_db,
         parts=_part_entries(measured, port.blob),
@@ -245,6 +252,7 @@ def _layer_entry(
         input_scale=chosen.qparams.inv_scale if chosen and not per_token else None,
         input_range=list(chosen.qparams.range) if chosen and not per_token else None,
         per_token=per_token,
+        in_blocks=chosen is not None and chosen.inv_scales.ndim == 2,
         winograd_off=chosen is not None and chosen.winograd_off,
         narrowed_filters=chosen.narrowed if chosen else 0,
         table_difference=made.table.differences.get(name),

@@ -43,4 +43,4 @@ def _may_rewrite(conversion: Conversion, source: ScaleSource, options: Options) 
     if table := optional_path("--table", options.table):
         is_rewritten = any(MARK in name for name in conversion.model.origins)
         return not is_rewritten and MARK.encode() in table.read_bytes()
-    return source.allows_search and options.prefer != "size"
+    return source.allows_search and options.prefer != "size" and not conversion.model.decoder

@@ -7,6 +7,7 @@ from typing import Any
 
 from .._data.conditions import require_met
 from .._data.dataset import Data, Dataset
+from .._data.decoder import Decoder
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
 from .._data.states import State, with_states
@@ -38,6 +39,7 @@ class WrittenModel:
                 batch_axis=x.ncnn_drops_axis,
                 dtype=x.ncnn_dtype,
                 rows=x.table_rows,
+                if_empty=x.if_empty,
             )
             for x in self._report.inputs
         ]
@@ -45,10 +47,22 @@ class WrittenModel:
             x.onnx_name: Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis)
             for x in self._report.outputs
         }
+        self._specs = [
+            Input(
+                name=x.onnx_name,
+                shape=x.shape,
+                dtype=x.dtype,
+                batch_axis=x.batch_axis,
+                default=0 if x.state_from else x.fixed_value,
+                may_be_empty=x.if_empty is not None,
+            )
+            for x in self._report.inputs
+        ]
+        self.decoder = Decoder.of(self._specs, self.outputs)
         self.states = [
             State(index, list(self.outputs).index(x.state_from), x.state_from)
             for index, x in enumerate(self._report.inputs)
-            if x.state_from is not None and x.state_from in self.outputs
+            if x.state_from is not None and x.state_from in self.outputs and not self.decoder
         ]
 
     @property
@@ -106,21 +120,12 @@ class WrittenModel:
         warn: Callable[[str], None],
         reading: Callable[..., None] = lambda *_: None,
     ) -> Dataset:
-        inputs = [
-            Input(
-                name=x.onnx_name,
-                shape=x.shape,
-                dtype=x.dtype,
-                batch_axis=x.batch_axis,
-                default=0 if x.state_from else x.fixed_value,
-            )
-            for x in self._report.inputs
-        ]
+        inputs = self.decoder.inputs if self.decoder else self._specs
         return Dataset(data, inputs, self._require_recipe, warn, reading=reading)
 
     def checked(self, samples: Iterable[Sample]) -> Iterator[Sample]:
         """The samples, up to an error for one on which the model would be wrong."""
-        for sample in samples:
+        for sample in map(self.decoder.completed, samples) if self.decoder else samples:
             try:
                 require_met(
                     self._report.conditions, sample, [x.onnx_name for x in self._report.inputs]

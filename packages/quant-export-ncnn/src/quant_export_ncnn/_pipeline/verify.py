@@ -33,7 +33,8 @@ def verify_folder(
         Outputs({folder / name: "folder" for name in (FILE_NAME, PAGE_NAME)})
         floats, int8 = map(written.graph, params)
         before, samples = params[1].stat(), written.samples(data, events.warn)
-        model = FloatModel(floats, params[0], written.inputs, list(written.outputs.values()), {})
+        outputs = list(written.outputs.values())
+        model = FloatModel(floats, params[0], written.inputs, outputs, {}, decoder=written.decoder)
         seen: set[int] = set()
         events.stage("Connecting")
         with remote, WorkerPool(1) as engine:

@@ -49,8 +49,8 @@ class GoodVerdict:
         weights = part_weights(judge, score.parts.signals, self._states)
         figure = decibels((weights * score.parts.shares()).max())
         loss = judge.task.loss(score.records) if judge.task and not self._is_random else None
-        if loss is not None:
-            return loss <= _MOST_LOSS and figure >= _LEAST_DB
+        if judge.task and loss is not None:
+            return loss <= _MOST_LOSS and (judge.task.is_steady or figure >= _LEAST_DB)
         if figure < FAIR_DB + _MARGIN_DB or self._is_random:
             return figure >= FAIR_DB + _MARGIN_DB
         model, blobs = judge.conversion.model, _result_blobs(judge, self._states)

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from .._int8.nearest import in_blocks
 from .._int8.plan import Int8Layer, Plan
 from .._int8.qspec import INT8
 from .._ncnn import weighted as w
@@ -21,13 +22,14 @@ class Form(Enum):
 
     INT8 = auto()
     SYMMETRIC = auto()  # int8 without the input's zero point, which may take a layer to add.
+    BLOCKS = auto()  # int8 with a scale for each block of a token and of a filter.
     TABLE = auto()
     FP16 = auto()
     FLOAT32 = auto()
 
     @property
     def is_int8(self) -> bool:
-        return self in (Form.INT8, Form.SYMMETRIC)
+        return self in (Form.INT8, Form.SYMMETRIC, Form.BLOCKS)
 
 
 Choice = Mapping[str, Form]  # By the layer's name.
@@ -42,6 +44,7 @@ class Forms:
         tables: As `Plan.tables`, for each layer that may have one.
         may_change: Whether anything but the given integers and float32 may ship.
         has_variants: Whether int8 layers may go without their zero points.
+        has_blocks: Whether those that round each token by its own range may round by block.
     """
 
     layers: Mapping[str, Layer]
@@ -49,6 +52,15 @@ class Forms:
     tables: Mapping[str, Mapping[str, Array]]
     may_change: bool
     has_variants: bool = False
+    has_blocks: bool = False
+
+    @cached_property
+    def blocks(self) -> dict[str, Int8Layer]:
+        return {
+            name: in_blocks(self.layers[name], chosen.qparams)
+            for name, chosen in self.widest.int8.items()
+            if self.has_blocks and chosen.qparams.per_row
+        }
 
     @cached_property
     def symmetric(self) -> dict[str, Int8Layer]:
@@ -70,6 +82,7 @@ class Forms:
         has = {
             Form.INT8: name in self.widest.int8 or name in self.widest.dynamic,
             Form.SYMMETRIC: name in self.symmetric,
+            Form.BLOCKS: name in self.blocks,
             Form.TABLE: name in self.tables,
         }
         is_half = name in self._halves
@@ -79,6 +92,8 @@ class Forms:
         """The bytes of the layer's weights and scales."""
         layer = self.layers[name]
         count = w.weight_count(layer)
+        if form is Form.BLOCKS:
+            return count + self.blocks[name].inv_scales.nbytes
         if form.is_int8:
             return count + (4 * w.outputs(layer) if layer.type in w.STATIC_INT8 else 0)
         if form is Form.TABLE:
@@ -95,6 +110,7 @@ class Forms:
         plan = plan.with_float(reason, *(x for x in plan.names if not choice[x].is_int8))
         # Without a zero point the integers of the input span the same steps, so the proof holds.
         int8 = {**plan.int8, **{name: self.symmetric[name] for name in having(Form.SYMMETRIC)}}
+        int8 |= {name: self.blocks[name] for name in having(Form.BLOCKS)}
         tables = {name: self.tables[name] for name in having(Form.TABLE)}
         return replace(plan, int8=int8, tables=tables, halves=frozenset(having(Form.FP16)))
 

@@ -21,6 +21,8 @@ _PRICE_OF_SIZE = 2.0
 _PRICE_OF_MEMORY = 0.04
 # At the first, noise of -30 dB is worth 0.3% of the work, so that no accuracy goes for nothing.
 _LEAST_PRICE_OF_NOISE, _MOST_PRICE_OF_NOISE, _PRICE_STEP = 3.0, 1e12, 1.25
+# Of a layer for one token, over its time in float (docs/benchmarks.md).
+_STEP_TIMES = {Form.INT8: 0.35, Form.SYMMETRIC: 0.35, Form.BLOCKS: 0.85}
 _LEAST_GAIN = 1e-9
 
 
@@ -29,6 +31,8 @@ class Planner:
 
     Args:
         work: Without it, each layer that leaves int8 costs the same.
+        is_stepwise: Whether it costs by its weights instead, as in a decoder's step, which reads
+            each of them once.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class Planner:
         noises: Noises,
         work: WorkModel | None,
         price_of_size: float = _PRICE_OF_SIZE,
+        is_stepwise: bool = False,
     ) -> None:
         self._allowed, self._noises, self._work = allowed, noises, work
         counts = {name: w.weight_count(forms.layers[name]) for name in allowed}
@@ -45,6 +50,9 @@ class Planner:
 
         def price(name: str, form: Form) -> float:
             in_float = 0 if form.is_int8 else each + _PRICE_OF_MEMORY * counts[name] / weights
+            if is_stepwise:
+                is_read = forms.layers[name].type != "Embed"
+                in_float = _STEP_TIMES.get(form, 1) * is_read * counts[name] / weights
             return in_float + price_of_size * forms.size(name, form) / (4 * weights)
 
         self._prices = {name: {x: price(name, x) for x in some} for name, some in allowed.items()}

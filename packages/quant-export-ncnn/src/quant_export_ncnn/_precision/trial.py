@@ -83,6 +83,7 @@ def measure_forms(
     found = {name: {form: trial.sensitivity[name]} for name, form in trial.tried.items()}
     others = {
         Form.SYMMETRIC: replace(forms.widest, int8=forms.symmetric, dynamic={}, tables={}),
+        Form.BLOCKS: replace(forms.widest, int8=forms.blocks, dynamic={}, tables={}),
         Form.TABLE: Plan(
             tables={k: x for k, x in forms.tables.items() if Form.TABLE not in found[k]},
             float_gemm=forms.widest.float_gemm,

@@ -40,6 +40,7 @@ class InputEntry(Port):
     table_rows: int
     fixed_value: Any
     state_from: str | None
+    if_empty: Literal["fed", "computed"] | None
 
 
 class PartEntry(TypedDict):
@@ -48,6 +49,7 @@ class PartEntry(TypedDict):
 
 
 class OutputEntry(Port):
+    is_result: bool
     sqnr_db: float
     variation_db: float | None
     parts: list[PartEntry]
@@ -80,6 +82,7 @@ class LayerEntry(TypedDict):
     input_scale: float | None
     input_range: list[float] | None
     per_token: bool
+    in_blocks: bool
     winograd_off: bool
     narrowed_filters: int
     table_difference: str | None

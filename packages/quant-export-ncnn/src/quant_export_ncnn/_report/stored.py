@@ -32,6 +32,7 @@ class StoredInput(StoredOutput):
     table_rows: NonNegativeInt = 0
     fixed_value: Any = None
     state_from: str | None = None
+    if_empty: Literal["fed", "computed"] | None = None
 
 
 class StoredPreprocessing(BaseModel):

@@ -20,9 +20,9 @@ from .advice import (
 )
 from .devices import describe_estimate, describe_release, work_shares
 from .schema import ALL_INT8, WRITTEN, Comparison, DeviceEntry, Measure, Port, Preprocessing, Report
-from .verdict import verdict
+from .verdict import judged_outputs, verdict
 
-_WORST_LAYERS, _FLOAT_LAYERS = 3, 3
+_WORST_LAYERS, _FLOAT_LAYERS, _DEVICE_OUTPUTS = 3, 3, 12
 
 
 def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, str]]:
@@ -90,7 +90,7 @@ def describe_device(device: DeviceEntry) -> Iterator[str]:
     yield f"{device['machine']}, ncnn {device['ncnn']}, {mode}"
     for measure in device["measures"]:
         yield "{} {} ({})".format(measure["name"], *describe_measure(measure))
-    for output in device["outputs"]:
+    for output in device["outputs"][:_DEVICE_OUTPUTS]:
         yield f"{output['onnx_name']}, SQNR {output['sqnr_db']:.1f} dB"
     yield (
         f"the worst part has {device['sqnr_db']:.1f} dB there and {device['here_sqnr_db']:.1f} dB "
@@ -157,14 +157,19 @@ def stated_conditions(report: Report) -> list[str]:
 
 
 def _inputs(report: Report) -> Iterator[str]:
-    for entry in report["inputs"]:
+    caches = [x for x in report["inputs"] if x["state_from"] and x["if_empty"]]
+    for entry in (x for x in report["inputs"] if x not in caches):
         if not entry["ncnn_name"]:
-            yield f"{entry['onnx_name']} is always {entry['fixed_value']}, and no input in ncnn"
+            value = entry["fixed_value"]
+            use = "not needed" if value is None else f"always {value}"
+            yield f"{entry['onnx_name']} is {use}, and no input in ncnn"
             continue
         shape = "x".join(str(size or "?") for size in entry["shape"])
         low, high = map(readable_number, entry["range"])
         state = f"; the state, from {entry['state_from']}" if entry["state_from"] else ""
         yield f"{_names(entry)}, {shape}, values {low} to {high}{state}"
+    if caches:
+        yield f"{len(caches)} caches, such as {_names(caches[0])} from {caches[0]['state_from']}"
     if conditions := stated_conditions(report):
         yield f"right only where {listed(conditions, ' and ')}"
     if recipe := report["preprocessing"]:
@@ -185,8 +190,12 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
     return ", ".join(steps)
 
 
+def _has_caches(report: Report) -> bool:
+    return any(x["state_from"] and x["if_empty"] for x in report["inputs"])
+
+
 def _output_figures(report: Report) -> Iterator[str]:
-    for entry in report["outputs"]:
+    for entry in judged_outputs(report) if _has_caches(report) else report["outputs"]:
         line = f"{_names(entry)}, SQNR {entry['sqnr_db']:.1f} dB"
         parts = sorted(
             (x["sqnr_db"], x["name"]) for x in entry["parts"] if x["sqnr_db"] is not None
@@ -320,7 +329,8 @@ def _speed(report: Report) -> Iterator[str]:
         for device, estimated in written["milliseconds"].items():
             in_float = readable_time(models[0]["milliseconds"][device])
             yield f"{in_float} -> {readable_time(estimated)} on one core of a {device}, estimated"
-    yield f"{_times(before, after)} on this CPU, one thread"
+    step = ", for a step" if _has_caches(report) else ""
+    yield f"{_times(before, after)} on this CPU, one thread{step}"
     if after >= before and is_for_this_cpu(report) and slower_layers(report):
         yield "int8 is no faster here; measure on the target device, with `quant-ncnn verify`"
         for added, layer in slower_layers(report)[:_WORST_LAYERS]:
@@ -332,6 +342,8 @@ def _layers(report: Report) -> Iterator[str]:
     count = sum(layer["precision"] == "int8" for layer in layers)
     share = stored_share(report, "int8")
     yield f"{count} of {len(layers)} in int8, with {share:.1%} of the weights"
+    if count := sum(layer["in_blocks"] for layer in layers):
+        yield f"{count} of them round in blocks, which is slower and more exact"
     measures = {
         "Winograd off in {}": sum(layer["winograd_off"] for layer in layers),
         "{} filters narrowed": sum(layer["narrowed_filters"] for layer in layers),

@@ -17,9 +17,8 @@ _RUINED = "The int8 model is probably not usable."
 
 
 def judged_outputs(report: Report) -> list[OutputEntry]:
-    """All but the states, whose error counts only by what it does to the others."""
-    states = {entry["state_from"] for entry in report["inputs"]}
-    return [output for output in report["outputs"] if output["onnx_name"] not in states]
+    """All but the states and caches, whose error counts only by what it does to the others."""
+    return [output for output in report["outputs"] if output["is_result"]]
 
 
 def worst_part(report: Report) -> tuple[float, str]:
@@ -45,7 +44,7 @@ def unfed_state(report: Report) -> tuple[str, str] | None:
         for entry in report["inputs"][1:]
         for output in report["outputs"]
         if entry["ncnn_name"] and entry["dtype"] == "float32" and entry["shape"] == output["shape"]
-        if entry["range"][0] == entry["range"][1]
+        if entry["range"][0] == entry["range"][1] and not entry["if_empty"]
     )
     return next(pairs, None) if len(report["outputs"]) > 1 else None
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
+from .._ncnn.caches import plain_param
 from .._ncnn.graph import Array
 from .allowance import MemoryAllowance
 from .child import Child
@@ -56,7 +57,7 @@ class WorkerPool:
     def warm_up(self, for_onnx: bool) -> None:
         """Have the children do their imports while the caller does its own."""
         for index in range(1, min(self.allowance.most_jobs, _WARM_CHILDREN)):
-            self._children[index] = Child()
+            self._children[index] = self._children.get(index) or Child()
         if for_onnx:  # If this fails, so will the next request, with a better message.
             self._threads.submit(self.child.ask, "ONNX Runtime", "starting", "import_onnx")
 
@@ -124,6 +125,7 @@ class WorkerPool:
         light: bool = True,
         dirty: bool = True,
         boxes: Sequence[str] = (),
+        own_caches: bool = False,
     ) -> Net:
         """Load a model with ncnn's default options, or if `exact`, with plain float32.
 
@@ -132,11 +134,17 @@ class WorkerPool:
             light: Whether ncnn frees each blob once it has been read.
             dirty: Whether what ncnn leaves uninitialised in the weights holds huge values.
             boxes: The blobs that list boxes, and so may be empty.
+            own_caches: Whether a decoder keeps ncnn's own caches, so that only `step` can run it.
         """
         weights = weights or param.with_suffix(".bin")
         self.allowance.count_weights(weights.stat().st_size)
         fields = {"param": str(param), "bin": str(weights), "exact": exact, "boxes": boxes}
-        return Net(self, next(self.keys), title, fields | {"light": light, "dirty": dirty})
+        fields |= {
+            "light": light,
+            "dirty": dirty,
+            "text": None if own_caches else plain_param(param),
+        }
+        return Net(self, next(self.keys), title, fields)
 
     def load_onnx(self, path: Path, title: str) -> Session:
         return Session(self, next(self.keys), title, {"path": str(path)})
@@ -217,6 +225,24 @@ class Net(_Model):
         fields = {"key": self.key, "inputs": list(feed), "outputs": outputs, "dirty": dirty}
         with self._asking("run_ncnn", list(feed.values()), sample, **fields) as arrays:
             return {blob: x.copy() for blob, x in zip(outputs, arrays, strict=True)}
+
+    def step(
+        self,
+        feed: Feed,
+        output: str,
+        sample: str,
+        growing: Mapping[str, str],
+        fixed: Mapping[str, str],
+        goes_on: bool,
+    ) -> tuple[Array, float]:
+        """One step of a decoder, and its seconds. If it `goes_on`, it has the last one's caches.
+
+        `growing` and `fixed` are the caches to keep: for each input, the blob that it will take.
+        """
+        fields = {"key": self.key, "inputs": list(feed), "output": output, "goes_on": goes_on}
+        fields |= {"growing": growing, "fixed": fixed}
+        with self._asking("step_ncnn", list(feed.values()), sample, **fields) as (found, seconds):
+            return found.copy(), float(seconds)
 
     def walk(
         self, feed: Feed, outputs: Sequence[str], sample: str, lend: bool = False

@@ -92,6 +92,8 @@ class Guest:
         return {"seconds": seconds, "shapes": shapes}, values
 
     def _mat(self, values: bytes, shape: list[int]) -> Any:
+        if not values:  # A cache before the first step.
+            return self._ncnn.Mat(tuple(shape[:0:-1]))
         view = memoryview(bytearray(values))
         if shape[0] == 1:
             return self._ncnn.Mat(view.cast("f", shape[1:] or [1])).clone()

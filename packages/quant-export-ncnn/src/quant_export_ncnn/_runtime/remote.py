@@ -24,6 +24,7 @@ import psutil
 from pydantic import NonNegativeInt, TypeAdapter
 
 from .._errors import QuantizeError, one_line
+from .._ncnn.caches import plain_param
 from .._ncnn.graph import Array
 from .._options import NCNN_RELEASES, Options, parse_release
 from .guest import GREETING
@@ -188,10 +189,11 @@ class Remote:
 
     def load_ncnn(self, param: Path, title: str) -> RemoteNet:
         """Load a model there, on one thread and otherwise with ncnn's default options."""
-        for name, path in (("param", param), ("bin", param.with_suffix(".bin"))):
-            with path.open("rb") as file:
-                for _ in range(path.stat().st_size // _CHUNK_BYTES + 1):
-                    self.ask(f"receiving {title}", "append", [file.read(_CHUNK_BYTES)], name=name)
+        doing, plain, weights = f"receiving {title}", plain_param(param), param.with_suffix(".bin")
+        self.ask(doing, "append", [plain.encode() if plain else param.read_bytes()], name="param")
+        with weights.open("rb") as file:
+            for _ in range(weights.stat().st_size // _CHUNK_BYTES + 1):
+                self.ask(doing, "append", [file.read(_CHUNK_BYTES)], name="bin")
         self.ask(f"loading {title}", "load", key=(key := next(self._keys)), fp16=self.fp16)
         return RemoteNet(self, key, title)
 

@@ -13,7 +13,7 @@ import ncnn
 import numpy as np
 
 from .._ncnn.graph import Array
-from .._ncnn.schema import BOX_VALUES
+from .._ncnn.schema import BOX_VALUES, SIZE_NAMES
 from .memory import give_back_memory, use_dirty_memory
 from .wire import Message, Wire
 
@@ -23,20 +23,34 @@ _REPLY_BYTES = 2**23  # A walk's blobs are sent once there are so many.
 
 
 def _as_mats(names: list[str], arrays: Sequence[Array]) -> dict[str, Any]:
-    return {name: ncnn.Mat(x, batch_index=0) for name, x in zip(names, arrays, strict=True)}
+    # An empty Mat must still have its sizes, or ncnn takes it for one that was not given.
+    return {
+        name: ncnn.Mat(x, batch_index=0) if x.size else ncnn.Mat(x.shape[:0:-1])
+        for name, x in zip(names, arrays, strict=True)
+    }
 
 
 def _as_array(mat: Any) -> Array:
-    if mat.empty():  # A detection layer has found nothing.
+    if not mat.dims:  # A detection layer has found nothing.
         return np.zeros((1, 0, BOX_VALUES), np.float32)
+    if mat.empty():
+        return np.zeros((1, *(getattr(mat, name) for name in SIZE_NAMES[mat.dims])), np.float32)
     return mat.numpy(batch_index=0) if mat.n > 1 else mat.numpy()[None]  # type: ignore[no-any-return]
 
 
-def _extract(extractor: Any, blob: str, may_be_empty: bool) -> Any:
-    status, mat = extractor.extract(blob)
-    if status or (mat.empty() and not may_be_empty):
+def _extract(extractor: Any, blob: str, is_boxes: bool = False, as_it_is: bool = False) -> Any:
+    status, mat = extractor.extract(blob, int(as_it_is))
+    if not status and mat.empty() and not is_boxes:  # The copy of an empty cache has no sizes.
+        status, mat = extractor.extract(blob, 1)
+    if status or not (mat.dims or is_boxes):
         raise RuntimeError(f"computing the blob {blob!r} returned {status}")
     return mat
+
+
+def _feed(extractor: Any, mats: dict[str, Any]) -> None:
+    for blob in list(mats):
+        if extractor.input(blob, mats.pop(blob)):
+            raise RuntimeError(f"there is no input {blob!r}")
 
 
 class Server:
@@ -45,6 +59,8 @@ class Server:
     def __init__(self) -> None:
         self._models: dict[int, Any] = {}
         self._boxes: dict[int, list[str]] = {}
+        self._caches: dict[int, dict[str, Any]] = {}
+        self._cache_memory = ncnn.UnlockedPoolAllocator()
         self._walks: dict[int, Generator[Any, None, None]] = {}
         self._mats: list[Any] = []  # They own the memory of the last reply.
 
@@ -60,7 +76,9 @@ class Server:
         exact: bool,
         light: bool,
         boxes: list[str],
+        text: str | None,
     ) -> Message:
+        """The `text` takes the place of the file `param`."""
         net = ncnn.Net()
         # One thread: the order of float sums, and so each scale, must not depend on the machine.
         net.opt.num_threads = 1
@@ -73,19 +91,22 @@ class Server:
             net.opt.use_winograd43_convolution = net.opt.use_winograd63_convolution = False
         # Windows' binding takes only text. Elsewhere a name need not be valid UTF-8.
         as_taken = str if os.name == "nt" else os.fsencode
-        if net.load_param(as_taken(param)) or net.load_model(as_taken(bin)):
+        status = net.load_param_mem(text) if text else net.load_param(as_taken(param))
+        if status or net.load_model(as_taken(bin)):
             raise RuntimeError("the files do not load")
         self._models[key], self._boxes[key] = net, boxes
         return Message({})
 
     def unload(self, _: Sequence[Array], key: int) -> Message:
         self._mats.clear()
+        self._caches.pop(key, None)
         del self._models[key]
         return Message({})
 
     def clear(self, _: Sequence[Array]) -> Message:
         self._mats.clear()
         self._walks.clear()
+        self._caches.clear()
         self._models.clear()
         give_back_memory()
         return Message({})
@@ -101,12 +122,36 @@ class Server:
         self._mats += self._extracted(key, _as_mats(inputs, arrays), outputs)
         return Message({}, list(map(_as_array, self._mats)))
 
+    def step_ncnn(
+        self,
+        arrays: Sequence[Array],
+        key: int,
+        inputs: list[str],
+        output: str,
+        growing: dict[str, str],
+        fixed: dict[str, str],
+        goes_on: bool,
+    ) -> Message:
+        kept = self._caches[key] = self._caches[key] if goes_on else {}
+        feed = {k: x if x.empty() else x.clone() for k, x in _as_mats(inputs, arrays).items()}
+        start = time.perf_counter()
+        with self._models[key].create_extractor() as extractor:
+            extractor.set_kvcache_allocator(self._cache_memory)
+            feed |= kept
+            for blob in growing:  # ncnn appends in place only to a cache that nobody else holds.
+                kept.pop(blob, None)
+            _feed(extractor, feed)
+            self._mats[:] = [_extract(extractor, output)]
+            kept |= {k: _extract(extractor, x, as_it_is=True) for k, x in growing.items()}
+            kept |= {k: _extract(extractor, x) for k, x in fixed.items()}
+        return Message({}, [_as_array(self._mats[0]), np.array(time.perf_counter() - start)])
+
     def start_walk(
         self, arrays: Sequence[Array], key: int, walk: int, inputs: list[str], outputs: list[str]
     ) -> Message:
         """Like `run_ncnn`, with only the first blobs. `resume_walk` computes the next ones."""
         # Copies, since the request's memory is used again.
-        feed = {blob: mat.clone() for blob, mat in _as_mats(inputs, arrays).items()}
+        feed = {k: x if x.empty() else x.clone() for k, x in _as_mats(inputs, arrays).items()}
         self._walks[walk] = self._extracted(key, feed, outputs)
         return self.resume_walk((), walk, len(outputs))
 
@@ -129,9 +174,7 @@ class Server:
             if not timed:  # A model's own pool would keep its largest blobs, and reuse them clean.
                 extractor.set_blob_allocator(pool)
                 extractor.set_workspace_allocator(pool)
-            for blob in list(feed):
-                if extractor.input(blob, feed.pop(blob)):
-                    raise RuntimeError(f"there is no input {blob!r}")
+            _feed(extractor, feed)
             yield from (_extract(extractor, blob, blob in self._boxes[key]) for blob in outputs)
 
     def time_ncnn(

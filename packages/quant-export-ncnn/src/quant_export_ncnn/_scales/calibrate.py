@@ -1,8 +1,8 @@
 """Run the float model in ncnn, and turn what its layers are given into scales."""
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -20,30 +20,44 @@ from .._int8.qspec import INT8
 from .._model.conversion import Conversion
 from .._model.parallel import each, observe
 from .._model.peaks import Peaks
-from .._ncnn.graph import Array
+from .._ncnn.graph import Array, Layer
 from .._ncnn.layers import upper_limit
 from .._ncnn.weighted import STATIC_INT8
+from .._passes.patterns import source_of
 from .._report.schema import ScalesFrom
 from .source import ALWAYS_ZERO, Scales
+from .tokens import TokenStatistics
 
 _BATCH_VALUES, _BATCH_SAMPLES = 2**19, 32
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """The scale source that observes the samples with the observers of a `qconfig`."""
+    """The scale source that observes the samples with the observers of a `qconfig`.
+
+    Attributes:
+        per_token: Whether linear layers over rows round each row by its own range instead.
+    """
 
     qconfig: QConfig
+    per_token: bool = False
     name: ClassVar[ScalesFrom] = "native"
     fits_samples = allows_search = True
 
     def scales(self, conversion: Conversion, start: Plan, samples: Iterable[Sample]) -> Scales:
         graph, qconfig = conversion.model.graph, self.qconfig
         layers = [x for x in graph if x.type in STATIC_INT8 and start.is_open(x)]
+        by_token: dict[str, list[Layer]] = {}
+        for layer in (x for x in layers if self.per_token and x.over_rows):
+            by_token.setdefault(source_of(graph, layer.inputs[0]), []).append(layer)
+        layers = [x for x in layers if not (self.per_token and x.over_rows)]
         watches = {origin(graph, x.inputs[0]): _Watch(activation_observer(qconfig)) for x in layers}
-        count = _watch(conversion, watches, peaks := Peaks(conversion.model), samples)
+        rows = {blob: TokenStatistics() for blob in by_token}
+        count = _watch(conversion, watches, rows, peaks := Peaks(conversion.model), samples)
         found = each(conversion.net.engine, _Watch.scale, watches.values())
         scales, plan = dict(zip(watches, found, strict=True)), start
+        for blob, readers in by_token.items():
+            plan = _with_readers(replace(plan, per_token=True), readers, rows[blob])
         for layer in layers:
             if (scale := scales[blob := origin(graph, layer.inputs[0])]) is None:
                 plan = plan.with_float(ALWAYS_ZERO, layer.name)
@@ -53,6 +67,14 @@ class Calibration:
             unsigned = plan.has_unsigned_input(layer, qparams := symmetric(1 / scale))
             plan = plan.with_int8(layer, round_to_nearest(layer, qparams, unsigned, plan=plan))
         return Scales(plan=plan, conversion=conversion, samples=count, peaks=peaks)
+
+
+def _with_readers(plan: Plan, readers: Sequence[Layer], statistics: TokenStatistics) -> Plan:
+    if (qparams := statistics.qparams(readers)) is None:
+        return plan.with_float(ALWAYS_ZERO, *(layer.name for layer in readers))
+    for layer in readers:
+        plan = plan.with_int8(layer, round_to_nearest(layer, qparams, plan=plan))
+    return plan
 
 
 class _Watch:
@@ -94,7 +116,11 @@ class _BadBlobError(Exception):
 
 
 def _watch(
-    conversion: Conversion, watches: Mapping[str, _Watch], peaks: Peaks, samples: Iterable[Sample]
+    conversion: Conversion,
+    watches: Mapping[str, _Watch],
+    rows: Mapping[str, TokenStatistics],
+    peaks: Peaks,
+    samples: Iterable[Sample],
 ) -> int:
     """Show each observer its blob, and return the number of samples."""
     model, outputs = conversion.model, conversion.model.output_blobs
@@ -107,13 +133,15 @@ def _watch(
         try:
             if blob in watches:
                 watches[blob].add(values)
-            elif blob in outputs:
+            elif blob in outputs or blob in rows:
                 _require_finite(values)
+            if blob in rows:
+                rows[blob].add(values)
         except NonFiniteError:
             raise _BadBlobError(sample, blob) from None
 
     try:
-        observe(model, conversion.net, samples, [*watches, *outputs, *peaks.watched], see)
+        observe(model, conversion.net, samples, [*watches, *rows, *outputs, *peaks.watched], see)
     except _BadBlobError as error:
         conversion.check.blame_non_finite(*error.args)
     return count

@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from .._data.decoder import Decoder
 from .._errors import QuantizeError, optional_path
 from .._frontends.frontend import Frontend
 from .._options import Options
 from .._support.events import Events
+from .._targets.releases import INT8, first_release
 from .._targets.target import TARGETS
 
 if TYPE_CHECKING:
@@ -63,4 +65,11 @@ def choose_source(
         return PpqScales(frontend.onnx, options, events)
     if not has_data:
         return NoScales()
-    return Calibration(options.qconfig or get_qconfig("ncnn", method=options.method or "mse"))
+    qconfig = options.qconfig or get_qconfig("ncnn", method=options.method or "mse")
+    is_decoder = Decoder.of(frontend.inputs, frontend.outputs) is not None
+    return Calibration(qconfig, is_decoder and options.has_free_ranges and has_int8_gemm(options))
+
+
+def has_int8_gemm(options: Options) -> bool:
+    """Whether the target can round each token by its own range."""
+    return options.has(first_release("Gemm", INT8)) and TARGETS[options.target].has_int8_gemm

@@ -12,10 +12,12 @@ from importlib import resources
 from typing import NamedTuple
 
 from .._ncnn.graph import Graph, Layer
+from .._ncnn.layout import block_size
 from .._ncnn.schema import PARAMS, Sizes
 from .._options import OLDEST_NCNN
 
 INT8, COMPUTED_SIZES, BATCH = "int8", "computed sizes", "a batch axis"
+OWN_CACHE, BLOCKS = "kv_cache=1", "blocks of weights"
 # The params whose value selects other code in ncnn.
 _MODES = (
     *("op_type", "operation", "order_type", "resize_type", "mode", "pooling_type"),
@@ -36,6 +38,10 @@ class Entry(NamedTuple):
     traits: list[str]
     ranks: list[int]
     release: int
+
+
+# One run of one layer cannot show these: earlier caches have another form and are copied each step.
+_FROM_THE_SOURCE = Entry("SDPA", [OWN_CACHE], [], 20261020), Entry("Gemm", [BLOCKS], [], 20261020)
 
 
 class Need(NamedTuple):
@@ -60,7 +66,7 @@ class Need(NamedTuple):
 @functools.cache
 def table() -> list[Entry]:
     text = resources.files(__package__).joinpath("releases.json").read_bytes()
-    return [Entry(*row) for row in json.loads(text)]
+    return [*(Entry(*row) for row in json.loads(text)), *_FROM_THE_SOURCE]
 
 
 def traits_of(layer: Layer) -> Iterator[str]:
@@ -73,6 +79,8 @@ def traits_of(layer: Layer) -> Iterator[str]:
         yield f"axis={layer.get('axis')}"
     if stated.get("int8_scale_term"):
         yield INT8
+    if block_size(layer):
+        yield BLOCKS
     if text := next(filter(None, map(stated.get, _EXPRESSIONS)), ""):
         yield COMPUTED_SIZES
     if (

@@ -37,6 +37,7 @@ class Evidence:
         seen: The float outputs for the `samples`, which are of one size. States are left out.
         vectors: For each output that is one, whether its name and layer suggest "scores" or an
             "embedding".
+        logits: The output with those of the next token, if the model is a decoder with a cache.
         own_decoder: The detection layers that the model ends in.
     """
 
@@ -46,6 +47,7 @@ class Evidence:
     vectors: Mapping[str, str]
     metadata: Metadata | None
     names: Sequence[str]
+    logits: str | None = None
     own_decoder: UserDecoder | None = None
 
     def values(self, name: str) -> Array:
@@ -66,6 +68,8 @@ class Evidence:
 
 def assume(model: Evidence) -> tuple[TaskName | None, str | None]:
     """The task and the reason, or None for both."""
+    if model.logits:
+        return "generate", "the model is a decoder with a cache"
     if model.own_decoder:
         return "detect", "the model ends in one of ncnn's detection layers"
     if model.metadata and model.metadata.has_outputs:

@@ -1,5 +1,6 @@
 """Makes the task that a model is judged by: the one that the user names, or the assumed one."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from .assuming import Evidence, assume, blank_of
 from .classify import Classify, margins_of
 from .decoders import Layout, UserDecoder, are_probabilities
 from .detect import Detect
+from .generate import Generate
 from .images import Matte, Restore, SemanticMask
 from .label_files import Labels
 from .labels import ClassLabels, ObjectLabels
@@ -29,12 +31,14 @@ from .vectors import Embed, Regress
 
 _MIN_SCORE, _NMS_IOU, _ULTRALYTICS_NMS_IOU = 0.25, 0.45, 0.7
 _CHECKED_CLASSES, _CHECKED_SCENES = 200, 24  # Labelled photos.
+_NO_TOKENS = re.compile("mask|position|type|len")
 _NEEDS: dict[TaskName, str] = {
     "classify": "a vector of scores",
     "embed": "a vector, or one for each token",
     "image": "an image of 1 or 3 channels",
     "matte": "a map of one channel in 0..1",
     "text": "scores for each step and symbol, with CTC's blank first or last",
+    "generate": "logits for each position and token",
     "detect": "a layout that we know; for any other, give --decode file.py:function",
     "segment": "a map with a channel for each class, or Ultralytics' boxes and prototypes",
     "pose": "Ultralytics' layout, with kpt_shape in the model's metadata",
@@ -155,6 +159,13 @@ def _text(model: Evidence, _: TaskOptions) -> Task | None:
     return next((ReadText(name, x, model.names) for name, x in blanks if x is not None), None)
 
 
+def _generate(model: Evidence, _: TaskOptions) -> Task | None:
+    found = model.logits or _first(model, lambda x: x.ndim in (2, 3) and x.shape[-1] > 1)
+    given = enumerate(zip(model.inputs, model.samples[0].arrays, strict=True))
+    ids = (i for i, (name, x) in given if x.dtype.kind in "iu" and not _NO_TOKENS.search(name))
+    return Generate(found, next(ids, None)) if found else None
+
+
 def _detect(model: Evidence, options: TaskOptions) -> Detect | None:
     given = UserDecoder(options.decode) if options.decode else model.own_decoder
     if (decoder := given or model.layout) is None:
@@ -193,6 +204,7 @@ _BUILDERS: dict[TaskName, Callable[[Evidence, TaskOptions], Task | None]] = {
     "image": _image,
     "matte": _matte,
     "text": _text,
+    "generate": _generate,
     "regress": lambda model, _: Regress(_largest(model)),
     "audio": lambda model, _: Sound(_largest(model)),
 }

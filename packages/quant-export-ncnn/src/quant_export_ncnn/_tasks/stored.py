@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from .classify import Classify
 from .decoders import Layout, UserDecoder
 from .detect import Detect
+from .generate import Generate
 from .heads import Heads
 from .images import Matte, Restore, SemanticMask
 from .sequences import ReadText, Sound
@@ -24,6 +25,7 @@ _KINDS: dict[str, Any] = {
     "matte": Matte,
     "text": ReadText,
     "sound": Sound,
+    "tokens": Generate,
     "boxes": Detect,
 }
 

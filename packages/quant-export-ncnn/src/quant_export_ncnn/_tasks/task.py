@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from PIL import Image
@@ -24,7 +24,13 @@ class Record(Protocol):
 
 
 class Task(ABC):
-    """What a model is for, and so how its int8 form is judged."""
+    """What a model is for, and so how its int8 form is judged.
+
+    Attributes:
+        is_steady: Whether its measure is too fine to show no loss by luck.
+    """
+
+    is_steady: ClassVar[bool] = False
 
     @property
     def decoded(self) -> tuple[str, ...]:

@@ -9,18 +9,25 @@ import numpy as np
 import onnx_ir as ir
 
 from ..._data.conditions import first_unmet, simplify
+from ..._data.decoder import Decoder
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError
 from ..._model.float_model import FloatModel
 from ..._model.origin import Origin
+from ..._ncnn.caches import own_caches
 from ..._ncnn.graph import Array, Layer, tidy
 from ..._ncnn.layers import with_stated_sizes
 from ..._ncnn.table import safe_names
 from ..._ncnn.weighted import WEIGHTED
+from ..._options import Options
+from ..._targets.releases import OWN_CACHE, first_release
+from .lower.builder import Forms
 from .lower.lowering import Axes, Lowered, Lowering
 from .lower.tensor import UnsupportedError
 from .lower.walk import Obstacle, reads
 from .obstacles import find_remedy
+from .read.cutting import as_option
+from .read.normalize import RANDOM
 from .read.source import OnnxSource
 
 _MOST_FIXED_VALUES = 16
@@ -33,9 +40,19 @@ class Converter:
         fixed: By position, the inputs that choose a branch or a shape, and the value that they had.
     """
 
-    def __init__(self, source: OnnxSource) -> None:
-        self.source, self.model = source, ir.load(source.copy)
+    def __init__(
+        self, source: OnnxSource, options: Options | None = None, decoder: Decoder | None = None
+    ) -> None:
+        self.source, self.model, self._decoder = source, ir.load(source.copy), decoder
         self.fixed: dict[int, Array] = {}
+        options, inputs = options or Options(), enumerate(source.signature.inputs)
+        self._growing = {index: x.shape.index(None) for index, x in inputs if x.may_be_empty}
+        # On ARM, one `SDPA` over many tokens is no less work than its parts.
+        is_wanted = bool(self._growing) or options.target == "x86"
+        self._forms = Forms(
+            sdpa=is_wanted and options.has(first_release("SDPA")),
+            own_caches=bool(decoder) and options.has(first_release("SDPA", OWN_CACHE)),
+        )
 
     def lower(
         self, sample: Sample, samples: Sequence[Sample], dynamic: Sequence[Axes] = ()
@@ -47,10 +64,15 @@ class Converter:
         """
         signature = self.source.signature
         axes = [spec.batch_axis for spec in signature.inputs]
+        inputs = enumerate(self.model.graph.inputs)
+        unused = [index for index, x in inputs if self.source.is_merged and not x.uses()]
         while True:
             try:
                 found = Lowering(
-                    self.model, sample.shapes, axes, self.fixed, signature.batch, dynamic
+                    *(self.model, sample.shapes, axes, self.fixed, signature.batch, dynamic),
+                    growing=self._growing,
+                    unused=unused,
+                    forms=self._forms,
                 )
             except UnsupportedError as error:
                 raise self._refusal(error) from None
@@ -91,9 +113,10 @@ class Converter:
         graph = tidy(named, [port.blob for port in lowered.outputs])
         batched = {blob: (1, *shape) for blob, shape in lowered.shapes.items()}
         settings = (f"in{index}.tolist() == {x.tolist()}" for index, x in self.fixed.items())
-        conditions = [*settings, *simplify(lowered.conditions)]
+        conditions = [*settings, *simplify(lowered.conditions, lowered.may_be_empty)]
         return FloatModel(
-            graph, param, lowered.inputs, lowered.outputs, origins, batched, conditions
+            *(graph, param, lowered.inputs, lowered.outputs, origins, batched, conditions),
+            decoder=self._decoder,
         )
 
     def lower_whole(self, samples: Sequence[Sample], dynamic: Sequence[Axes]) -> Lowered:
@@ -102,11 +125,18 @@ class Converter:
         if obstacles := found.walk.obstacles:
             remedy = find_remedy(self.source, self.model.graph, found.walk)
             advice = remedy or "Export the model without it."
+            if (node := obstacles[0].node).op_type in RANDOM:
+                noise = as_option([node.outputs[0].name or ""], "--inputs")
+                advice = f"With {noise}, they become an input that the application draws."
             raise QuantizeError(f"{self._refusal(obstacles[0])} {advice}")
         try:
-            return found.up_to(list(self.model.graph.outputs))
+            lowered = found.up_to(list(self.model.graph.outputs))
         except UnsupportedError as error:
             raise self._refusal(error) from None
+        if self._forms.own_caches and not _keeps_all_caches(lowered):
+            self._forms = self._forms._replace(own_caches=False)
+            return self.lower_whole(samples, dynamic)
+        return lowered
 
     def fixed_size_error(self, lowered: Lowered, sample: Sample) -> QuantizeError:
         """The error for a model whose conditions rule out this size, and all others tried."""
@@ -124,6 +154,17 @@ class Converter:
             return [Origin(name)]
         found = [origin for origin in self.source.origins if origin.node == name]
         return found or [Origin(name, output=node.outputs[0].name or "")]
+
+
+def _keeps_all_caches(lowered: Lowered) -> bool:
+    """Whether each cache passes through an `SDPA` alone, since no other layer can read it then."""
+    caches = dict(own_caches(lowered.graph))
+    reads = Counter(blob for layer in lowered.graph for blob in layer.data_inputs)
+    return (
+        caches.keys() == {port.blob for port in lowered.inputs if port.if_empty}
+        and {port.blob for port in lowered.outputs}.issuperset(caches.values())
+        and all((reads[past], reads[present]) == (1, 0) for past, present in caches.items())
+    )
 
 
 def _layer_names(layers: Sequence[Layer], owners: Mapping[str, ir.Node]) -> dict[str, str]:

@@ -2,11 +2,12 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 from ..._data.conditions import first_unmet
+from ..._data.decoder import Decoder
 from ..._data.fitting import Sample
 from ..._errors import QuantizeError
 from ..._model.conversion import Conversion, Reference, prove
@@ -19,16 +20,19 @@ from ..._targets.releases import greatest_need
 from ..frontend import Run
 from ..ultralytics import Metadata
 from .converter import Converter
+from .decoding import convert_decoder
 from .lower.lowering import Axes, Lowered
 from .read.session import Session
-from .read.sizes import changed_axes, other_sizes
+from .read.sizes import changed_axes, emptied, other_sizes, with_values_first
 from .read.source import OnnxSource
+from .read.upstream import Upstream
 
 
 @dataclass(frozen=True)
 class OnnxFrontend:
     engine: WorkerPool
     onnx: OnnxSource
+    upstream: Upstream | None = field(default=None, kw_only=True)
 
     @property
     def title(self) -> str:
@@ -71,8 +75,11 @@ def convert_onnx(
     events: Events,
 ) -> Conversion:
     """Write `param` and its .bin, checked on `samples`, and at other sizes if the model has any."""
-    engine, source, first = session.engine, session.source, samples[0]
-    signature, converter = source.signature, Converter(source)
+    engine, source, signature = session.engine, session.source, session.source.signature
+    if decoder := Decoder.of(signature.inputs, signature.outputs):
+        return convert_decoder(session, reference, decoder, samples, param, options, events)
+    samples, converter = with_values_first(samples), Converter(source, options)
+    first = samples[0]
 
     def convert(samples: Sequence[Sample], dynamic: Sequence[Axes]) -> tuple[Lowered, FloatModel]:
         model = converter.build(lowered := converter.lower_whole(samples, dynamic), param)
@@ -112,7 +119,8 @@ def convert_onnx(
             raise converter.fixed_size_error(lowered, ruled_out[0])
         shapes = map(common_shape, first.shapes, resized[0].shapes)
         known = replace(reference, output_shapes=lowered.output_shapes)
-        conversion = proven(model, known, [*samples, *resized], *shapes)
+        empty = [x for x in emptied(first, signature.inputs) if is_right(x) and session.accepts(x)]
+        conversion = proven(model, known, [*samples, *resized, *empty], *shapes)
         if ruled_out:
             events.warn(
                 "The ncnn model takes fewer sizes than the ONNX one, and is right only where "

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from ...._ncnn.caches import appending
 from ...._ncnn.graph import Array, Layer, new_layer
 from ...._ncnn.schema import (
     EQUAL_SHARE,
     FLOAT_MAX,
     PARAMS,
     SAME_UPPER,
+    SIZE_READERS,
     TO_THE_END,
     Param,
     size_params,
@@ -54,6 +56,18 @@ class Window(NamedTuple):
     after: Sequence[Dim]
 
 
+class Forms(NamedTuple):
+    """Which of ncnn's newer layers may be written.
+
+    Attributes:
+        sdpa: Whether attention becomes one layer.
+        own_caches: Whether that layer also keeps a decoder's keys and values.
+    """
+
+    sdpa: bool = False
+    own_caches: bool = False
+
+
 def _finite(number: float) -> float:
     return float(np.float32(min(max(number, -FLOAT_MAX), FLOAT_MAX)))
 
@@ -65,14 +79,21 @@ class Builder:
         assumptions: The conditions on dynamic sizes. Its owner is the node that is being lowered.
         owners: The node that each layer was made for, by its name.
         ramps: The first value and the step of each blob that is known to count up, or to repeat.
+        growing: The inputs that may be empty, such as a decoder's cache. Only `append` takes those.
+        appended: For each result of `append`, its two parts.
+        cached: For those that an `SDPA` keeps as its own cache, that layer's output.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, forms: Forms = Forms()) -> None:  # noqa: B008 (It is frozen.)
+        self.forms = forms
+        self.growing: set[str] = set()
+        self.appended: dict[str, tuple[Blob, Blob]] = {}
+        self.cached: dict[str, Blob] = {}
         self.layers: list[Layer] = []
         self.shapes: dict[str, Shape] = {}
         self.assumptions = Assumptions()
         self.owners: dict[str, ir.Node] = {}
-        self.ramps: dict[str, tuple[float, float]] = {}
+        self.ramps: dict[str, tuple[Dim, int]] = {}
         self._inputs: list[Blob] = []
         self._made: dict[object, Layer] = {}
         self._ages: dict[str, int] = {}
@@ -90,6 +111,9 @@ class Builder:
         flat = {k: np.ascontiguousarray(x, np.float32).ravel() for k, x in arrays.items()}
         contents = flat["data"].tobytes() if kind == "MemoryData" else bool(flat) and age
         given = {k: int(x) if isinstance(x, np.integer | Size) else x for k, x in params.items()}
+        if kind != "SDPA" or not params.get("kv_cache"):
+            for x in inputs[: 1 if kind in SIZE_READERS else None]:
+                self.require_values(x)
         reads, sizes = tuple(x.name for x in inputs), [tuple(map(plain, x)) for x in shapes]
         key = (kind, reads, *given.items(), contents, age if kind in ("Input", "Noop") else None)
         if key not in self._made:
@@ -114,16 +138,24 @@ class Builder:
     ) -> Blob:
         return self._add(kind, inputs, [shape], params, arrays or {})[0]
 
-    def input(self, shape: Sequence[Dim]) -> Blob:
+    def require_values(self, x: Blob) -> None:
+        """Make it a condition that an input which may be empty is not, since ncnn would fail."""
+        for size in x.shape if x.name in self.growing else ():
+            if bounds(size)[0] < 1:
+                self.assumptions.add(size, ">=", 1)
+
+    def input(self, shape: Sequence[Dim], grows: bool = False) -> Blob:
         self._inputs.append(self._one("Input", [], shape))
+        self.growing |= {self._inputs[-1].name} if grows else set()
         return self._inputs[-1]
 
     def constant(self, array: Array) -> Blob:
         """Infinity becomes the greatest float, of which zero times is still zero."""
         data = np.clip(array.astype(np.float32), -FLOAT_MAX, FLOAT_MAX)
         y = self._one("MemoryData", [], array.shape, {"data": data}, **size_params(array.shape))
-        if (values := data.ravel()).size == max(data.shape) and (np.diff(values) == 1).all():
-            self.ramps[y.name] = float(values[0]), float(values.size > 1)
+        values = data.ravel()
+        if values.size == max(data.shape) and not values[0] % 1 and (np.diff(values) == 1).all():
+            self.ramps[y.name] = int(values[0]), int(values.size > 1)
         return y
 
     def count_up(self, count: Dim) -> Blob:
@@ -189,7 +221,7 @@ class Builder:
             y = self._one("Crop", write.inputs, shape, **params)
         else:
             y = self._one("Crop", [x], shape, starts=(first,), ends=(last,), axes=(axis,))
-        if x.name in self.ramps and size == math.prod(x.shape) and not is_dynamic(start):
+        if x.name in self.ramps and size == math.prod(x.shape):
             value, step = self.ramps[x.name]
             self.ramps[y.name] = value + start * step, step
         return y
@@ -209,6 +241,16 @@ class Builder:
     def concat(self, parts: Sequence[Blob], axis: int) -> Blob:
         shape = _with(parts[0].shape, axis, sum(x.shape[axis] for x in parts))
         return self._one("Concat", parts, shape, axis=axis)
+
+    def append(self, past: Blob, new: Blob, axis: int) -> Blob:
+        """Add a `Concat` whose first part is an input that may be empty."""
+        widening, joining = appending("", past.name, new.name, "", axis)
+        params = {name: joining.get(name) for name in ("axis", "featmask")}
+        parts = [past._replace(shape=()), self._one(widening.type, [new], new.shape)]
+        shape = _with(past.shape, axis, past.shape[axis] + new.shape[axis])
+        y = self._one(joining.type, parts, shape, **params)
+        self.appended[y.name] = past, new
+        return y
 
     def pad(self, x: Blob, sides: Sequence[int], mode: str, value: float) -> Blob:
         """Add a `Padding`. `sides` are the top, bottom, left and right of each channel."""
@@ -237,8 +279,8 @@ class Builder:
     def with_number(self, kind: str, x: Blob, number: float, number_first: bool) -> Blob:
         kind = f"r{kind}" if number_first and kind in ("sub", "div", "pow") else kind
         y = self._one("BinaryOp", [x], x.shape, op_type=kind, with_scalar=1, b=_finite(number))
-        if x.name in self.ramps and kind == "add":
-            self.ramps[y.name] = self.ramps[x.name][0] + number, self.ramps[x.name][1]
+        if x.name in self.ramps and kind == "add" and not number % 1:
+            self.ramps[y.name] = self.ramps[x.name][0] + int(number), self.ramps[x.name][1]
         return y
 
     def reduce(self, kind: str, x: Blob, axes: Sequence[int]) -> Blob:
@@ -271,6 +313,19 @@ class Builder:
         batch = broadcast(a.shape[:-2], b.shape[:-2])
         shape = *batch, a.shape[-2], b.shape[-2 if b_is_transposed else -1]
         return self._one("MatMul", [a, b], shape, trans_b=int(b_is_transposed))
+
+    def attend(self, given: Sequence[Blob], scale: float, wholes: Sequence[Blob] = ()) -> Blob:
+        """Add an `SDPA` of queries, keys, values and perhaps a mask.
+
+        With `wholes`, the keys and values are only the parts that were last appended to these.
+        """
+        params: dict[str, Param] = {"attn_mask": len(given) - 3, "scale": _finite(scale)}
+        params |= {"kv_cache": 1} if wholes else {}
+        inputs = [*given, *(self.appended[x.name][0] for x in wholes)]
+        shapes = [(*given[0].shape[:2], given[2].shape[2]), *(x.shape for x in wholes)]
+        result, *caches = self._add("SDPA", inputs, shapes, params, {})
+        self.cached.update(zip((x.name for x in wholes), caches, strict=True))
+        return result
 
     def linear(self, x: Blob, weight: Array) -> Blob:
         """Add a linear layer over a vector or rows. `weight` is ``[outputs, inputs]``."""

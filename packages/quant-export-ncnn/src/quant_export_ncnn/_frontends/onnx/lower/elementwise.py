@@ -264,19 +264,20 @@ def with_finite_result(op: Op) -> Op:
     kind, inputs, result = op.node.op_type, list(op.inputs), op.node.outputs[0]
     if not isinstance(x := inputs[-1], Tensor) or op.dtype_of(op.node.inputs[-1]).kind != "f":
         return op
-    if kind in _DOMAINS and _reaches(result, {"Where"}):
+    if kind in _DOMAINS and reaches(result, {"Where"}):
         inputs[-1] = x.clip(*_DOMAINS[kind])
     may_be_zero = kind in ("Div", "Reciprocal") and not _is_above_zero(op, op.node.inputs[-1])
-    if may_be_zero and _reaches(result, {"Where", *_BOUNDING}):
+    if may_be_zero and reaches(result, {"Where", *_BOUNDING}):
         inputs[-1] = _as_divisor(x)
     return replace(op, inputs=inputs)
 
 
-def _reaches(value: ir.Value, kinds: set[str], steps: int = _MOST_STEPS) -> bool:
+def reaches(value: ir.Value, kinds: set[str], steps: int = _MOST_STEPS) -> bool:
+    """Whether an op of these kinds soon takes the value, with only such ops between as keep it."""
     return steps > 0 and any(
-        node.op_type in kinds or _reaches(node.outputs[0], kinds, steps - 1)
+        node.op_type in kinds or reaches(node.outputs[0], kinds, steps - 1)
         for node, _ in value.uses()
-        if node.op_type in ELEMENTWISE | VIEWING
+        if node.op_type in ELEMENTWISE | VIEWING | {"Concat"}
     )
 
 

@@ -11,7 +11,18 @@ import numpy as np
 from ...._ncnn.graph import Array
 from .expressions import Blob
 from .sizes import Dim, bounds, broadcast, is_dynamic, larger, on_sample, require_equal
-from .tensor import Layout, Tensor, UnsupportedError, Value, along, expand, lead_of, matmul, moved
+from .tensor import (
+    Layout,
+    Tensor,
+    UnsupportedError,
+    Value,
+    along,
+    as_blob,
+    expand,
+    lead_of,
+    matmul,
+    moved,
+)
 
 _FEW_RUNS, _MOST_RUNS = 16, 2048
 _MOST_SPARE_PADDING = 4096
@@ -73,6 +84,13 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         lead_of(parts).net,
     )
     parts = [expand(net, x, resized(shape, axis, x.shape[axis])) for x in parts]
+    if isinstance(past := parts[0], Tensor) and past.blob.name in net.growing:
+        is_as_given = past.shape == past.blob.shape and past == Tensor.of(
+            net, past.blob, past.shape
+        )
+        if is_as_given and bounds(past.shape[axis])[0] < 1:
+            new = concat(parts[1:], axis)
+            return Tensor.of(net, net.append(past.blob, as_blob(net, new, new.shape), axis), shape)
     layout = _from_axis(lead_of(parts), axis, shape)
     return layout.tensor(layout.net.concat([*map(layout.blob, parts)], layout.axis_of(axis)), shape)
 

@@ -1,7 +1,7 @@
 """An ONNX graph as an ncnn graph, with the conditions under which that is right."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ...._ncnn.graph import Array, Graph, readers, tidy, with_blobs_renamed, without_splits
 from ...._ncnn.ports import Port, Shape, format_shape
 from ...._ncnn.schema import MOST_AXES, Sizes
-from .builder import Builder
+from .builder import Builder, Forms
 from .sizes import Dim, is_dynamic, on_sample
 from .tensor import Tensor, UnsupportedError, as_blob
 from .walk import Indices, Walk, picks_rows
@@ -27,6 +27,7 @@ class Lowered:
         shapes: Of each blob, on the sample.
         dynamic_axes: Those of each blob.
         output_shapes: As ONNX has them.
+        may_be_empty: The axes of the inputs that may have size 0, as conditions name them.
         conditions: What the inputs must meet, each with the node that needs it, if one does.
         owners: The node that each layer was made for, by the layer's name.
     """
@@ -37,6 +38,7 @@ class Lowered:
     inputs: list[Port]
     outputs: list[Port]
     output_shapes: list[Shape]
+    may_be_empty: Collection[str]
     conditions: Mapping[str, ir.Node | None]
     owners: Mapping[str, ir.Node]
 
@@ -64,6 +66,8 @@ class Lowering:
         shapes: Of the inputs, on a sample.
         fixed: By position, the inputs that are taken for constants.
         dynamic: The axes that may have any size.
+        growing: By position, the axis along which an input may also be empty.
+        unused: The positions of the inputs that ncnn does not take.
     """
 
     def __init__(
@@ -74,24 +78,33 @@ class Lowering:
         fixed: Mapping[int, Array],
         batch: int = 1,
         dynamic: Sequence[Axes] = (),
+        *,
+        growing: Mapping[int, int] | None = None,
+        unused: Collection[int] = (),
+        forms: Forms = Forms(),  # noqa: B008 (It is frozen.)
     ) -> None:
-        self._net, self._ports, self._names = Builder(), list[Port](), dict[str, str]()
+        self._net, self._ports, self._names = Builder(forms), list[Port](), dict[str, str]()
+        self._growing = growing or {}
         self._integers: list[str] = []
         inputs: dict[ir.Value, object] = {}
         pairs = zip(model.graph.inputs, self._with_dynamic_axes(shapes, dynamic), strict=True)
         for index, (value, shape) in enumerate(pairs):
-            if index in fixed:
-                inputs[value] = fixed[index]
+            if index in fixed or index in unused:
+                inputs[value] = fixed.get(index)
                 self._ports.append(Port(blob="", batch_axis=None))
                 continue
             if 0 in shape:
                 raise UnsupportedError(f"its input {value.name!r} is empty, which ncnn cannot take")
             sizes, dropped = _in_ncnn(shape, batch_axes[index])
-            x, is_int32 = Tensor.of(self._net, self._net.input(sizes), shape), picks_rows(value)
+            if grows := index in self._growing and is_dynamic(shape[self._growing[index]]):
+                sizes, dropped = shape, None  # With a first axis of size 1, ncnn packs nothing.
+            blob, is_int32 = self._net.input(sizes, grows), picks_rows(value)
+            x = Tensor.of(self._net, blob, shape)
             inputs[value] = Indices(x) if is_int32 else x
             self._names[x.blob.name] = name = f"in{index}"
             dtype = "int32" if is_int32 else "float32"
-            self._ports.append(Port(blob=name, batch_axis=dropped, dtype=dtype))
+            port = Port(blob=name, batch_axis=dropped, dtype=dtype)
+            self._ports.append(replace(port, if_empty="fed") if grows else port)
             self._integers += [name] if value.dtype and value.dtype.is_integer() else []
         self.walk = Walk(self._net, batch)
         self.walk.run(model.graph, model.opset_imports[""], inputs)
@@ -101,8 +114,9 @@ class Lowering:
     ) -> list[list[Dim]]:
         found, assumptions = [list(shape) for shape in shapes], self._net.assumptions
         for group in dynamic:
+            least = int(any(self._growing.get(i) != axis for i, axis in group))
             first, *others = (
-                assumptions.axis(f"in{i}", axis, shapes[i][axis]) for i, axis in group
+                assumptions.axis(f"in{i}", axis, shapes[i][axis], least) for i, axis in group
             )
             for other in others:
                 assumptions.add(other, "==", first)
@@ -120,7 +134,10 @@ class Lowering:
                 raise UnsupportedError(f"its output {value.name!r} is {shape}, and so empty")
             sizes, dropped = _in_ncnn(x.shape, None)
             net.assumptions.owner = value.producer()
+            if isinstance(x, Tensor) and x.blob.name in net.appended and x.shape == x.blob.shape:
+                sizes, dropped = list(x.shape), None  # As the input that it goes back to.
             blob = as_blob(net, x, sizes)
+            blob = net.cached.get(blob.name, blob)
             names[(net.alias(blob) if blob.name in names else blob).name] = f"out{index}"
             ports.append(Port(blob=f"out{index}", batch_axis=dropped))
             output_shapes.append(tuple(None if is_dynamic(size) else size for size in x.shape))
@@ -140,6 +157,7 @@ class Lowering:
             inputs=inputs,
             outputs=ports,
             output_shapes=output_shapes,
+            may_be_empty={f"in{i}.shape[{axis}]" for i, axis in self._growing.items()},
             conditions=net.assumptions.found | dict.fromkeys(on_values),
             owners=net.owners,
         )

@@ -5,34 +5,24 @@ import math
 
 import numpy as np
 
-from ...._ncnn.graph import Array
 from .indexing import (
-    MOST_SELECTOR_VALUES,
     concat,
     crop,
     flipped,
-    in_place_of,
     pad,
-    resized,
     strided,
     take,
     tile,
 )
 from .op import Op, rule
-from .sizes import Dim, is_dynamic, is_equal, larger, on_sample, require_equal, smaller
+from .sizes import Dim, is_dynamic, is_equal, larger, require_equal, smaller
 from .tensor import (
     Tensor,
-    UnsupportedError,
     Value,
     as_tensor,
     count_up,
     expand,
-    is_positive,
-    matmul,
-    moved,
-    narrowed,
     only_where,
-    where,
 )
 
 _FAR = 2**31 - 2  # The end of a slice that stands for the end of the axis.
@@ -145,7 +135,8 @@ def _slice_any_size(x: Tensor, axis: int, start: Dim, end: Dim, step: int) -> Va
     start, end = from_the_start(start), from_the_start(end)
     if step < 0:
         x, start, end, step = flipped(x, axis), size - 1 - larger(start, 0), size - 1 - end, -step
-    start, end = larger(start, 0), smaller(end, size)
+    is_window = is_dynamic(start) and not is_dynamic(size) and end <= size  # As of positions.
+    start, end = larger(start, 0), end if is_window else smaller(end, size)
     if end <= start:
         return crop(x, axis, 0, 0)
     return strided(x, axis, start, step, (end - start + step - 1) // step)
@@ -167,107 +158,3 @@ def _trilu(op: Op) -> Value:
     above = columns - rows.reshape([-1, 1]) - int(np.ravel(op.constant(1, 0))[0])
     kept = ((above if op.get("upper", 1) else 0 - above) + 1).clip(0, 1)
     return expand(op.x.net, only_where(kept, op.x), op.x.shape)
-
-
-@rule("Gather")
-def _gather(op: Op) -> Value:
-    x, indices = op.inputs
-    axis = op.get("axis", 0) % x.ndim
-    size, shape = x.shape[axis], resized(x.shape, axis, *indices.shape)
-    if isinstance(indices, Tensor):
-        rows = moved(x, axis, 0).reshape([size, -1])
-        if isinstance(x, Tensor):
-            picked = matmul(_one_hot(indices, int(size)), rows)
-        else:
-            picked = _rows_of_a_table(rows, indices)
-        picked = picked.reshape([indices.size, *resized(x.shape, axis)])
-        return moved(picked, 0, axis).reshape(shape)
-    if not is_dynamic(size, *indices.flat):
-        return take(x, axis, np.where(indices < 0, indices + size, indices).ravel()).reshape(shape)
-    if indices.dtype != object and indices.min(initial=0) >= 0:
-        return take(x, axis, indices.ravel()).reshape(shape)
-    places = [index + size if index < 0 else index for index in indices.ravel().tolist()]
-    if not all(0 <= place < size for place in places):
-        raise ValueError("its indices do not fit the axis")
-    return concat([crop(x, axis, place, place + 1) for place in places], axis).reshape(shape)
-
-
-def _rows_of_a_table(table: Array, indices: Tensor) -> Value:
-    net, (size, width), count = indices.net, table.shape, math.prod(indices.blob.shape)
-    start, step = net.ramps.get(indices.blob.name, (-1, 1))
-    if step == 0:
-        return as_tensor(net, table[int(start)]).expand([*indices.shape, width])
-    if start >= 0 and int(start) + count <= size:  # As for the embeddings of positions.
-        rows = crop(as_tensor(net, table[int(start) :]), 0, 0, count).as_blob([count, width])
-        return in_place_of(indices, rows)
-    # `Embed` reads only int32, which no layer makes. Sampling the nearest column takes floats.
-    places = Tensor.of(net, indices.blob, [1, count, 1])
-    places = (places + is_positive(0 - places) * size) * (2 / size) + (1 / size - 1)
-    grid = (places * np.array([1, 0])).as_blob([1, count, 2])
-    columns = net.sample(net.constant(table.T[:, None]), grid, "nearest", "border", False)
-    rows = Tensor.of(net, columns, [width, count]).transpose([1, 0]).as_blob([count, width])
-    return in_place_of(indices, rows)
-
-
-def _one_hot(indices: Tensor, size: int) -> Value:
-    """A matrix with a row for each index."""
-    if size * (count := math.prod(on_sample(indices.shape))) > MOST_SELECTOR_VALUES:
-        raise UnsupportedError(
-            f"picks {count:,} of {size:,} rows by indices that are computed from the data"
-        )
-    # A negative index counts from the end, so either of two numbers picks a row.
-    distances = (indices.reshape([-1, 1]) - np.arange(size) + size / 2).unary("abs") - size / 2
-    return (1 - distances.unary("abs")).clip(0, 1)
-
-
-@rule("GatherElements")
-def _gather_elements(op: Op) -> Value:
-    x, indices = op.inputs
-    if not isinstance(indices, Tensor):
-        return _gather_anyhow(op)
-    axis = op.axis(0)
-    if not isinstance(x, Tensor) and narrowed(x).size == 1:
-        return as_tensor(indices.net, narrowed(x)).expand(indices.shape)
-    for other, size in enumerate(indices.shape):
-        x = x if other == axis or size == x.shape[other] else crop(x, other, 0, size)
-    x, indices = moved(x, axis, -1), moved(indices, axis, -1)
-    selector = _one_hot(indices, int(x.shape[-1])).reshape([*indices.shape, -1])
-    return moved(matmul(selector, x.reshape([*x.shape, 1])).reshape(indices.shape), -1, axis)
-
-
-def _numbered(x: Value, start: int = 0) -> Array:
-    shape = [*map(int, x.shape)]
-    return np.arange(math.prod(shape)).reshape(shape) + int(start)
-
-
-@rule("GatherND", "ReverseSequence", "Compress")
-def _gather_anyhow(op: Op) -> Value:
-    """The op itself says where each value goes, given their numbers in place of the values."""
-    x, [numbers] = op.x, op.evaluate([_numbered(op.x), op.constant(1)])
-    if numbers.ndim == x.ndim and numbers.size:
-        places = np.unravel_index(numbers, x.shape)
-        lines = [np.moveaxis(p, i, 0).reshape(p.shape[i], -1)[:, 0] for i, p in enumerate(places)]
-        if np.array_equal(_numbered(x)[np.ix_(*lines)], numbers):
-            for axis, indices in enumerate(lines):
-                x = take(x, axis, indices)
-            return x
-    return take(x.reshape([-1]), 0, numbers.ravel()).reshape(numbers.shape)
-
-
-@rule("ScatterND", "ScatterElements")
-def _scatter(op: Op) -> Value:
-    op.require("reduction", "none")
-    x, indices, updates = op.inputs[0], op.constant(1), op.inputs[2]
-    [numbers] = op.evaluate([_numbered(x), indices, _numbered(updates, x.size)])
-    changed = numbers >= x.size
-    lines = [np.unique(places) for places in np.nonzero(changed)]
-    box = numbers[np.ix_(*lines)] - x.size
-    if np.array_equal(box.ravel(), np.arange(updates.size)):  # As in ``x[:, 2:4] = y``.
-        placed = updates.reshape(box.shape)
-        for axis, line in enumerate(lines):
-            nearest = np.minimum(np.searchsorted(line, np.arange(x.shape[axis])), len(line) - 1)
-            is_tensor = isinstance(placed, Tensor)
-            placed = take(placed, axis, nearest) if is_tensor else placed.take(nearest, axis)
-        return where(changed, placed, x)
-    both = concat([x.reshape([-1]), updates.reshape([-1])], 0)
-    return take(both, 0, numbers.ravel()).reshape(x.shape)

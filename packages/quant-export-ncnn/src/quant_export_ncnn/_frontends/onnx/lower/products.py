@@ -4,10 +4,23 @@ import functools
 import math
 import string
 
+from .attention import attention
 from .builder import Builder
+from .elementwise import reaches
 from .op import Op, rule
 from .sizes import broadcast, require_equal
-from .tensor import Tensor, UnsupportedError, Value, expand, lead_of, linear, matmul, moved, reduce
+from .tensor import (
+    Tensor,
+    UnsupportedError,
+    Value,
+    binary,
+    expand,
+    lead_of,
+    linear,
+    matmul,
+    moved,
+    reduce,
+)
 
 _Term = tuple[Value, str]  # With a letter for each axis.
 
@@ -33,7 +46,11 @@ def product(a: Value, b: Value) -> Value:
 
 @rule("MatMul")
 def _matmul(op: Op) -> Value:
-    return product(*op.inputs)
+    a, b = op.inputs
+    # Positions times frequencies are angles, which int8 would ruin.
+    if min(a.ndim, b.ndim) > 1 and a.shape[-1] == 1 and reaches(op.node.outputs[0], {"Sin", "Cos"}):
+        return binary("mul", a, b)
+    return attention(op) or product(a, b)
 
 
 @rule("Gemm")

@@ -24,7 +24,7 @@ from .tensor import (
 )
 
 # What a mask's infinity is raised to before a softmax, so that fp16 holds it.
-_MASKED = -6e4
+MASKED = -6e4
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Value:
@@ -65,7 +65,7 @@ def _softmax_input(op: Op, node: ir.Node) -> tuple[Tensor, int]:
     x = op.value_of(node.inputs[0])
     axis = node.attributes.get_int("axis", -1 if op.opset >= 13 else 1) % x.ndim
     x = x.reshape([*x.shape[:axis], -1]) if op.opset < 13 else x
-    return x.clip(_MASKED, FLOAT_MAX) if op.floor_of(node.inputs[0]) < _MASKED else x, axis
+    return x.clip(MASKED, FLOAT_MAX) if op.floor_of(node.inputs[0]) < MASKED else x, axis
 
 
 @rule("Softmax")
@@ -92,7 +92,7 @@ def _is_nan(op: Op) -> Value:
     if op.floor_of(softmax.inputs[0]) > -np.inf:
         return expand(op.x.net, np.False_, op.x.shape)
     x, axis = _softmax_input(op, softmax)
-    return (1 - is_positive(reduce("max", x, [axis]) - _MASKED)).expand(x.shape).reshape(op.x.shape)
+    return (1 - is_positive(reduce("max", x, [axis]) - MASKED)).expand(x.shape).reshape(op.x.shape)
 
 
 @rule("CumSum")
@@ -196,14 +196,17 @@ def spelled_out_norm(op: Op) -> Value | None:
         return None
     x, divisor = op.node.inputs
     if op.node.op_type == "Mul":
-        divisor = inverse.inputs[0] if (inverse := made_by(divisor, "Reciprocal")) else None
+        inverse = made_by(divisor, "Reciprocal", "Div")
+        is_inverse = inverse and (len(inverse.inputs) == 1 or scalar(inverse.inputs[0]) == 1)
+        divisor = inverse.inputs[-1] if inverse and is_inverse else None
     add = (root := made_by(divisor, "Sqrt")) and made_by(root.inputs[0], "Add")
     mean = add and made_by(add.inputs[0], "ReduceMean")
     square = mean and made_by(mean.inputs[0], "Pow", "Mul")
     if not (add and mean and square) or (epsilon := scalar(add.inputs[1])) is None:
         return None
     is_square = square.inputs[1] is x if square.op_type == "Mul" else scalar(square.inputs[1]) == 2
-    if square.inputs[0] is not x or not is_square or not (axes := mean_axes(mean)):
+    is_same = op.value_of(square.inputs[0]) is op.value_of(x)  # A Cast may stand between.
+    if not is_same or not is_square or not (axes := mean_axes(mean)):
         return None
     centre = (difference := made_by(x, "Sub")) and made_by(difference.inputs[1], "ReduceMean")
     if (

@@ -127,6 +127,8 @@ def sized_by(op: Op, net: Builder) -> Tensor | None:
     [count] = _not_empty([-(_ratio(start - stop, Fraction(float(step))) // 1)])
     first = as_numbers(net, np.array(start, object)) if is_dynamic(start) else float(start)
     result: Tensor = count_up(net, count) * float(step) + first
+    if is_dynamic(start) and step == 1 and is_whole(start):
+        net.ramps[result.blob.name] = start, 1
     return result
 
 

@@ -33,9 +33,9 @@ class Assumptions:
     owner: Any = None
     found: dict[str, Any] = field(default_factory=dict)
 
-    def axis(self, blob: str, axis: int, value: int) -> Dim:
+    def axis(self, blob: str, axis: int, value: int, least: int = 1) -> Dim:
         """The size of a dynamic axis of an input, which is `value` on the sample."""
-        return _size(self, {(Atom("axis", (blob, axis), value, (1, math.inf)),): 1})
+        return _size(self, {(Atom("axis", (blob, axis), value, (least, math.inf)),): 1})
 
     def add(self, left: Dim, relation: str, right: Dim) -> None:
         self.found.setdefault(f"{left} {relation} {right}", self.owner)

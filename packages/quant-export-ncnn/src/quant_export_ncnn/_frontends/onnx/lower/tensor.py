@@ -278,6 +278,8 @@ def linear(x: Tensor, weight: Array) -> Tensor:
     """A linear layer over the last axis. `weight` is ``[outputs, inputs]``."""
 
     def make(rows: Blob) -> Blob:
-        return x.net.linear(x.net.reshape(rows, rows.shape[rows.shape[0] == 1 :]), weight)
+        # A decoder's one token stays a row, which can be rounded by its own range.
+        is_vector = rows.shape[0] == 1 and not x.net.growing
+        return x.net.linear(x.net.reshape(rows, rows.shape[is_vector:]), weight)
 
     return by_rows(x, 1, make, [len(weight)])

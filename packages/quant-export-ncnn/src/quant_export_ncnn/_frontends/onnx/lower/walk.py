@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from ...._errors import one_line
 from ...._ncnn.ports import format_shapes
-from . import movement, products, recurrent, sampling, spectra, windows  # noqa: F401 (They add rules.)
+from ..read.normalize import RANDOM
+from . import gathering, movement, products, recurrent, sampling, spectra, windows  # noqa: F401 (They add rules.)
 from .builder import Builder
 from .curves import Curves
 from .elementwise import ELEMENTWISE, with_finite_result
@@ -29,7 +30,6 @@ _LOGICAL = {"Equal", "Greater", "Less", "GreaterOrEqual", "LessOrEqual", "IsNaN"
 _SIZED_BY_DATA = {"NonZero", "NonMaxSuppression", "Unique"}
 _RANKING = {"TopK", "ArgMax", "ArgMin", "Hardmax"}
 POST_PROCESSING = _SIZED_BY_DATA | _RANKING
-_RANDOM = {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Multinomial"}
 _MOST_TURNS = 256
 _INT64 = np.dtype(np.int64)
 
@@ -66,11 +66,21 @@ def picks_rows(value: ir.Value) -> bool:
     for node, index in value.uses():
         if _keeps_indices(node) and not index and picks_rows(node.outputs[0]):
             return True
-        is_lookup = node.op_type == "Gather" and index and not node.attributes.get_int("axis")
-        table = node.inputs[0]
-        if is_lookup and table and ir.convenience.get_const_tensor(table) is not None:
+        if index and _is_lookup(node) and _is_constant(node.inputs[0]):
             return True
     return False
+
+
+def _is_lookup(node: ir.Node) -> bool:
+    setting = {"Gather": "axis", "GatherND": "batch_dims"}.get(node.op_type)
+    return setting is not None and not node.attributes.get_int(setting)
+
+
+def _is_constant(value: ir.Value | None) -> bool:
+    """Exporters tie weights by an `Identity` or a `Transpose`."""
+    while value and (maker := value.producer()) and maker.op_type in ("Identity", "Transpose"):
+        value = maker.inputs[0]
+    return value is not None and ir.convenience.get_const_tensor(value) is not None
 
 
 def _keeps_indices(node: ir.Node) -> bool:
@@ -156,7 +166,7 @@ class Walk:
                 self._keep(op, [as_array(shape if kind == "Shape" else inputs[0].size, _INT64)])
             elif any(map(has_sizes, inputs)):
                 self._visit_with_sizes(op)
-            elif not any(isinstance(x, Tensor) for x in inputs) and kind not in _RANDOM:
+            elif not any(isinstance(x, Tensor) for x in inputs) and kind not in RANDOM:
                 self.values.update(zip(node.outputs, _folded(op), strict=False))
             elif kind in RULES:
                 self._apply(op)
@@ -226,12 +236,17 @@ class Walk:
         if _keeps_indices(node) and isinstance(first, Indices):
             op = Op(node, opset, [first.view, *others], self.value_of, self.dtype_of, self.floor_of)
             return Indices(RULES[node.op_type](op))
-        if node.op_type != "Gather" or node.attributes.get_int("axis"):
+        if not _is_lookup(node):
             return None
         if not isinstance(first, np.ndarray) or not isinstance(indices := others[0], Indices):
             return None
+        shape = indices.view.shape
+        if node.op_type == "GatherND" and shape[-1] != 1:
+            return None
         rows = looked_up(first.reshape(len(first), -1), indices.view)
-        return rows.reshape([*indices.view.shape, *first.shape[1:]])
+        return rows.reshape(
+            [*(shape[:-1] if node.op_type == "GatherND" else shape), *first.shape[1:]]
+        )
 
     def _for_one_sample(self, node: ir.Node, inputs: list[Value]) -> list[Value]:
         """A fixed batch is also written into shapes and constants."""
@@ -332,4 +347,4 @@ def _lack(kind: str) -> str:
         return "gives a result whose size depends on the data, which ncnn cannot"
     if kind in _RANKING:
         return "ranks values, which ncnn cannot"
-    return "draws random numbers" if kind in _RANDOM else "has no counterpart in ncnn"
+    return "draws random numbers" if kind in RANDOM else "has no counterpart in ncnn"

@@ -2,9 +2,10 @@
 
 import difflib
 import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
 
@@ -13,17 +14,24 @@ from ...._errors import QuantizeError, listed
 
 @dataclass(frozen=True)
 class Cut:
-    """The tensors at which the model starts and ends. With none, it does so at its own."""
+    """The tensors at which the model starts and ends. With none, it does so at its own.
+
+    Attributes:
+        is_turned: Whether to keep what computes the inputs of that part, in its place.
+        types: By name, the dtype and the sizes that a run showed each of the `inputs` to have.
+    """
 
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    is_turned: bool = False
+    types: Mapping[str, tuple[str, Sequence[int | str]]] = field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return bool(self.inputs or self.outputs)
 
 
-def as_option(names: Sequence[str]) -> str:
-    return " ".join(f"--outputs {shlex.quote(name)}" for name in names)
+def as_option(names: Sequence[str], option: str = "--outputs") -> str:
+    return " ".join(f"{option} {shlex.quote(name)}" for name in names)
 
 
 def cut_model(model: ir.Model, cut: Cut) -> None:
@@ -34,13 +42,18 @@ def cut_model(model: ir.Model, cut: Cut) -> None:
     graph = model.graph
     ShapeInferencePass(check_type=False, strict_mode=False, data_prop=True)(model)
     starts, ends = _find(graph, "--inputs", cut.inputs), _find(graph, "--outputs", cut.outputs)
+    if cut.is_turned:
+        needed = _needed(graph, ends or graph.outputs, starts)
+        starts, ends = [], [*starts, *(x for x in graph.inputs if x in needed and x not in starts)]
     if ends:
         graph.outputs.clear()
         graph.outputs.extend(ends)
     for index, value in enumerate(starts):
         if value.producer():
-            kind = value.type or ir.TensorType(ir.DataType.FLOAT)
-            starts[index] = ir.Value(name=value.name, type=kind, shape=value.shape)
+            dtype, sizes = cut.types.get(value.name or "", ("float32", None))
+            kind = value.type or ir.TensorType(ir.DataType.from_numpy(np.dtype(dtype)))
+            shape = value.shape if sizes is None else ir.Shape(sizes)
+            starts[index] = ir.Value(name=value.name, type=kind, shape=shape)
             value.name = f"{value.name} before the cut"
             value.replace_all_uses_with(starts[index], replace_graph_outputs=True)
     others = [value for value in graph.inputs if value not in starts]
@@ -48,7 +61,7 @@ def cut_model(model: ir.Model, cut: Cut) -> None:
     graph.inputs.extend([*starts, *others])
     _detach_dead_branches(graph)
     RemoveUnusedNodesPass()(model)
-    for value in [x for x in graph.inputs if not x.uses()]:
+    for value in [x for x in graph.inputs if not x.uses() and x not in ends]:
         if value in starts:
             raise QuantizeError(f"No output depends on --inputs {value.name!r}. Leave it out.")
         graph.inputs.remove(value)
@@ -56,15 +69,26 @@ def cut_model(model: ir.Model, cut: Cut) -> None:
         raise QuantizeError(f"{as_option(cut.outputs)} depends on no input. Name a later tensor.")
 
 
+def _needed(
+    graph: ir.Graph, ends: Sequence[ir.Value], starts: Sequence[ir.Value] = ()
+) -> set[ir.Value | None]:
+    """The values that the `ends` are computed from, back to the `starts`."""
+    needed: set[ir.Value | None] = {*ends}
+    for node in reversed(graph):
+        if any(x in needed and x not in starts for x in node.outputs):
+            needed.update(x for each in _with_bodies(node) for x in each.inputs)
+    return needed
+
+
+def _with_bodies(node: ir.Node) -> list[ir.Node]:
+    return list(ir.traversal.RecursiveGraphIterator([node]))  # type: ignore[arg-type]
+
+
 def _detach_dead_branches(graph: ir.Graph) -> None:
     """The body of an unused `If` or `Loop` would go on using the tensors around it."""
-    needed: set[ir.Value | None] = {*graph.outputs}
-    for node in reversed(graph):
-        nodes = list(ir.traversal.RecursiveGraphIterator([node]))  # type: ignore[arg-type]
-        if not needed.isdisjoint(node.outputs):
-            needed.update(x for each in nodes for x in each.inputs)
-            continue
-        for inner in nodes[1:]:
+    needed = _needed(graph, graph.outputs)
+    for node in (x for x in graph if needed.isdisjoint(x.outputs)):
+        for inner in _with_bodies(node)[1:]:
             for index in range(len(inner.inputs)):
                 inner.replace_input_with(index, None)
 

@@ -8,7 +8,9 @@ import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
 from .fused import unfuse
+from .merged import unmerge
 
+RANDOM = {"RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike", "Multinomial"}
 _OTHER_FLOATS = {ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE}
 
 
@@ -30,6 +32,8 @@ def normalize(model: ir.Model) -> None:
         passes.RemoveInitializersFromInputsPass(),
         passes.ClearMetadataAndDocStringPass(),
         _widen_floats,
+        unmerge,
+        _seed_random_nodes,
         _name_nodes,
     ):
         step(model)
@@ -74,6 +78,12 @@ def _widen_floats(model: ir.Model) -> None:
                 node.attributes[name] = ir.AttrTensor(name, widen(attribute.as_tensor()))
             elif (node.op_type, name) == ("Cast", "to") and attribute.as_int() in _OTHER_FLOATS:
                 node.attributes[name] = ir.AttrInt64(name, ir.DataType.FLOAT)
+
+
+def _seed_random_nodes(model: ir.Model) -> None:
+    """So that the same data gives the same result, where noise becomes an input."""
+    for index, node in enumerate(x for x in model.graph.all_nodes() if x.op_type in RANDOM):
+        node.attributes.setdefault("seed", ir.AttrFloat32("seed", index + 1))
 
 
 def _name_nodes(model: ir.Model) -> None:

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from ...._errors import QuantizeError
 from ...._ncnn.ports import Input, Shape, ShapeOption, format_shape, shapes_by_index
+from ...._ncnn.schema import MOST_AXES
 
 _Declared = tuple[int | str | None, ...]  # A size, the name of a dynamic axis, or None.
 _NOT_A_BATCH = re.compile(r"seq|time|len|frame|token|step", re.IGNORECASE)
@@ -67,7 +68,8 @@ def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) 
                 free_axes.setdefault(dims[axis] or (index, axis), []).append((index, axis))
         if sizes is not None:
             sample = _settle(name, sample, sizes, batch_axis)
-        inputs.append(Input(name=name, shape=sample, dtype=_dtype(value), batch_axis=batch_axis))
+        spec = Input(name=name, shape=sample, dtype=_dtype(value), batch_axis=batch_axis)
+        inputs.append(replace(spec, may_be_empty=index > 0 and _grows(value, spec)))
     outputs = tuple(value.name or "" for value in graph.outputs)
     groups = tuple(tuple(group) for group in free_axes.values())
     declared_outputs = (value.shape and declared_sizes(value.shape) for value in graph.outputs)
@@ -76,6 +78,16 @@ def read_signature(graph: ir.Graph, shape: ShapeOption | None, may_batch: bool) 
         for dims in declared_outputs
     )
     return Signature(tuple(inputs), outputs, shapes, groups, batch, guesses, pinned=bool(given))
+
+
+def _grows(value: ir.Value, spec: Input) -> bool:
+    """Whether the model appends to the input along its one dynamic axis, as it does to a cache."""
+    shape = spec.shape
+    if shape.count(None) != 1 or spec.dtype != "float32" or len(shape) > MOST_AXES:
+        return False
+    joins = (node for node, index in value.uses() if node.op_type == "Concat" and not index)
+    axes = {node.attributes.get_int("axis", 0) % len(shape) for node in joins}
+    return shape[0] in (1, None) and shape.index(None) in axes
 
 
 def _dtype(value: ir.Value) -> str:

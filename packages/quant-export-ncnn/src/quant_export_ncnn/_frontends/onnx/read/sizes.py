@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ...._data.fitting import Sample
-from ...._ncnn.ports import format_shapes
+from ...._ncnn.ports import Input, format_shapes
 
 _Axes = Sequence[tuple[int, int]]  # (input, axis) pairs that keep one size.
 _Rule = Callable[[int, int], int]  # From the size and the group's position to the new size.
 
+_FILLED = 5
 _FAR: Sequence[_Rule] = (
     lambda size, _: size // 2 if size >= 512 else size * 2,
     lambda size, _: size + 64,
@@ -58,6 +59,27 @@ def changed_axes(
             if sizes[0] != sizes[len(samples)]:
                 groups.setdefault((number, sizes), []).append((index, axis))
     return list(groups.values())
+
+
+def with_values_first(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples, led by one without an empty input, since such a one shows no layer's work."""
+    if full := next((x for x in samples if all(a.size for a in x.arrays)), None):
+        return [full, *(x for x in samples if x is not full)]
+    arrays = tuple(
+        x if x.size else np.zeros([size or _FILLED for size in x.shape], x.dtype)
+        for x in samples[0].arrays
+    )
+    return [Sample(f"{samples[0].name} with a cache of zeros", arrays), *samples]
+
+
+def emptied(sample: Sample, specs: Sequence[Input]) -> list[Sample]:
+    """The sample with each input empty that may be, if there is any."""
+    arrays = tuple(
+        x.take([], spec.shape.index(None)) if spec.may_be_empty else x
+        for x, spec in zip(sample.arrays, specs, strict=True)
+    )
+    is_new = any(spec.may_be_empty for spec in specs)
+    return [Sample(f"{sample.name} with an empty cache", arrays)] if is_new else []
 
 
 def _resized(sample: Sample, groups: Sequence[_Axes], rule: _Rule) -> Sample:

@@ -22,6 +22,7 @@ from ..qdq.constants import DEQUANTIZE, QUANTIZE
 from ..qdq.strip import QdqParams, strip
 from .cutting import Cut, cut_model
 from .external import load_external_data
+from .merged import is_merged
 from .normalize import all_values, has_other_floats, normalize
 from .origins import find_weights
 from .signature import Signature, declared_sizes, read_signature
@@ -44,6 +45,7 @@ class OnnxSource:
     Attributes:
         files: The model's own, and then those of its external data.
         is_float32: Whether it was so already.
+        is_merged: Whether it is a decoder with two branches. `copy` has one for both.
         cut: The part of the file that this is.
         qdq: What its Q/DQ nodes ask for, if it has any. `copy` is then without them.
     """
@@ -52,6 +54,7 @@ class OnnxSource:
     files: list[Path]
     copy: Path
     is_float32: bool
+    is_merged: bool
     cut: Cut
     signature: Signature
     origins: list[Origin]
@@ -74,6 +77,7 @@ def load_source(
 ) -> OnnxSource:
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
+    has_branches = is_merged(model.graph)
     metadata = None if cut.inputs else card_in_onnx(model.metadata_props, path)
     metadata = metadata.without_outputs() if metadata and cut.outputs else metadata
     if metadata and any(
@@ -99,6 +103,7 @@ def load_source(
         files=files,
         copy=copy,
         is_float32=is_float32,
+        is_merged=has_branches,
         cut=cut,
         signature=signature,
         origins=origins,
