@@ -55,7 +55,7 @@ def _layer(line: str, inputs: int = 1, outputs: int = 1) -> Layer:
     lines.append(" ".join([kind, "layer", str(inputs), str(outputs), *reads, *makes, params]))
     layer, random = parse_param("\n".join(lines))[-1], np.random.default_rng(0)
     arrays = {}
-    for role, length, _ in slots(layer):
+    for role, length, *_ in slots(layer):
         arrays[role] = random.uniform(0.2, 1.5, length).astype("f")
         if role.startswith("weight") and "scales" not in role:
             is_int8 = INT8 in traits_of(layer)

@@ -13,6 +13,8 @@ NCNN = get_qconfig("ncnn", learnable=True)
 _no_gpu = not torch.cuda.is_available()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(_no_gpu, reason="needs CUDA"))]
 
+ALL_INT8 = {"target": "cpu", "prefer": "size"}
+
 
 def plain_block(inputs, outputs, size, **options):
     conv = nn.Conv2d(inputs, outputs, size, padding=size // 2, bias=False, **options)

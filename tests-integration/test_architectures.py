@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from quant_export_ncnn import quantize, run
+from shipping import ALL_INT8
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 
@@ -35,7 +36,7 @@ def test_classifiers_become_all_int8_under_their_own_names(name, tmp_path):
     data = torch.randn(16, 3, 96, 96)
     model = settled(timm.create_model(name), data)
     torch.onnx.export(model, (data[:1],), tmp_path / "m.onnx", output_names=["y"], verbose=False)
-    report = quantize(tmp_path / "m.onnx", data, tmp_path)
+    report = quantize(tmp_path / "m.onnx", data, tmp_path, **ALL_INT8)
     steps = report["calibration"]["steps"]
     assert report["outputs"][0]["sqnr_db"] >= steps[0]["sqnr_db"]
     weighted = [n for n, m in model.named_modules() if isinstance(m, nn.Conv2d | nn.Linear)]
@@ -102,7 +103,7 @@ def test_dynamic_networks_are_right_at_sizes_that_calibration_did_not_see(
         verbose=False,
         **dynamic,
     )
-    report = quantize(tmp_path / "m.onnx", data, tmp_path)
+    report = quantize(tmp_path / "m.onnx", data, tmp_path, **ALL_INT8)
     assert {layer["precision"] for layer in report["layers"]} == {"int8"}
     unseen = torch.randn(1, 3, *size)
     for expected, actual in zip(model(unseen), run(tmp_path, unseen)[0].values(), strict=True):
@@ -126,7 +127,7 @@ def test_tokens_and_recurrent_state_come_from_a_python_iterable(tmp_path):
     model = Tagger().eval()
     data = [(torch.randint(50, (1, 6)), *torch.randn(2, 1, 1, 16)) for _ in range(20)]
     torch.onnx.export(model, data[0], tmp_path / "m.onnx", verbose=False)
-    report = quantize(tmp_path / "m.onnx", iter(data), tmp_path)
+    report = quantize(tmp_path / "m.onnx", iter(data), tmp_path, **ALL_INT8)
     assert {x["type"]: x["precision"] for x in report["layers"]} == {
         "Embed": "int8",
         "LSTM": "int8",

@@ -13,6 +13,7 @@ from torch import nn
 from quant_export_ncnn import quantize, run
 from real_data import decibels
 from rendered import line, page, pp_ocr, sentence
+from shipping import ALL_INT8
 
 
 def both(model, folder, samples):
@@ -40,7 +41,7 @@ def test_the_text_detector_finds_the_same_text_at_other_sizes(tmp_path):
     def metric(expected, actual):
         return mask_iou((*a.values(), *b.values()) for a, b in zip(expected, actual, strict=True))
 
-    report = quantize(pp_ocr("det"), seen, tmp_path, metric=metric, min_metric=0.98)
+    report = quantize(pp_ocr("det"), seen, tmp_path, metric=metric, min_metric=0.98, **ALL_INT8)
     unseen = [page(rng, *size) for size in [(320, 256), (480, 128), (256, 384)] * 4]
     iou = mask_iou(both(pp_ocr("det"), tmp_path, unseen))
     print(f"Detector: IoU {iou:.3f}, {int8_share(report):.1%} int8")
@@ -56,7 +57,9 @@ def test_the_text_recogniser_reads_the_same_at_several_widths(tmp_path):
         return "".join(" " if x == scores.shape[-1] - 1 else chr(256 + x) for x in kept).strip()
 
     rng = random.Random(0)
-    report = quantize(pp_ocr("rec"), [line(rng, 1 + index % 3) for index in range(48)], tmp_path)
+    report = quantize(
+        pp_ocr("rec"), [line(rng, 1 + index % 3) for index in range(48)], tmp_path, **ALL_INT8
+    )
     unseen = [line(rng, words) for words in [1, 2, 3, 4] * 25]
     lines = [(text(a), text(b)) for a, b in both(pp_ocr("rec"), tmp_path, unseen)]
     same = np.mean([a == b for a, b in lines])
@@ -123,7 +126,7 @@ def test_an_audio_network_runs_in_int8_at_any_length(tmp_path):
     torch.manual_seed(0)
     model, free = Audio(), [{2: torch.export.Dim.DYNAMIC}]
     path = exported(model, chirps(1, 800), tmp_path / "audio.onnx", dynamic_shapes=free)
-    report = quantize(path, chirps(24, 800), tmp_path)
+    report = quantize(path, chirps(24, 800), tmp_path, **ALL_INT8)
     assert [x["precision"] for x in report["layers"]] == ["int8"] * 8
     pairs = both(path, tmp_path, chirps(4, 2048)[:, None].numpy())
     assert decibels(*map(np.stack, zip(*pairs, strict=True))) > 30

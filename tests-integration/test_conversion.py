@@ -14,6 +14,7 @@ import torchvision
 
 from quant_export_ncnn import QuantizeError, quantize
 from quant_export_ncnn._cli.main import main
+from shipping import ALL_INT8
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 DATA = np.random.default_rng(0).standard_normal((4, 3, 64, 64), np.float32)
@@ -69,7 +70,7 @@ def test_old_exports_convert_just_where_inspect_says_so(name, opset, tmp_path, m
         with pytest.raises(QuantizeError, match="TopK"):
             quantize(model, DATA, tmp_path / "out", effort="fast")
     else:
-        report = quantize(model, DATA, tmp_path / "out", effort="fast")
+        report = quantize(model, DATA, tmp_path / "out", effort="fast", **ALL_INT8)
         assert report["float_check"]["worst_sqnr_db"] > 70
         assert {x["precision"] for x in report["layers"] if x["weights"]} == {"int8"}
 
@@ -79,7 +80,7 @@ def test_a_table_for_pnnxs_model_serves_the_onnx_file(name, tmp_path, monkeypatc
     model = exported(name, 13, tmp_path / "m.onnx", monkeypatch)
     with_pnnx = runpy.run_path(str(BENCHMARKS / "peers.py"))["with_pnnx"]
     theirs = with_pnnx(model, {"in0": DATA[:1]}, tmp_path / "pnnx")
-    first = quantize(theirs, DATA, tmp_path / "theirs", effort="fast")
+    first = quantize(theirs, DATA, tmp_path / "theirs", effort="fast", **ALL_INT8)
     again = quantize(model, DATA, tmp_path / "ours", table=tmp_path / "theirs/model.table")
     names = [{x["ncnn_name"] for x in report["layers"]} for report in (first, again)]
     assert not names[0] & names[1]

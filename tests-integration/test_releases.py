@@ -19,6 +19,7 @@ from quant_export_ncnn._cli.main import main
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
 SINCE_THE_SEARCH = [folder for folder in RELEASES if (folder / "searched.pt").exists()]
 X = stored.batches()[0]
+NEW_DEFAULTS = {"target": "phone", "prefer": "balanced"}  # CHANGELOG.md has the upgrade step.
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -135,9 +136,16 @@ def test_a_table_builds_the_same_weights_from_the_onnx_file(project):
     assert (out / "model.bin").read_bytes() == (project / "whole/model.bin").read_bytes()
 
 
+def _with_new_default(parameter):
+    name = parameter.split()[1].partition("=")[0]
+    return f"KEYWORD_ONLY {name}={NEW_DEFAULTS[name]!r}" if name in NEW_DEFAULTS else parameter
+
+
 def test_every_call_still_binds_as_it_did(release):
     now = stored.signatures()
     for name, before in json.loads((release / "surface.json").read_text())["signatures"].items():
+        if name == "quant_export_ncnn.quantize":
+            before = [_with_new_default(x) for x in before]
         assert set(before) <= set(now[name]), name
         by_position = [x for x in before if x.startswith("POSITIONAL")]
         assert now[name][: len(by_position)] == by_position, name
@@ -150,6 +158,7 @@ def test_every_option_still_means_what_it_did(release):
     for name, option in before.items():
         assert set(option["choices"]) <= set(now[name]["choices"]) or not now[name]["choices"], name
         assert now[name]["required"] <= option["required"], name
+        option["default"] = NEW_DEFAULTS.get(name.removeprefix("quantize --"), option["default"])
         for key in ("default", "flag", "multiple"):
             assert now[name][key] == option[key], name
     commands = {name.split()[0] for name in before}

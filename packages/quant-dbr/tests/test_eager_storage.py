@@ -94,7 +94,7 @@ def test_a_bad_file_is_named(tmp_path):
     for path, inputs, message in (
         (tmp_path / "absent", 2, "no file .*absent"),
         (tmp_path / "cut", 2, "cut is damaged"),
-        (version_1(tmp_path / "newer", 3), 2, "newer has version 3"),
+        (version_1(tmp_path / "newer", 4), 2, "newer has version 4"),
         (good, 3, "good is for another model"),
     ):
         with pytest.raises(DbrError, match=message):
@@ -132,3 +132,48 @@ def test_any_name_survives_in_a_key(path, weight, swapped, groups, window):
     if weight != path:
         assert Key.parse(str(key)) == key
     assert "." not in str(key)
+
+
+class WithTable(Mixed):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("gains", torch.linspace(1, 2, 3).view(3, 1, 1), persistent=False)
+
+    def forward(self, x, *others):
+        return super().forward(x * self.gains, *others)
+
+
+def test_a_saved_model_loads_into_one_on_the_meta_device(tmp_path):
+    prepared = prepare(WithTable(), {"": X86}, (images(),))
+    for rare in (False, True):
+        prepared(images(), rare)
+    save(int8 := convert(prepared, unreached="float"), tmp_path / "model")
+    with torch.device("meta"):
+        empty = WithTable()
+    loaded = load(empty, tmp_path / "model")
+    assert same(int8, loaded)
+    assert all(x.is_meta for x in empty.parameters())
+    assert not any(x.is_meta for x in (*loaded.parameters(), *loaded.buffers()))
+
+
+def test_a_tensor_that_no_file_holds_cannot_stay_on_the_meta_device(tmp_path):
+    save(convert(mixed()), tmp_path / "model")
+    with torch.device("meta"):
+        empty = Mixed()
+        empty.anchors = torch.ones(3)
+    with pytest.raises(DbrError, match=r"anchors.* on the meta device.*init_empty_weights"):
+        load(empty, tmp_path / "model")
+
+
+@pytest.mark.parametrize("outlier", [1, 500])
+def test_an_input_that_its_outliers_would_drown_stays_float(outlier):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(128, 16)), torch.randn(64, 128)
+    x[:, 5], model[0].weight.data[:, 5] = outlier, 0
+    prepared = prepare(model, {"": X86}, (x,))
+    prepared(x)
+    again = prepare(model, {"": X86}, (x,))
+    again.load_state_dict(prepared.state_dict())
+    for version in (prepared, convert(prepared), convert(again)):
+        assert decibels(model(x), version(x)) > 35
+        assert ("input stays float" in summary(version).rows[0].detail) == (outlier > 1)

@@ -12,18 +12,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from ._computed import fold
+from ._computed import computed_names, fold
 from ._errors import DbrError, listed
 from ._int8.assemble import assemble
 from ._int8.handler import Converted
 from ._int8.manifest import VERSION, Manifest, check_version
 from ._int8.weight import Int8Weight
-from ._modules import copied
+from ._modules import copied, joined
 from ._prepare import check_is_float
 from ._watch.handler import handler_of
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _FORMAT = "quant-dbr"
+_NOT_IN_STATE = "not persistent:"  # Before the name of a buffer that only a model on meta lacks.
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -34,7 +35,9 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
             "save() takes a converted model. Call convert() first, or keep the prepared model's "
             "state_dict()."
         )
-    tensors, aliases = _unique(handler.root.state_dict(keep_vars=True))
+    state, buffers = handler.root.state_dict(keep_vars=True), handler.root.named_buffers()
+    others = {_NOT_IN_STATE + name: x for name, x in buffers if name not in state}
+    tensors, aliases = _unique({**state, **others})
     header = {"version": VERSION, "manifest": asdict(handler.manifest), "aliases": aliases}
     target = Path(path).resolve()
     try:
@@ -56,14 +59,18 @@ def load(model: ModuleT, path: str | os.PathLike[str]) -> ModuleT:
 
     Args:
         model: A float model that is built like the one that was prepared. Its weights may be any,
-            and it is not changed. The result is on its device.
+            and it is not changed. The result is on its device. It may be on the meta device, so
+            that the float weights take no memory: the result is then on the CPU.
         path: The file.
     """
     check_is_float(model, "load")
     with torch.inference_mode(False):
         manifest, state = _read(Path(path))
         root = copied(model)
-        device = next(root.parameters(), torch.empty(0)).device
+        kept = (name for name in list(state) if name.startswith(_NOT_IN_STATE))
+        buffers = {name.removeprefix(_NOT_IN_STATE): state.pop(name) for name in kept}
+        _leave_meta(root, manifest, buffers)
+        device = next((x for x in root.parameters() if not x.is_meta), torch.empty(0)).device
         weights = [
             Int8Weight(
                 torch.empty(shape, dtype=torch.int8), torch.empty(shape[0], dtype=torch.float32)
@@ -85,6 +92,32 @@ def load(model: ModuleT, path: str | os.PathLike[str]) -> ModuleT:
                 "float model as it was when it was prepared."
             ) from error
     return root  # type: ignore[return-value]
+
+
+def _leave_meta(root: nn.Module, manifest: Manifest, buffers: dict[str, Tensor]) -> None:
+    """Give memory to each tensor on the meta device, but for the weights that int8 replaces."""
+    replaced = {x.names[0] for x in manifest.replaced if x.names == x.replaced}
+    gone = {id(x) for name, x in root.named_parameters(remove_duplicate=False) if name in replaced}
+    persistent = {id(x) for x in root.state_dict(keep_vars=True).values()}
+    lacking = [
+        joined(path, name)
+        for path, module in root.named_modules()
+        for name, x in vars(module).items()
+        if isinstance(x, Tensor) and x.is_meta and name not in computed_names(module)
+    ]
+    for name, x in (*root.named_parameters(), *root.named_buffers()):
+        if x.is_meta and id(x) not in persistent and name not in buffers:
+            lacking.append(name)
+        elif x.is_meta and id(x) not in gone:
+            real = buffers[name] if name in buffers else torch.empty_like(x, device="cpu")
+            is_parameter = isinstance(x, nn.Parameter)
+            # In place, so that tied tensors stay tied.
+            torch.utils.swap_tensors(x, nn.Parameter(real, False) if is_parameter else real)
+    if lacking:
+        raise DbrError(
+            f"{listed(lacking)} are on the meta device, and not in the file. Build the model with "
+            "accelerate.init_empty_weights(), which leaves only its parameters there."
+        )
 
 
 def _unique(state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -97,7 +97,7 @@ def check_is_float(model: nn.Module, function: str) -> None:
                 f"{function}() takes a float model, and {path or type(model).__name__!r} is "
                 "quantized already. Pass the model as it was before."
             )
-        if any(p.is_meta for p in module.parameters(recurse=False)):
+        if function != "load" and any(p.is_meta for p in module.parameters(recurse=False)):
             raise DbrError(
                 f"{path or type(model).__name__!r} is on the meta device. Load its weights first."
             )

@@ -21,6 +21,7 @@ from ._watch.keys import Key
 from ._watch.ops import BY_NAME
 
 _PER_TOKEN = "a scale per token"
+_DROWNED = "the input stays float, since its outliers would drown the other channels"
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,10 @@ def _floats(
 
 def _simulated(handler: Prepared, survey: Survey) -> Iterator[tuple[str, Row]]:
     for op in survey.int8:
-        per_token = any(isinstance(q, PerTokenQuantize) for q in quantizers_of(op.module).values())
+        by_token = [q for q in quantizers_of(op.module).values() if isinstance(q, PerTokenQuantize)]
+        detail = (
+            _DROWNED if any(q.weight_only for q in by_token) else _PER_TOKEN if by_token else ""
+        )
         chain = (handler.chains or {}).get(op.name)
         fused = _fused(chain.steps if chain else ())
         yield _row(
@@ -121,7 +125,7 @@ def _simulated(handler: Prepared, survey: Survey) -> Iterator[tuple[str, Row]]:
             op.key or op.name,
             "int8",
             "simulated",
-            _PER_TOKEN if per_token else "",
+            detail,
             fused,
         )
 

@@ -39,7 +39,11 @@ def one_line(text: object, limit: int = 400) -> str:
 
 
 def listed(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:
-    more = [f"and {len(items) - most} more"] if len(items) > most else []
+    more = (
+        [f"{'' if 'and' in separator else 'and '}{len(items) - most} more"]
+        if len(items) > most
+        else []
+    )
     return separator.join([*items[:most], *more])
 
 

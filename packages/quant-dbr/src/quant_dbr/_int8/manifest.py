@@ -7,8 +7,9 @@ from .._errors import DbrError
 from .grid import Grid
 
 # Of this and of a converted model's state dict. Version 1 has no float inputs, and none of
-# `Manifest`'s fields from `computed` on.
-VERSION = 2
+# `Manifest`'s fields from `computed` on. Files before version 3 lack the buffers that are not in
+# the state dict.
+VERSION = 3
 
 
 @dataclass

@@ -11,6 +11,7 @@ from .._model.conversion import Conversion, Reference, prove
 from .._model.float_model import FloatModel, optimize, require_known_types
 from .._model.origin import Origin
 from .._ncnn import weighted as w
+from .._ncnn.caches import has_own_cache
 from .._ncnn.consistency import require_consistent
 from .._ncnn.files import read_graph, write_graph
 from .._ncnn.graph import Array, Graph, Layer, numbered_outputs, readers, tidy, uniquely_named
@@ -75,6 +76,11 @@ class NcnnFrontend:
         self.metadata = self.metadata and (
             self.metadata.without_outputs() if cut_at else self.metadata
         )
+        if any(map(has_own_cache, read)):
+            raise QuantizeError(
+                f"{param} keeps a cache, and does not say what its inputs are for. Give the ONNX "
+                "model of this decoder."
+            )
         stock = without_custom_layers(read)
         ends, box_layers = _outputs(stock, cut_at, param)
         # The hints hold for one size and one graph, and ncnn would believe them.

@@ -83,6 +83,7 @@ class Port:
         array = np.atleast_1d(array).astype(self.dtype, copy=False)
         array = np.where(array < 0, array + self.rows, array) if self.rows else array
         array = array[None] if self.batch_axis is None else np.moveaxis(array, self.batch_axis, 0)
+        array = array[:, None] if array.ndim == 1 else array  # One number, such as a length.
         is_merged = array.ndim > MOST_AXES + 1
         return array.reshape(len(array), -1, *array.shape[1 - MOST_AXES :]) if is_merged else array
 

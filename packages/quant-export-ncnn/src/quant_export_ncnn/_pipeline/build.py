@@ -192,6 +192,7 @@ def _first_scales(
     samples = reader.stream(conversion.check, source.fits_samples, validates)
     scales = source.scales(conversion, start, samples)
     deque(samples, maxlen=0)  # Given scales leave them unread.
+    conversion.check.reference.unload()
     conversion.net.engine.trim()
     return scales
 

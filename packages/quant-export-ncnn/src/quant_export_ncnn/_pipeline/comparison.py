@@ -66,7 +66,8 @@ def _alternative(
     milliseconds = {
         x.name: float(f"{(work.in_float * x.float_ns + work.in_int8 * x.int8_ns) / 1e6:.3g}")
         for x in DEVICES
-        if (work := works.get(x.target))
+        # A decoder's step waits for memory, which instructions do not show.
+        if (work := works.get(x.target)) and not model.decoder
     }
     found = scored(name, evaluator.judge, evaluator.score(plan), stored_size(graph), is_random)
     return {**found, "work": round(works[names[0]].total), "milliseconds": milliseconds}

@@ -1,9 +1,11 @@
 """A float PyTorch model in place of a file. The first of the data says what its inputs are."""
 
+import copy
 import inspect
 import itertools
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,47 +27,73 @@ from .._ncnn.ports import format_shapes
 from .._options import QuantizeArguments
 
 _LABELS = {"labels", "label", "target", "targets"}
+_MOST_PEEKED, _PEEKED_BYTES = 64, 2**26
 
 
 def open_module(arguments: QuantizeArguments) -> tuple[Opener, Any]:
-    """What opens the model, and the data, of which the first item has been read."""
+    """What opens the model, and the data, of which the first items have been read."""
     if arguments.inputs or arguments.outputs:
         raise QuantizeError("inputs and outputs cut an ONNX file. Give a submodule in their place.")
     model = float_copy(arguments.model)
     if arguments.data is None:
         raise QuantizeError("A PyTorch model needs data, also to find the shapes of its inputs.")
     with file_errors():
-        first, data = _peek(arguments.data)
-    arrays = _photo(arguments) if first is None else _inputs(model, first)
-    return partial(open_float, model, _one_sample(model, arrays)), data
+        items, data = _peek(arguments.data)
+    first = _inputs(model, items[0]) if items else _photo(arguments)
+    every = [first, *(_inputs(model, item) for item in items[1:])]
+    alike = [x for x in every if _ranks(x) == _ranks(first)]
+    # torch takes a size of 1 for a fixed one, so the largest sample is traced.
+    arrays = max(alike, key=lambda some: sum(math.prod(x.shape[-3:]) for x in some.values()))
+    example = _one_sample(model, arrays)
+    tensors = example.values() if isinstance(example, Mapping) else example
+    dynamic = [
+        [-axis % tensor.ndim for axis in range(1, tensor.ndim) if _varies(alike, key, -axis)]
+        for key, tensor in zip(arrays, tensors, strict=True)
+    ]
+    return partial(open_float, model, example, dynamic), data
 
 
-def _peek(data: Any) -> tuple[Any, Any]:
-    """The first item, or None if it is a photo; and the data, whole."""
-    if isinstance(data, Iterator):
-        taken = list(itertools.islice(data, 1))
-        return _peek(taken)[0], itertools.chain(taken, data)
+def _ranks(arrays: Mapping[str | int, Array]) -> dict[str | int, int]:
+    return {key: x.ndim for key, x in arrays.items()}
+
+
+def _varies(items: Sequence[Mapping[str | int, Array]], key: str | int, axis: int) -> bool:
+    """`axis` counts from the end, since the items may lack the batch axis."""
+    return len({x[key].shape[axis] for x in items if x[key].ndim >= -axis}) > 1
+
+
+def _peek(data: Any) -> tuple[list[Any], Any]:
+    """The first items, or none if they are photos; and the data, whole."""
     if isinstance(data, str | os.PathLike):
         path = as_path("data", data)
-        if path.suffix.lower() in SUFFIXES or not is_array_file(
-            path := find_files(path, _ignore)[0]
-        ):
-            return None, data
-        return _stored(path), data
+        files = [] if path.suffix.lower() in SUFFIXES else find_files(path, _ignore)
+        return _few(map(_stored, filter(is_array_file, files))), data
     if isinstance(data, Image.Image):
-        return None, data
+        return [], data
     if isinstance(data, Mapping) or hasattr(data, "__array__"):
-        return data, data
+        return [data], data
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise QuantizeError(f"The data is a {type(data).__name__}. Give a path or an iterable.")
-    # A loader may draw other samples the second time, or none.
+    # A loader may draw other samples the second time, or none. And it may fill one buffer again.
     rest = iter(data)
-    for item in rest:
-        inner = item[0] if isinstance(item, tuple | list) and item else item
-        is_named = isinstance(inner, str | os.PathLike | Image.Image)
-        whole = data if isinstance(data, Sequence) else itertools.chain([item], rest)
-        return _peek(inner)[0] if is_named else item, whole
-    raise QuantizeError("There are no samples in data. Give at least one.")
+    if not (items := _few(rest if isinstance(data, Sequence) else map(copy.deepcopy, rest))):
+        raise QuantizeError("There are no samples in data. Give at least one.")
+    whole = data if isinstance(data, Sequence) else itertools.chain(items, rest)
+    inner = [x[0] if isinstance(x, tuple | list) and x else x for x in items]
+    if isinstance(inner[0], str | os.PathLike | Image.Image):
+        return _few(x for name in inner for x in _peek(name)[0]), whole
+    return items, whole
+
+
+def _few(items: Iterable[Any]) -> list[Any]:
+    """Enough of them to show which sizes differ."""
+    found, size = [], 0
+    for item in items:
+        found.append(item)
+        size += sum(getattr(x, "nbytes", 0) for x in torch.utils._pytree.tree_leaves(item))
+        if len(found) == _MOST_PEEKED or size > _PEEKED_BYTES:
+            break
+    return found
 
 
 def _ignore(_: str) -> None:

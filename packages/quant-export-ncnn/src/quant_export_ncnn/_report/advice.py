@@ -106,8 +106,8 @@ def _for_the_rest(report: Report) -> Iterator[Step]:
             f"{layer_name(slower[0][1])}. Measure on the target device.",
             ["--prefer", "speed"] if may_choose else [],
         )
-    if report["scales_from"] and is_slower_than_float(report):
-        preference = "balanced" if report["scales_from"] == "native" else "speed"
+    preference = "balanced" if report["scales_from"] == "native" else "speed"
+    if report["scales_from"] and is_slower_than_float(report) and report["prefer"] != preference:
         yield Step(
             "Leave the layers float that int8 slows on the target.", ["--prefer", preference]
         )

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import subprocess
 from collections import defaultdict
@@ -152,8 +153,10 @@ def describe_resizing(report: Report) -> str | None:
 
 
 def stated_conditions(report: Report) -> list[str]:
-    """All but those on a fixed input, whose value is stated with it."""
-    return [condition for condition in report["conditions"] if ".tolist" not in condition]
+    """All but those on a fixed input, whose value is stated with it, and those among caches."""
+    found = [condition for condition in report["conditions"] if ".tolist" not in condition]
+    caches = {x["ncnn_name"] for x in report["inputs"] if x["state_from"] and x["if_empty"]}
+    return [x for x in found if not (" == " in x and caches.issuperset(re.findall(r"in\d+", x)))]
 
 
 def _inputs(report: Report) -> Iterator[str]:

@@ -22,7 +22,7 @@ class _Line(NamedTuple):
     length: int
 
 
-def edit_distance(a: Sequence[int], b: Sequence[int]) -> int:
+def edit_distance(a: Sequence[object], b: Sequence[object]) -> int:
     row = list(range(len(b) + 1))
     for i, x in enumerate(a, 1):
         above, row = row, [i]

@@ -145,10 +145,12 @@ def _around(
         (y, _END) for x in inside for y in reads(x) if y in values and y.producer() not in inside
     ]
     inputs = _narrowest([*links, *earlier, *read], values)
-    for node in graph:  # Such as the last activation.
+    known = {x for node in inside for x in (*reads(node), *node.outputs)}
+    for node in (x for x in graph if x not in others and x.op_type not in _OF_SIZES):
         given = [x for x in reads(node) if x in values]
-        if given and node not in others and node.op_type not in _OF_SIZES:
-            inside |= {node} if all(x.producer() in inside for x in given) else set()
+        if known.issuperset(given) and any(x.producer() in inside for x in given):
+            inside.add(node)  # Such as the last activation.
+            known.update(node.outputs)
     outputs = [
         value.name or ""
         for node in filter(inside.__contains__, graph)

@@ -1,7 +1,7 @@
 """A PyTorch model as two ONNX graphs: with its quantizers to ship, and without to judge by."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -44,9 +44,15 @@ def _load(engine: WorkerPool, path: Path, folder: Path, title: str) -> OnnxSourc
     return load_with_true_batch(engine, partial(load_source, path, None, folder, title))
 
 
-def open_float(model: nn.Module, example: Any, engine: WorkerPool, folder: Path) -> "FloatFrontend":
+def open_float(
+    model: nn.Module,
+    example: Any,
+    dynamic: Sequence[Collection[int]],
+    engine: WorkerPool,
+    folder: Path,
+) -> "FloatFrontend":
     engine.warm_up(for_onnx=True)
-    traced = trace_float(model, example, folder)
+    traced = trace_float(model, example, dynamic, folder)
     return FloatFrontend(engine, _load(engine, traced.float_path, folder, traced.title), traced)
 
 

@@ -4,7 +4,7 @@ import copy
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -88,11 +88,21 @@ def float_copy(model: Any) -> nn.Module:
     return _copy(model)
 
 
-def trace_float(model: nn.Module, example: Any, folder: Path) -> Traced:
-    """Export a float model to ONNX. `model` is our own copy, and `example` is one sample."""
+def trace_float(
+    model: nn.Module, example: Any, dynamic: Sequence[Collection[int]], folder: Path
+) -> Traced:
+    """Export a float model to ONNX. `model` is our own copy, and `example` is one sample.
+
+    `dynamic` has the axes of each input that may have other sizes.
+    """
     names, inputs = _arguments(example)
+    shapes = torch.export.ShapesCollection()
+    for tensor, axes in zip(inputs, dynamic, strict=True):
+        shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
+    args, kwargs = ((), dict(zip(names, inputs, strict=True))) if names else (inputs, {})
+    dynamic_shapes = shapes.dynamic_shapes(model, args, kwargs) if any(dynamic) else None
     with torch.no_grad():
-        program = _export(model, () if names else inputs, example if names else {}, None)
+        program = _export(model, args, kwargs, dynamic_shapes)
     program.save(path := folder / "float.onnx", external_data=False)
     return Traced(
         title=type(model).__name__,

@@ -218,7 +218,12 @@ class Builder:
             texts = {"starts_expr": write(start), "ends_expr": write(stop), "axes_expr": str(axis)}
             # Releases before 2026 misread a text that has no comma, if another follows it.
             params = {key: x if "," in x else f"+({x},0)" for key, x in texts.items()}
-            y = self._one("Crop", write.inputs, shape, **params)
+            if x.shape[0] != 1 and len(shape) < 4 and self.growing & {y.name for y in write.inputs}:
+                # To unpack `x`, ncnn would copy the empty input too, and take that for a failure.
+                whole = self.crop(self.reshape(x, (1, *x.shape)), axis + 1, start, stop)
+                y = self.reshape(whole, shape)
+            else:
+                y = self._one("Crop", write.inputs, shape, **params)
         else:
             y = self._one("Crop", [x], shape, starts=(first,), ends=(last,), axes=(axis,))
         if x.name in self.ramps and size == math.prod(x.shape):

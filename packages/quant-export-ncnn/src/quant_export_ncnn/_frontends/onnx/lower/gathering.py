@@ -170,7 +170,9 @@ def _covers_all(op: Op) -> bool:
         return False
     for axis, part in enumerate(parts):
         count = op.inputs[1].shape[axis]
-        if isinstance(part, Tensor):
+        if isinstance(part, Tensor) and not is_dynamic(count) and count == 1:
+            counts_up = part.net.ramps.get(part.blob.name) == (0, 0)
+        elif isinstance(part, Tensor):
             counts_up = _ramp(part) == (axis, 0, count)
         else:
             counts_up = part.size == part.shape[axis] == count
