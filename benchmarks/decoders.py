@@ -239,7 +239,7 @@ def print_piper(work: Path, _: object) -> None:
     pairs = [session.run(None, _phonemes(x, ids)) for x in sentences(unseen_texts(), 8)]
     ours = [next(iter(x.values())) for x in run(out, [latent for _, latent in pairs])]
     expected, actual = (
-        [{"": _spectrum(x)} for x in some] for some in ([x for x, _ in pairs], ours)
+        [{"": np.hstack([*map(_spectrum, some)])}] for some in ([x for x, _ in pairs], ours)
     )
     report = json.loads((out / "report.json").read_bytes())
     print(

@@ -11,13 +11,24 @@ from quant_export_ncnn._passes.savings import SAVINGS
 PACKAGE = Path(quant_export_ncnn.__file__).parent
 # Each imports only from those after it.
 ORDER = [
-    *("__init__", "_cli", "_api", "_mmdeploy", "_pipeline", "_precision", "_search", "_scales"),
+    *(
+        "__init__",
+        "_cli",
+        "_api",
+        "_bundle",
+        "_mmdeploy",
+        "_pipeline",
+        "_precision",
+        "_search",
+        "_scales",
+    ),
     *("_inputs", "_measure", "_tasks", "_int8", "_frontends", "_model", "_data", "_runtime"),
     *("_passes", "_targets", "_report", "_ncnn", "_options", "_support", "_errors"),
 ]
 TREES = {
     file.relative_to(PACKAGE).with_suffix("").parts: ast.parse(file.read_text())
     for file in PACKAGE.rglob("*.py")
+    if "files" not in file.parent.parts[len(PACKAGE.parts) :]  # A bundle's own code.
 }
 
 

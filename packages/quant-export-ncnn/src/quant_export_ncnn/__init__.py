@@ -1,6 +1,6 @@
 """From an ONNX model and some samples to a verified int8 ncnn model."""
 
-from ._api import compare, export, get_table, quantize, run, verify
+from ._api import bundle, compare, export, get_table, quantize, run, verify
 from ._errors import QuantizeError, QuantizeWarning
 from ._report.schema import Report
 
@@ -8,6 +8,7 @@ __all__ = [
     "QuantizeError",
     "QuantizeWarning",
     "Report",
+    "bundle",
     "compare",
     "export",
     "get_table",

@@ -23,6 +23,7 @@ from ._options import (
     require_timeout,
 )
 from ._report.schema import DeviceEntry, Report
+from ._report.usage import BUNDLE_NAME
 from ._support.events import Events
 from ._support.option import takes_fields_of
 
@@ -55,18 +56,19 @@ def quantize_stages(
     events: Events,
 ) -> Report:
     """The work of `quantize`. `config` and `renamed` are as in a `Job`."""
-    from ._frontends.files import open_file
+    from ._frontends.files import is_for_torch, open_file
     from ._inputs.job import Job
     from ._pipeline.quantize import quantize_into
 
     out, data = as_path("--out", arguments.out), arguments.data
     opener: Opener
-    if isinstance(arguments.model, str | os.PathLike):
+    if isinstance(arguments.model, str | os.PathLike) and not is_for_torch(arguments.model):
         path, ends = as_path("The model", arguments.model), (arguments.inputs, arguments.outputs)
         opener = partial(open_file, path, arguments.shape, None, ends=ends)
     else:
         from ._pipeline.module import open_module
 
+        events.stage("Loading the model")
         opener, data = open_module(arguments)
     job = Job(model=opener, data=data, options=arguments, config=config, renamed=renamed)
     return quantize_into(out, job, events)
@@ -194,7 +196,8 @@ def verify(
     Args:
         folder: The `out` of `quantize`. After an error it is as it was.
         data: Samples in any form that `quantize` takes.
-        on: A command that starts a Python with the ncnn wheel, such as "ssh pi@board python3".
+        on: A command that starts a bundle's `check` program or a Python with the ncnn wheel, such
+            as "adb shell /data/local/tmp/check" or "ssh pi@board python3".
         vulkan: Whether to run on that machine's GPU.
         fp16: Whether ncnn may use fp16 there, as it does by default.
         timeout: The seconds to wait for any one answer.
@@ -213,6 +216,27 @@ def verify(
     remote = Remote(on, require_timeout(timeout), vulkan, fp16)
     work = partial(verify_folder, as_path("The folder", folder), data, remote, decode)
     return run_stages(work, progress)
+
+
+def bundle(folder: StrPath, out: StrPath, *, name: str = BUNDLE_NAME) -> list[Path]:
+    """Write what ships: the model, and a class that runs it in C++, Java and Python.
+
+    Args:
+        folder: The `out` of `quantize`.
+        out: The folder to write to. After an error it is as it was.
+        name: That of the namespace, the packages and the libraries, for an application with
+            several models.
+
+    Returns:
+        The files that were written.
+
+    Raises:
+        QuantizeError: With the cause and what to do about it.
+    """
+    from ._bundle.write import write_bundle
+
+    paths = as_path("The folder", folder), as_path("--out", out)
+    return run_stages(partial(write_bundle, *paths, name), progress=False)
 
 
 def run_stages(work: Callable[[Events], T], progress: bool, stacklevel: int = 3) -> T:

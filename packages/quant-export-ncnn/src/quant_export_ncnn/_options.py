@@ -22,7 +22,7 @@ EffortName = Literal["fast", "default", "best"]
 EngineName = Literal["native", "ppq"]
 Method = Literal["kl", "percentile", "mse", "max"]
 Preference = Literal["balanced", "size", "speed"]
-Resample = Literal["pillow", "ncnn"]
+Resample = Literal["pillow", "bicubic", "ncnn"]
 TaskName = Literal[
     "classify",
     "detect",
@@ -103,7 +103,8 @@ class PhotoOptions(_Checked):
     ] = None
     bgr: Annotated[bool, About("The model takes blue first; so do the mean and std.")] = False
     resample: Annotated[
-        Resample | None, About("With ncnn, resize to the very pixels that ncnn's own calls give.")
+        Resample | None,
+        About("pillow is bilinear, and antialiases as bicubic does. ncnn does not, like OpenCV."),
     ] = None
 
     def over(self, usual: "PhotoOptions") -> "PhotoOptions":
@@ -285,8 +286,8 @@ class TargetOptions(_Checked):
     on: Annotated[
         str | None,
         About(
-            "Time and verify on a device too. This starts a Python with the ncnn wheel there, as "
-            "'ssh pi@board python3' does.",
+            "Time and verify on a device too. This starts a bundle's check program there, or a "
+            "Python with the ncnn wheel, as 'ssh pi@board python3' does.",
             "COMMAND",
         ),
     ] = None
@@ -387,9 +388,10 @@ class QuantizeArguments(Options):
     model: Annotated[
         "StrPath | Module",
         About(
-            "An ONNX file, float or in Q/DQ form; a float ncnn .param; or the folder of one.",
+            "An ONNX file, float or in Q/DQ form; a float ncnn .param or its folder; a .pt2 file; "
+            "or the name or the folder of an image model of timm or Hugging Face.",
             form="path",
-            in_python="A float `torch.nn.Module` is converted for the size of the first sample.",
+            in_python="A float `torch.nn.Module` gets dynamic axes where its first samples differ.",
         ),
     ]
     data: Annotated[

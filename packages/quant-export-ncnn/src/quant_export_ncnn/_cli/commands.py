@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +18,7 @@ from .._errors import QuantizeWarning, as_path
 from .._options import CompareArguments, QuantizeArguments
 from .._report.schema import NOT_JUDGED, BudgetEntry, DeviceEntry
 from .._report.text import summarize, summarize_device, summarize_table
+from .._report.usage import BUNDLE_NAME
 from .._support.option import options_of
 from .._support.terminal import plain_console, printable, say
 from .config import RENAMED, require_repeatable, take_config
@@ -101,7 +103,8 @@ def verify(
     on: Annotated[
         str,
         Option(
-            help="It starts a Python with the ncnn wheel, as 'ssh pi@board python3' does.",
+            help="It starts a bundle's check program, or a Python with the ncnn wheel, as in "
+            "'adb shell /data/local/tmp/check' or 'ssh pi@board python3'.",
             metavar="COMMAND",
         ),
     ],
@@ -119,6 +122,21 @@ def verify(
     lines = [*summarize_device(device), ("Verdict", judged := report.get("verdict", NOT_JUDGED))]
     _print_json(report) if as_json else _show(lines, f"{path} and report.html")
     _exit_below(require, judged, report.get("budget", ()), [device])
+
+
+@app.command()
+def bundle(
+    folder: Annotated[str, Argument(help="The folder that `quantize` wrote.")],
+    out: Annotated[str, _path_option("The folder for what ships.")],
+    name: Annotated[
+        str, Option(help="Of the namespace and the packages, for several models in one program.")
+    ] = BUNDLE_NAME,
+) -> None:
+    """Write the model with a class that runs it in C++, Java and Python."""
+    files = _api.bundle(folder, out, name=name)
+    build = shlex.join(["cmake", "-S", out, "-B", str(Path(out, "build"))])
+    lines = [("Written", f"{len(files)} files in {out}")]
+    _show([*lines, ("Next", f"{build} -Dncnn_DIR=NCNN/lib/cmake/ncnn")])
 
 
 @app.command()

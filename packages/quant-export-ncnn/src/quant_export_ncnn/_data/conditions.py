@@ -32,6 +32,10 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.GtE: operator.ge,
     ast.In: np.isin,
 }
+_TERMS: dict[type, str] = {
+    **{ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.FloorDiv: "quotient"},
+    **{ast.Mod: "modulo", ast.Eq: "==", ast.NotEq: "!=", ast.Lt: "<", ast.LtE: "<=", ast.GtE: ">="},
+}
 _AXIS = re.compile(r"in\d+\.shape\[\d+\]")
 _LEAST_TRIED, _MOST_TRIED, _LONGEST_PERIOD, _MOST_REMAINDERS = 2**13, 2**20, 1024, 64
 
@@ -54,6 +58,26 @@ def _value(node: ast.expr, inputs: Mapping[str, Any]) -> Any:
         case ast.Subscript(ast.Attribute(ast.Name(name), "shape"), ast.Constant(int(axis))):
             return inputs[name].shape[axis] if name in inputs else inputs[f"{name}.shape[{axis}]"]
     return ast.literal_eval(node)
+
+
+def as_terms(condition: str) -> Any:
+    """The condition as nested lists of a kind and its operands, for code in other languages."""
+
+    def terms(node: ast.expr) -> Any:
+        match node:
+            case ast.Compare(a, [ast.In()], [ast.Tuple(choices)]):
+                return ["among", terms(a), *map(terms, choices)]
+            case ast.BinOp(a, op, b) | ast.Compare(a, [op], [b]):
+                return [_TERMS[type(op)], terms(a), terms(b)]
+            case ast.Call(ast.Name("min" | "max" as kind), [a, b]):
+                return [f"f{kind}", terms(a), terms(b)]
+            case ast.Call(ast.Attribute(ast.Name(name), "min" | "max" as kind), []):
+                return ["least" if kind == "min" else "most", int(name.removeprefix("in"))]
+            case ast.Subscript(ast.Attribute(ast.Name(name), "shape"), ast.Constant(int(axis))):
+                return ["size", int(name.removeprefix("in")), axis]
+        return float(ast.literal_eval(node))
+
+    return terms(_parse(condition))
 
 
 def first_unmet(conditions: Iterable[str], arrays: Sequence[Array]) -> str | None:

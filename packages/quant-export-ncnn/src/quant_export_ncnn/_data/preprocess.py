@@ -31,7 +31,7 @@ class Preprocess:
             set the short side. "letterbox" shrinks and pads. "stretch" keeps the aspect ratio
             only where a side is None, and with both None leaves just `resize`.
         mean, std: On the 0..255 scale, in the order of `channels`.
-        resample: Both are bilinear, but only Pillow smooths a photo before it shrinks it.
+        resample: Pillow's bilinear and its bicubic smooth a photo as they shrink it. ncnn does not.
     """
 
     channels: str  # "RGB", "BGR" or "GRAY"
@@ -76,18 +76,17 @@ class Preprocess:
 
     def _resized(self, image: Image.Image, size: Size) -> Image.Image:
         is_grey = self.channels == "GRAY"
-        if self.resample == "pillow":
-            return (image.convert("L") if is_grey else image).resize(
-                size, Image.Resampling.BILINEAR
-            )
+        if self.resample != "ncnn":
+            kind = Image.Resampling["BICUBIC" if self.resample == "bicubic" else "BILINEAR"]
+            return (image.convert("L") if is_grey else image).resize(size, kind)
         import ncnn  # Its own code, so that the tensor is the application's to the last bit.
 
         # It reads two pixels along each side, whether they are there or not.
         pixels = np.pad(
             np.asarray(image), [(0, int(x == 1)) for x in (*image.size[::-1], 3)], "edge"
         )
-        kind = ncnn.Mat.PixelType.PIXEL_RGB2GRAY if is_grey else ncnn.Mat.PixelType.PIXEL_RGB
-        planes = np.array(ncnn.Mat.from_pixels_resize(pixels, kind, *pixels.shape[1::-1], *size))
+        form = ncnn.Mat.PixelType.PIXEL_RGB2GRAY if is_grey else ncnn.Mat.PixelType.PIXEL_RGB
+        planes = np.array(ncnn.Mat.from_pixels_resize(pixels, form, *pixels.shape[1::-1], *size))
         planes = planes.astype(np.uint8)
         return Image.fromarray(planes[0] if is_grey else planes.transpose(1, 2, 0))
 

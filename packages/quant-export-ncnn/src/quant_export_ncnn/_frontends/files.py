@@ -1,23 +1,25 @@
 """The front end for a model file."""
 
+import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from .._errors import QuantizeError
+from .._errors import QuantizeError, as_path
 from .._ncnn.ports import ShapeOption
 from .._runtime.engine import WorkerPool
+from .._support.hub import hub_name
 from .frontend import Frontend
 from .ncnn import NcnnFrontend
 
 _FROM_TORCH = (
-    "Write it as ONNX, with torch.onnx.export or `yolo export format=onnx`, or give the "
-    "module itself to quantize() in Python."
+    "Write it with torch.export.save, torch.onnx.export or `yolo export format=onnx`, or give "
+    "the module itself to quantize() in Python."
 )
 _OTHER_FORMATS = {
-    **dict.fromkeys((".pt", ".pth", ".pt2", ".ckpt", ".torchscript"), ("PyTorch", _FROM_TORCH)),
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".torchscript"), ("PyTorch", _FROM_TORCH)),
     ".safetensors": ("safetensors", f"It holds only weights: load them first. {_FROM_TORCH}"),
     **dict.fromkeys(
         (".tflite", ".h5", ".keras"), ("TensorFlow", "Convert it to ONNX, with tf2onnx.")
@@ -32,6 +34,14 @@ def model_in(path: Path) -> Path:
     if len(params) > 1:
         raise QuantizeError(f"{path} has both {params[0].name} and {params[1].name}. Give one.")
     return params[0] if params else path
+
+
+def is_for_torch(model: object) -> bool:
+    """Whether it is anything but the path of an ONNX or an ncnn model."""
+    if not isinstance(model, str | os.PathLike) or hub_name(model):
+        return True
+    path = model_in(as_path("The model", model))
+    return (path / "config.json").is_file() or (path.suffix.lower() == ".pt2" and not path.is_dir())
 
 
 def open_file(

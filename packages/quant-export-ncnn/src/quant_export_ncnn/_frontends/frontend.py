@@ -13,7 +13,7 @@ from .._ncnn.ports import Input, Shape
 from .._options import Options
 from .._runtime.engine import WorkerPool
 from .._support.events import Events
-from .ultralytics import Metadata
+from .metadata import Metadata
 
 if TYPE_CHECKING:
     from .onnx.read.source import OnnxSource

@@ -9,7 +9,7 @@ from .._data import yolo
 from .._data.dataset import Data
 from .._data.files import PhotoList, find_files
 from .._errors import QuantizeError, as_path, optional_path
-from .._frontends.ultralytics import Metadata
+from .._frontends.metadata import Metadata
 from .._options import TaskOptions
 from .._support.events import Events
 from .._support.text import read_text
@@ -45,7 +45,8 @@ def find_sources(
         path = as_path(option, given)
         if path.suffix.lower() in yolo.SUFFIXES:
             return yolo.read_dataset(path, option == "--data", reading, events.warn)
-        is_classifier = metadata and metadata.task == "classify" and path.is_dir()
+        is_theirs = metadata and metadata.ultralytics
+        is_classifier = metadata and is_theirs and metadata.task == "classify" and path.is_dir()
         return yolo.read_class_dataset(path, events.warn) if is_classifier else None
 
     labels, file = (optional_path(f"--{x}", getattr(options, x)) for x in ("labels", "names"))
@@ -62,7 +63,7 @@ def find_sources(
     elif measured:
         found = _dataset_labels(measured, keypoints, reading, events)
     either = measured or whole
-    names = metadata.names if metadata else either.names if either else ()
+    names = metadata.names if metadata and metadata.names else either.names if either else ()
     return Sources(data, eval_data, found, _read_names(file, reading) if file else names)
 
 

@@ -1,6 +1,5 @@
 """The output folder: which of its files are ours to replace, and writing them all at once."""
 
-import hashlib
 import json
 import tempfile
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +14,7 @@ from .._report.privacy import without_local_paths
 from .._report.schema import FILE_NAME, FORMAT, PAGE_NAME, PICTURES_NAME, Report, write_report
 from .._report.stored import StoredTask
 from .._support import config
-from .._support.output import Outputs, publish
+from .._support.output import Outputs, checksum, publish
 
 MODEL_FILES = ("model.param", "model.bin", "model.table", "float.param", "float.bin")
 FLOAT_FOLDER = "float"
@@ -80,8 +79,8 @@ class OutputFolder(Outputs):
                 files[file] = staged / file
             if pictures and PICTURES_NAME in self._names:
                 files[PICTURES_NAME] = write_pictures(pictures, staged)
-            sums = {x: checksum for x in self._kept if (checksum := ours.get(x))}
-            sums |= {x: _checksum(file) for x, file in files.items()}
+            sums = {x: known for x in self._kept if (known := ours.get(x))}
+            sums |= {x: checksum(file) for x, file in files.items()}
             report = without_local_paths({**report, "files": sums}, self._read_from)
             write_report(report, staged)
             write_page(report, staged)
@@ -100,11 +99,6 @@ def is_deployed(out: Path) -> bool:
     return ultralytics.FOLDER_MARK in out.resolve().name
 
 
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _written_earlier(out: Path) -> dict[str, str | None]:
     try:
         earlier = _Earlier.model_validate(json.loads((out / FILE_NAME).read_bytes()))
@@ -112,9 +106,9 @@ def _written_earlier(out: Path) -> dict[str, str | None]:
         return {}
     if earlier.format != FORMAT:
         return {}
-    present = {name: _checksum(out / name) for name in _EVER_WRITTEN if (out / name).is_file()}
+    present = {name: checksum(out / name) for name in _EVER_WRITTEN if (out / name).is_file()}
     listed = _of_version_1(out, earlier, present) if earlier.files is None else earlier.files
-    ours = {name: checksum for name, checksum in present.items() if listed.get(name) == checksum}
+    ours = {name: found for name, found in present.items() if listed.get(name) == found}
     return {**ours, **dict.fromkeys(_REPORT_FILES)}
 
 

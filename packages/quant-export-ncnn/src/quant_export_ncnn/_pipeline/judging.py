@@ -9,7 +9,7 @@ from PIL import Image
 
 from .._data.fitting import Sample
 from .._data.preprocess import Preprocess
-from .._frontends.ultralytics import Metadata
+from .._frontends.metadata import Metadata
 from .._inputs.sources import Sources
 from .._measure.judge import Judge, float_outputs
 from .._model.conversion import Conversion

@@ -1,4 +1,7 @@
-"""A float PyTorch model in place of a file. The first of the data says what its inputs are."""
+"""A float PyTorch model: a module, a .pt2 file, or an image model's name or folder.
+
+Its metadata, or else the first of the data, says what its inputs are.
+"""
 
 import copy
 import inspect
@@ -20,11 +23,17 @@ from .._data.files import find_files, is_array_file
 from .._data.yolo import SUFFIXES
 from .._errors import QuantizeError, as_path, file_errors, one_line, require_sizes
 from .._frontends.frontend import Opener
+from .._frontends.metadata import Metadata
+from .._frontends.torch.archive import load_program
+from .._frontends.torch.describing import Results, metadata_of
 from .._frontends.torch.frontend import open_float
-from .._frontends.torch.tracing import float_copy
+from .._frontends.torch.pretrained import download, load_folder
+from .._frontends.torch.tracing import Traced, float_copy, trace_float, trace_program
 from .._ncnn.graph import Array
 from .._ncnn.ports import format_shapes
 from .._options import QuantizeArguments
+from .._support.extras import require_extra
+from .._support.hub import hub_name
 
 _LABELS = {"labels", "label", "target", "targets"}
 _MOST_PEEKED, _PEEKED_BYTES = 64, 2**26
@@ -33,13 +42,26 @@ _MOST_PEEKED, _PEEKED_BYTES = 64, 2**26
 def open_module(arguments: QuantizeArguments) -> tuple[Opener, Any]:
     """What opens the model, and the data, of which the first items have been read."""
     if arguments.inputs or arguments.outputs:
-        raise QuantizeError("inputs and outputs cut an ONNX file. Give a submodule in their place.")
-    model = float_copy(arguments.model)
-    if arguments.data is None:
-        raise QuantizeError("A PyTorch model needs data, also to find the shapes of its inputs.")
+        raise QuantizeError(
+            "--inputs and --outputs cut an ONNX file. Export the model, or give a submodule in Python."
+        )
+    given, name = arguments.model, hub_name(arguments.model)
+    path = Path(given) if isinstance(given, str | os.PathLike) else None
+    if path and not name and not path.is_dir():
+        return partial(
+            open_float, partial(_of_archive, path), str(path), None, [path]
+        ), arguments.data
     with file_errors():
-        items, data = _peek(arguments.data)
-    first = _inputs(model, items[0]) if items else _photo(arguments)
+        items, data = ([], None) if arguments.data is None else _peek(arguments.data)
+        title = name or str(path or type(given).__name__)
+        model = load_folder(download(name) if name else path, title) if path else float_copy(given)
+    require_extra("torch", "onnxscript", title)
+    metadata = metadata_of(model, _asked_size(arguments))
+    if data is None and not metadata:
+        raise QuantizeError("A PyTorch model needs data, also to find the shapes of its inputs.")
+    is_of_transformers = hasattr(model, "main_input_name") and bool(path or not items)
+    model = Results(model).eval() if is_of_transformers else model
+    first = _inputs(model, items[0]) if items else _photo(arguments, metadata)
     every = [first, *(_inputs(model, item) for item in items[1:])]
     alike = [x for x in every if _ranks(x) == _ranks(first)]
     # torch takes a size of 1 for a fixed one, so the largest sample is traced.
@@ -50,7 +72,14 @@ def open_module(arguments: QuantizeArguments) -> tuple[Opener, Any]:
         [-axis % tensor.ndim for axis in range(1, tensor.ndim) if _varies(alike, key, -axis)]
         for key, tensor in zip(arrays, tensors, strict=True)
     ]
-    return partial(open_float, model, example, dynamic), data
+    names = model.names if isinstance(model, Results) else []
+    names = names or (["logits"] if path and metadata and metadata.task == "classify" else [])
+    export = partial(trace_float, model, example, dynamic, outputs=names)
+    return partial(open_float, export, title, metadata, []), data
+
+
+def _of_archive(path: Path, folder: Path) -> Traced:
+    return trace_program(load_program(path, folder), folder)
 
 
 def _ranks(arrays: Mapping[str | int, Array]) -> dict[str | int, int]:
@@ -105,17 +134,26 @@ def _stored(path: Path) -> dict[str, Array]:
         return {key: x.whole() for key, x in by_key.items()}
 
 
-def _photo(arguments: QuantizeArguments) -> dict[str | int, Array]:
+def _asked_shape(arguments: QuantizeArguments) -> list[int] | None:
     shape = arguments.shape
     given = next(iter(shape.values())) if isinstance(shape, Mapping) else shape
     if (size := given or arguments.crop or arguments.resize) is None:
+        return None
+    sizes = require_sizes("shape" if shape else "crop", size)
+    return [1, 3, sizes[0], sizes[-1]] if len(sizes) < 3 else [1, *sizes][-4:]
+
+
+def _asked_size(arguments: QuantizeArguments) -> list[int] | None:
+    return (shape := _asked_shape(arguments)) and shape[2:]
+
+
+def _photo(arguments: QuantizeArguments, metadata: Metadata | None) -> dict[str | int, Array]:
+    if not (shape := _asked_shape(arguments) or (metadata and metadata.shape)):
         raise QuantizeError(
             "A PyTorch model does not say what size of photo it takes. Give crop=224, or "
             "shape=(1, 3, 224, 224)."
         )
-    sizes = require_sizes("shape" if shape else "crop", size)
-    sizes = [1, 3, sizes[0], sizes[-1]] if len(sizes) < 3 else [1, *sizes][-4:]
-    return {0: np.random.default_rng(0).random(sizes, np.float32)}
+    return {0: np.random.default_rng(0).random(shape, np.float32)}
 
 
 def _inputs(model: torch.nn.Module, item: Any) -> dict[str | int, Array]:

@@ -12,6 +12,7 @@ from .._report.schema import PICTURES_NAME, Report
 from .._runtime.remote import connect
 from .._support import config
 from .._support.events import Events
+from .._support.hub import PREFIX, hub_name
 from .._support.option import options_of
 from .convert import open_job
 from .folder import FLOAT_FOLDER, MODEL_FILES, OutputFolder, is_deployed
@@ -49,7 +50,7 @@ def _for_the_remote(options: Options, events: Events) -> Options:
 
 def _place(out: Path, name: str, frontend: Frontend | None) -> str:
     """Ultralytics loads the first .param that it finds in a folder, so there may be only one."""
-    if not (frontend and frontend.metadata and is_deployed(out)):
+    if not (frontend and frontend.metadata and frontend.metadata.ultralytics and is_deployed(out)):
         return name
     if not frontend.metadata.has_outputs:
         raise QuantizeError(
@@ -73,7 +74,9 @@ def _has_own_config(out: Path, job: Job) -> bool:
 def _texts(out: Path, job: Job, frontend: Frontend | None) -> dict[str, str]:
     """The small files that need no measurement, by name."""
     metadata = frontend and frontend.metadata
-    texts = {ultralytics.FILE_NAME: metadata.as_yaml()} if metadata and metadata.has_outputs else {}
+    texts = {}
+    if metadata and metadata.ultralytics and metadata.has_outputs:
+        texts[ultralytics.FILE_NAME] = ultralytics.as_yaml(metadata)
     if not isinstance(job.options, QuantizeArguments) or _has_own_config(out, job):
         return texts
     return texts | {config.FILE_NAME: _format_config(job.options, out)}
@@ -85,4 +88,7 @@ def _format_config(arguments: QuantizeArguments, out: Path) -> str:
     kept = [x for x in options if x.name not in ("on", "timeout", "progress")]
     paths = [x.name for x in kept if x.about.form == "path"]
     values = {x.name: getattr(arguments, x.name) for x in kept}
+    if name := hub_name(arguments.model):
+        values["model"] = PREFIX + name
+        paths.remove("model")
     return config.format_config(values, paths, out, with_paths=not is_deployed(out))

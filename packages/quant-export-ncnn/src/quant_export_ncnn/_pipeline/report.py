@@ -9,7 +9,6 @@ from typing import cast
 
 from quant_observers import SqnrMeter
 
-from .._data.ncnn_calls import ncnn_calls
 from .._data.preprocess import Preprocess
 from .._inputs.job import Job
 from .._int8.table import Table
@@ -82,6 +81,7 @@ def make_report(
         for name, port in zip(check.reference.outputs, model.outputs, strict=True)
     ]
     boxes = [blob for layer in model.box_layers for blob in layer.outputs]
+    task = _task_entry(subject.task, whole)
     params = subject.float_param, int8.param
     float_bytes, int8_bytes = (x.with_suffix(".bin").stat().st_size for x in params)
     packages = {name: version(name) for name in ("quant-export-ncnn", "ncnn")}
@@ -94,12 +94,11 @@ def make_report(
         conditions=list(model.conditions),
         outputs=outputs,
         box_outputs=boxes,
-        task=_task_entry(subject.task, whole),
+        task=task,
         verdict="poor",
         preprocessing=cast(schema.Preprocessing, asdict(recipe)) if recipe else None,
         resizing_cost=whole.resizing_cost,
-        ncnn_calls=ncnn_calls(recipe) if recipe else None,
-        ncnn_usage=ncnn_usage(inputs, outputs, boxes, model.conditions),
+        ncnn_usage=ncnn_usage(inputs, recipe is not None, task, bool(boxes)),
         scales_from=made.scales_from,
         calibration=made.calibration,
         qdq=None if made.unrounded is None else {"unrounded": made.unrounded},

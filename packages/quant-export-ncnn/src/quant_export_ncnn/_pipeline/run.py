@@ -29,9 +29,9 @@ class WrittenModel:
     def __init__(self, folder: Path, decode: Callable[..., Any] | None = None) -> None:
         self._decode = decode
         with file_errors():
-            self.folder, self._report = folder, read_report(folder)
-        self.need, stored = self._report.needs_ncnn, self._report.preprocessing
-        self.estimates = self._report.estimates
+            self.folder, self.report = folder, read_report(folder)
+        self.need, stored = self.report.needs_ncnn, self.report.preprocessing
+        self.estimates = self.report.estimates
         self.recipe = Preprocess(**stored.model_dump()) if stored else None
         self.inputs = [
             Port(
@@ -41,13 +41,13 @@ class WrittenModel:
                 rows=x.table_rows,
                 if_empty=x.if_empty,
             )
-            for x in self._report.inputs
+            for x in self.report.inputs
         ]
         self.outputs = {
             x.onnx_name: Port(blob=x.ncnn_name, batch_axis=x.ncnn_drops_axis)
-            for x in self._report.outputs
+            for x in self.report.outputs
         }
-        self._specs = [
+        self.specs = [
             Input(
                 name=x.onnx_name,
                 shape=x.shape,
@@ -56,12 +56,12 @@ class WrittenModel:
                 default=0 if x.state_from else x.fixed_value,
                 may_be_empty=x.if_empty is not None,
             )
-            for x in self._report.inputs
+            for x in self.report.inputs
         ]
-        self.decoder = Decoder.of(self._specs, self.outputs)
+        self.decoder = Decoder.of(self.specs, self.outputs)
         self.states = [
             State(index, list(self.outputs).index(x.state_from), x.state_from)
-            for index, x in enumerate(self._report.inputs)
+            for index, x in enumerate(self.report.inputs)
             if x.state_from is not None and x.state_from in self.outputs and not self.decoder
         ]
 
@@ -71,7 +71,7 @@ class WrittenModel:
 
     @cached_property
     def task(self) -> Task | None:
-        settings = self._report.task.settings if self._report.task else None
+        settings = self.report.task.settings if self.report.task else None
         try:
             return restore(settings, self._decode)
         except (ValueError, KeyError, TypeError) as error:
@@ -89,7 +89,7 @@ class WrittenModel:
     ) -> Iterator[tuple[Sample, list[dict[str, Array]]]]:
         """Each sample, and its outputs by their ONNX names for each of these .param files."""
         with file_errors():
-            samples, boxes = self.samples(data, warn, reading), self._report.box_outputs
+            samples, boxes = self.samples(data, warn, reading), self.report.box_outputs
             blobs = [*(x.blob for x in self.outputs.values()), *boxes]
             orders = {param: self.graph(param).in_order(blobs) for param in map(self.file, names)}
             with WorkerPool() as engine:
@@ -120,7 +120,7 @@ class WrittenModel:
         warn: Callable[[str], None],
         reading: Callable[..., None] = lambda *_: None,
     ) -> Dataset:
-        inputs = self.decoder.inputs if self.decoder else self._specs
+        inputs = self.decoder.inputs if self.decoder else self.specs
         return Dataset(data, inputs, self._require_recipe, warn, reading=reading)
 
     def checked(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -128,7 +128,7 @@ class WrittenModel:
         for sample in map(self.decoder.completed, samples) if self.decoder else samples:
             try:
                 require_met(
-                    self._report.conditions, sample, [x.onnx_name for x in self._report.inputs]
+                    self.report.conditions, sample, [x.onnx_name for x in self.report.inputs]
                 )
             except ValueError as error:
                 raise QuantizeError(
@@ -151,7 +151,7 @@ class WrittenModel:
 
     def graph(self, param: Path) -> Graph:
         """Read from the files themselves, since ncnn takes many a damaged one without a word."""
-        report = self._report
+        report = self.report
         try:
             graph = read_graph(param)
             for entry in (*report.inputs, *report.outputs):
@@ -165,7 +165,7 @@ class WrittenModel:
 
     def as_in_onnx(self, blobs: Mapping[str, Array]) -> dict[str, Array]:
         outputs = {}
-        for entry in self._report.outputs:
+        for entry in self.report.outputs:
             port = self.outputs[entry.onnx_name]
             outputs[entry.onnx_name] = port.from_ncnn(blobs[port.blob], entry.shape)
-        return outputs | {x: blobs[x][0] for x in self._report.box_outputs if x in blobs}
+        return outputs | {x: blobs[x][0] for x in self.report.box_outputs if x in blobs}

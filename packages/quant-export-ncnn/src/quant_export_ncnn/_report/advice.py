@@ -120,11 +120,6 @@ def _for_the_rest(report: Report) -> Iterator[Step]:
             f"Only {eight_bit_share(report):.0%} of the weights are stored in 8 bits. The largest "
             f"layer with more is {layer_name(largest)}, because {largest['float_reason']}."
         )
-    if (cost := report["resizing_cost"]) and cost["output_sqnr_db"] < worst_part(report)[0]:
-        yield Step(
-            "Resizing with ncnn changes the result more than int8 does. Resize with antialiasing "
-            "in the application, or measure what it will get with --resample ncnn."
-        )
     if checked["used_for"] or checked["random_inputs"]:
         yield Step(
             "Before you ship, measure on real samples that were not used here (--eval-data)."

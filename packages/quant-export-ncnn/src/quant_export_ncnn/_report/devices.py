@@ -11,6 +11,12 @@ def work_shares(comparison: Comparison) -> dict[str, float]:
     return {x["name"]: x["work"] / first for x in comparison["models"] if x["work"] and first}
 
 
+def target_speed(report: Report) -> float | None:
+    """The estimated speed on the report's target, over that of the float model."""
+    share = work_shares(report["comparison"]).get(WRITTEN) if report["comparison"] else None
+    return 1 / share if share else None
+
+
 def is_slower_than_float(report: Report) -> bool:
     """By the estimate for its target."""
     comparison = report["comparison"]

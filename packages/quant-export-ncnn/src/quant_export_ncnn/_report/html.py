@@ -10,7 +10,7 @@ from PIL import Image
 
 from . import advice, charts, devices, text
 from .schema import PAGE_NAME, PICTURES_NAME, DeviceEntry, Report
-from .verdict import verdict
+from .verdict import judged_outputs, verdict
 
 _START, _END = b"<!-- devices -->", b"<!-- end of devices -->"
 
@@ -30,7 +30,7 @@ def _render(name: str, **values: object) -> bytes:
 
 
 def write_page(report: Report, folder: Path) -> None:
-    values = {"report": report, "verdict": verdict(report)}
+    values = {"report": report, "verdict": verdict(report), "results": judged_outputs(report)}
     page = _render("report.html.jinja", **values, has_pictures=PICTURES_NAME in report["files"])
     (folder / PAGE_NAME).write_bytes(with_devices(page, report["devices"]))
 

@@ -99,7 +99,7 @@ class Preprocessing(TypedDict):
     height: int | None
     mean: list[float]
     std: list[float]
-    resample: Literal["pillow", "ncnn"]
+    resample: Literal["pillow", "bicubic", "ncnn"]
 
 
 class ResizingCost(TypedDict):
@@ -273,7 +273,6 @@ class Report(TypedDict):
     verdict: Judgement
     preprocessing: Preprocessing | None
     resizing_cost: ResizingCost | None
-    ncnn_calls: dict[str, list[str]] | None
     ncnn_usage: dict[str, list[str]]
     scales_from: ScalesFrom | None
     calibration: Calibration | None

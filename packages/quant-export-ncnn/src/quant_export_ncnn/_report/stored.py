@@ -23,12 +23,14 @@ class StoredOutput(BaseModel):
     ncnn_name: str
     shape: tuple[PositiveInt | None, ...]
     ncnn_drops_axis: int | None
+    is_result: bool = True
 
 
 class StoredInput(StoredOutput):
     dtype: str
     batch_axis: int | None
     ncnn_dtype: Literal["float32", "int32"]
+    range: tuple[float, float] = (0, 1)
     table_rows: NonNegativeInt = 0
     fixed_value: Any = None
     state_from: str | None = None
@@ -44,7 +46,7 @@ class StoredPreprocessing(BaseModel):
     height: PositiveInt | None
     mean: list[float]
     std: list[float]
-    resample: Literal["pillow", "ncnn"] = "pillow"
+    resample: Literal["pillow", "bicubic", "ncnn"] = "pillow"
 
 
 class StoredTask(BaseModel):
@@ -69,6 +71,7 @@ class StoredReport(BaseModel):
     needs_ncnn: StoredNeed | None = None
     preprocessing: StoredPreprocessing | None = None
     task: StoredTask | None = None
+    verdict: str | None = None
 
 
 def read_report(folder: Path) -> StoredReport:

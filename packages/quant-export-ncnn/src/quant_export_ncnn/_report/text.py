@@ -147,8 +147,8 @@ def describe_resizing(report: Report) -> str | None:
     if not (cost := report["resizing_cost"]):
         return None
     return (
-        f"ncnn resizes without antialiasing: its input is {cost['input_sqnr_db']:.0f} dB from "
-        f"this, and the float output {cost['output_sqnr_db']:.0f} dB (see --resample)"
+        f"`quant-ncnn bundle` resizes in this way; ncnn's own calls do not antialias, and would "
+        f"take the float output to {cost['output_sqnr_db']:.0f} dB"
     )
 
 
@@ -187,7 +187,7 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
         steps.append(f"short side {recipe['resize']}")
     if recipe["height"] or recipe["width"]:
         steps.append(f"{recipe['fit']} to {recipe['height'] or '?'}x{recipe['width'] or '?'}")
-    steps += ["resized as ncnn does"] if recipe["resample"] == "ncnn" else []
+    steps += {"ncnn": ["resized as ncnn does"], "bicubic": ["bicubic"]}.get(recipe["resample"], [])
     for name, values in (("mean", recipe["mean"]), ("std", recipe["std"])):
         steps.append(f"{name} {','.join(f'{value:g}' for value in values)}")
     return ", ".join(steps)

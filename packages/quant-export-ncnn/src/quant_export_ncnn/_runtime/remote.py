@@ -1,11 +1,11 @@
-"""ncnn wherever a command starts a Python: on a board through ssh, or in an emulator."""
+"""ncnn wherever a command starts a Python or a bundle's `check`: by ssh, by adb, or emulated."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
+import re
 import shlex
 import statistics
 import subprocess
@@ -17,11 +17,10 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar, cast
+from typing import IO, Self, TypeVar, cast
 
 import numpy as np
 import psutil
-from pydantic import NonNegativeInt, TypeAdapter
 
 from .._errors import QuantizeError, one_line
 from .._ncnn.caches import plain_param
@@ -34,8 +33,11 @@ from .programs import last_words
 T = TypeVar("T")
 _CHUNK_BYTES = 2**22  # The timeout is for each, so that a slow link is not taken for a dead one.
 _LEAST_ROUNDS, _TIMING_SECONDS = 2, 4.0
-_REPLY = TypeAdapter(tuple[dict[str, Any], list[NonNegativeInt]])
-_EXAMPLE = "as in --on 'ssh pi@board python3'"
+_REPLY = re.compile(rb"(ok|error)((?: \d{1,10})*)\n")
+_ALL_BYTES = bytes(range(256)) + b"\r\n\n~.\n"
+_MOST_HEADER_BYTES = 2**20
+_EXAMPLE = "as in --on 'ssh pi@board python3' or 'adb shell /data/local/tmp/check'"
+_CHANGES_BYTES = "It must carry bytes both ways as they are, so it may not open a terminal."
 
 
 def _words(command: str) -> list[str]:
@@ -45,7 +47,7 @@ def _words(command: str) -> list[str]:
     except ValueError as error:
         raise QuantizeError(f"Cannot read --on {command!r}: {error}.") from None
     if not words:
-        raise QuantizeError(f"--on is empty. Give a command that starts Python, {_EXAMPLE}.")
+        raise QuantizeError(f"--on is empty. Give a command, {_EXAMPLE}.")
     return words
 
 
@@ -76,7 +78,7 @@ class Remote:
             except OSError as error:
                 raise QuantizeError(
                     f"Cannot start {words[0]!r}: {error.strerror}. --on needs a command that "
-                    f"starts Python, {_EXAMPLE}."
+                    f"starts Python or `check`, {_EXAMPLE}."
                 ) from None
             self._input = cast(IO[bytes], self._process.stdin)
             self._output = cast(IO[bytes], self._process.stdout)
@@ -98,12 +100,16 @@ class Remote:
             while not (line := self._output.readline()).endswith(GREETING):  # A banner may lead.
                 if not line:
                     raise EOFError
+                if line.endswith(GREETING.replace(b"\n", b"\r\n")):
+                    raise QuantizeError(f"{self.command!r} changes line ends. {_CHANGES_BYTES}")
 
-        advice = f"It must start a Python that reads from its standard input, {_EXAMPLE}."
+        advice = f"It must start a Python or `check` that reads its standard input, {_EXAMPLE}."
         self._in_time(greet, "starting", advice)
-        found, _ = self.ask("starting ncnn", "start", vulkan=self._vulkan)
-        self.ncnn, self.machine = parse_release(str(found["ncnn"])) or 0, str(found["machine"])
-        self.gpu: str | None = found["gpu"]
+        if self.ask("trying the connection", "echo", _ALL_BYTES) != [_ALL_BYTES]:
+            raise QuantizeError(f"{self.command!r} changes what it carries. {_CHANGES_BYTES}")
+        found = [*self.ask("starting ncnn", "start", int(self._vulkan)), b"", b"", b""]
+        version, self.machine, gpu = (x.decode(errors="replace") for x in found[:3])
+        self.ncnn, self.gpu = parse_release(version) or 0, gpu or None
         if self._vulkan and not self.gpu:
             raise QuantizeError(
                 f"The ncnn of {self.command!r} finds no Vulkan device. Install its driver there, "
@@ -114,7 +120,7 @@ class Remote:
             self._log.truncate(self._log.seek(0))  # What it said of those explains no later fault.
 
     def _knows(self, kind: str) -> bool:
-        return bool(self.ask("starting ncnn", "knows", kind=kind)[0]["knows"])
+        return self.ask("starting ncnn", "knows", kind) == [b"1"]
 
     def _end(self) -> None:
         with contextlib.suppress(psutil.Error):  # A wrapper script has Python as its child.
@@ -163,38 +169,39 @@ class Remote:
         text = self._log.read().decode(errors="replace").rpartition(">>> ")[2]
         return f" (it said: {last_words(text)})" if text.strip() else ""
 
-    def ask(
-        self, doing: str, request: str, data: Sequence[bytes] = (), **fields: Any
-    ) -> tuple[dict[str, Any], list[bytes]]:
-        def exchange() -> tuple[dict[str, Any], list[bytes]]:
-            header = json.dumps([request, fields, [*map(len, data)], self._timeout])
-            self._input.writelines([header.encode(), b"\n", *data])
+    def ask(self, doing: str, request: str, *given: bytes | str | int) -> list[bytes]:
+        items = [x if isinstance(x, bytes) else str(x).encode() for x in given]
+
+        def exchange() -> tuple[bytes, list[bytes]]:
+            header = " ".join(map(str, [request, int(self._timeout), *map(len, items)]))
+            self._input.writelines([header.encode(), b"\n", *items])
             self._input.flush()
-            reply, sizes = _REPLY.validate_json(self._output.readline())
+            if not (reply := _REPLY.fullmatch(self._output.readline(_MOST_HEADER_BYTES))):
+                raise ValueError
+            sizes = [*map(int, reply[2].split())]
             if [*map(len, found := [self._output.read(size) for size in sizes])] != sizes:
                 raise EOFError
-            return reply, found
+            return reply[1], found
 
-        reply, found = self._in_time(exchange, doing)
-        if request == "start" and reply.get("kind") in ("ModuleNotFoundError", "ImportError"):
+        status, found = self._in_time(exchange, doing, _CHANGES_BYTES if request == "echo" else "")
+        if status == b"ok":
+            return found
+        error, kind = (one_line(x.decode(errors="replace")) for x in [*found, b"", b""][:2])
+        if request == "start" and kind in ("ModuleNotFoundError", "ImportError"):
             raise QuantizeError(
-                f"The Python of {self.command!r} cannot import ncnn: {one_line(reply['error'])}. "
-                "Install the wheel there, with `pip install --no-deps ncnn`."
+                f"The Python of {self.command!r} cannot import ncnn: {error}. Install the wheel "
+                "there, with `pip install --no-deps ncnn`."
             )
-        if "error" in reply:
-            raise QuantizeError(
-                f"{self.command!r} failed while {doing}: {one_line(reply['error'])}{self._said()}."
-            )
-        return reply, found
+        raise QuantizeError(f"{self.command!r} failed while {doing}: {error}{self._said()}.")
 
     def load_ncnn(self, param: Path, title: str) -> RemoteNet:
         """Load a model there, on one thread and otherwise with ncnn's default options."""
         doing, plain, weights = f"receiving {title}", plain_param(param), param.with_suffix(".bin")
-        self.ask(doing, "append", [plain.encode() if plain else param.read_bytes()], name="param")
+        self.ask(doing, "append", "param", plain or param.read_bytes())
         with weights.open("rb") as file:
             for _ in range(weights.stat().st_size // _CHUNK_BYTES + 1):
-                self.ask(doing, "append", [file.read(_CHUNK_BYTES)], name="bin")
-        self.ask(f"loading {title}", "load", key=(key := next(self._keys)), fp16=self.fp16)
+                self.ask(doing, "append", "bin", file.read(_CHUNK_BYTES))
+        self.ask(f"loading {title}", "load", key := next(self._keys), int(self.fp16))
         return RemoteNet(self, key, title)
 
     def time(
@@ -226,7 +233,7 @@ class RemoteNet:
 
     def __exit__(self, error: object, *_: object) -> None:
         if error is None:
-            self.engine.ask(f"freeing {self.title}", "unload", key=self.key)
+            self.engine.ask(f"freeing {self.title}", "unload", self.key)
 
     def run(
         self, feed: Mapping[str, Array], outputs: Sequence[str], sample: str
@@ -237,18 +244,23 @@ class RemoteNet:
         self, feed: Mapping[str, Array], outputs: Sequence[str], sample: str
     ) -> tuple[dict[str, Array], float]:
         """The outputs, and the seconds that ncnn took."""
-        data = [x.astype(x.dtype.newbyteorder("<")).tobytes() for x in feed.values()]
-        fields = {"inputs": {blob: x.shape for blob, x in feed.items()}, "outputs": outputs}
+        items: list[bytes | str] = []
+        for blob, x in feed.items():
+            values = x.astype(x.dtype.newbyteorder("<")).tobytes()
+            items += [blob, " ".join(map(str, x.shape)), values]
         doing = f"running {self.title} on {sample}"
-        reply, found = self.engine.ask(doing, "run", data, key=self.key, **fields)
+        found = self.engine.ask(doing, "run", self.key, " ".join(outputs), *items)
         try:
-            results = zip(outputs, found, reply["shapes"], strict=True)
-            arrays = {blob: np.frombuffer(x, "<f4").reshape(n).copy() for blob, x, n in results}
-        except (KeyError, ValueError):
+            seconds = int(found[0]) / 1e9
+            arrays = {
+                blob: np.frombuffer(x, "<f4").reshape([*map(int, shape.split())]).copy()
+                for blob, shape, x in zip(outputs, found[1::2], found[2::2], strict=True)
+            }
+        except (IndexError, ValueError):
             raise QuantizeError(
                 f"{self.engine.command!r} sent something other than the outputs while {doing}."
             ) from None
-        return arrays, reply["seconds"]
+        return arrays, seconds
 
 
 def connect(options: Options) -> Remote:

@@ -10,6 +10,7 @@ from typing import Any
 import tomli_w
 
 from .._errors import QuantizeError, one_line
+from .hub import PREFIX
 from .text import read_text
 
 FILE_NAME = "quant-ncnn.toml"
@@ -49,6 +50,8 @@ def read_config(
 
 
 def _resolved(folder: Path, path: str) -> str:
+    if path.startswith(PREFIX):
+        return path
     joined = folder / Path(path).expanduser()
     is_plain = os.path.realpath(joined) == os.path.realpath(os.path.normpath(joined))
     return os.path.normpath(joined) if is_plain else str(joined)

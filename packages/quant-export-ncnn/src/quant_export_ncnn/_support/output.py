@@ -1,6 +1,7 @@
 """Replace files all together, or not at all."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 import signal
@@ -47,6 +48,11 @@ class Outputs:
     def require_ours(self) -> object:
         """Refuse to replace a file of the user's. One that an option names may be replaced."""
         return None
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def publish(files: Mapping[Path, Path], removed: Sequence[Path] = ()) -> None:

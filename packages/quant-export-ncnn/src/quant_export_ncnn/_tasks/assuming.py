@@ -10,7 +10,7 @@ from PIL import Image
 
 from .._data.fitting import Sample
 from .._data.preprocess import as_planes, input_size
-from .._frontends.ultralytics import Metadata
+from .._frontends.metadata import Metadata
 from .._ncnn.graph import Array
 from .._options import TaskName
 from .classify import is_softmax, margins_of
@@ -60,7 +60,8 @@ class Evidence:
         planes = as_planes(self.samples[0].arrays[0])
         if planes is None or min(planes.shape[1:]) < _LEAST_SIDE:
             return None
-        known, size = self.metadata, input_size(self.samples[0].arrays[0])
+        known = self.metadata if self.metadata and self.metadata.ultralytics else None
+        size = input_size(self.samples[0].arrays[0])
         found = find_layout(self.seen, size, known) or find_heads(self.seen, size)
         is_stated = known is not None and known.has_outputs
         return found if found and (is_stated or is_plausible(found, self.seen, size)) else None

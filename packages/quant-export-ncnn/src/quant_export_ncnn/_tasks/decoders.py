@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from .._errors import QuantizeError, one_line
-from .._frontends.ultralytics import Metadata
+from .._frontends.metadata import Metadata
 from .._ncnn.graph import Array
 from .boxes import Detections, areas, from_centres
 from .task import Outputs

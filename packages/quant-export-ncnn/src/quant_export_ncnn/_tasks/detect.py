@@ -15,7 +15,7 @@ from .._report.schema import Boxes, Measure
 from . import coco
 from .boxes import Detections, iou, keypoint_similarity, match, suppress
 from .decoders import Decoder, Layout, Size, UserDecoder, masks_of
-from .drawing import class_name, with_boxes, with_keypoints, with_masks
+from .drawing import class_name, mark_lost, with_boxes, with_keypoints, with_masks
 from .jacobian import decoded_gradients
 from .labels import ObjectLabels
 from .masks import LikelyMasks
@@ -325,3 +325,15 @@ class Detect(Task):
         if shapes is not None and self.kind == "keypoints":
             with_keypoints(photo, shapes, zoom)
         return photo, "1 box" if len(found) == 1 else f"{len(found)} boxes"
+
+    def draw_each(
+        self, photo: Image.Image, results: Sequence[Outputs]
+    ) -> list[tuple[Image.Image, str]]:
+        floats, (picture, caption) = super().draw_each(photo, results)
+        a, b = (self.detections(x, (photo.height, photo.width)) for x in results)
+        pairs = match(a, b)
+        lost = a.take(np.setdiff1d(range(len(a)), [i for i, _ in pairs]).astype(int))
+        mark_lost(picture, lost, self.names, picture.width / photo.width)
+        changes = {"lost": len(lost), "added": len(b) - len(pairs)}
+        notes = [f"{count} {name}" for name, count in changes.items() if count]
+        return [floats, (picture, ", ".join([caption, *notes]))]

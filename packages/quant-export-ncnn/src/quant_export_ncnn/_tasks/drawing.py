@@ -54,6 +54,19 @@ def with_boxes(
     return photo, zoom
 
 
+def mark_lost(photo: Image.Image, lost: Detections, names: Sequence[str], zoom: float) -> None:
+    """Cross out where these boxes were, in a colour that no class has."""
+    draw, font = ImageDraw.Draw(photo), ImageFont.load_default(12)
+    places = (lost.corners() * zoom).clip(0, np.array(photo.size) - 1).tolist()
+    for (a, b, c, d), index in zip(places, lost.classes.tolist(), strict=True):
+        path = [tuple(x) for x in (a, b, c, d, a, c, b, d)]
+        draw.line(path, "white", 4)
+        draw.line(path, "red", 2)
+        text, corner = f"lost: {class_name(names, index)}", (a[0], max(a[1] - 14, 0))
+        draw.rectangle(draw.textbbox(corner, text, font), "red")
+        draw.text(corner, text, "white", font)
+
+
 def with_keypoints(photo: Image.Image, points: Array, zoom: float) -> None:
     draw = ImageDraw.Draw(photo)
     for instance in points.tolist():

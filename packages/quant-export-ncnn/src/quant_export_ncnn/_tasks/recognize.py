@@ -178,7 +178,7 @@ def _detect(model: Evidence, options: TaskOptions) -> Detect | None:
         min_score=usual_score if options.min_score is None else options.min_score,
         nms_iou=usual_iou if options.nms_iou is None else options.nms_iou,
         names=model.names,
-        is_ultralytics=model.metadata is not None,
+        is_ultralytics=bool(model.metadata and model.metadata.ultralytics),
     )
 
 

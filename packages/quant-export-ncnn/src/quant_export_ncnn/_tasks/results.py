@@ -22,4 +22,4 @@ def drawn_results(
     else:  # Its preprocessing is unknown, so it is only stretched to black and white.
         pixels = (planes - planes.min()) * (255 / max(np.ptp(planes), 1e-30))
         photo = Image.fromarray(pixels.repeat(3 // len(planes), 0).transpose(1, 2, 0).astype("u1"))
-    return [drawn for outputs in results if (drawn := task.draw(photo, outputs))]
+    return task.draw_each(photo, results)

@@ -71,3 +71,9 @@ class Task(ABC):
     def draw(self, photo: Image.Image, outputs: Outputs) -> tuple[Image.Image, str] | None:
         """The result on the model's input, and a caption; None if there is nothing to show."""
         return None
+
+    def draw_each(
+        self, photo: Image.Image, results: Sequence[Outputs]
+    ) -> list[tuple[Image.Image, str]]:
+        """What `draw` gives for the float model's outputs and for the int8 one's."""
+        return [drawn for outputs in results if (drawn := self.draw(photo, outputs))]

@@ -18,7 +18,7 @@ from ..._runtime.engine import WorkerPool
 from ..._support.events import Events
 from ..._targets.releases import greatest_need
 from ..frontend import Run
-from ..ultralytics import Metadata
+from ..metadata import Metadata
 from .converter import Converter
 from .decoding import convert_decoder
 from .lower.lowering import Axes, Lowered

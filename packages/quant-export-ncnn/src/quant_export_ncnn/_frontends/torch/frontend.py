@@ -1,7 +1,7 @@
 """A PyTorch model as two ONNX graphs: with its quantizers to ship, and without to judge by."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,11 @@ from ..._options import Options
 from ..._runtime.engine import WorkerPool
 from ..._support.events import Events
 from ..frontend import Run
+from ..metadata import Metadata
 from ..onnx.frontend import OnnxFrontend, convert_onnx
 from ..onnx.read.session import Session, load_with_true_batch
 from ..onnx.read.source import OnnxSource, load_source
-from .tracing import Traced, trace, trace_float
+from .tracing import Traced, trace
 
 
 class TorchModel:
@@ -45,15 +46,18 @@ def _load(engine: WorkerPool, path: Path, folder: Path, title: str) -> OnnxSourc
 
 
 def open_float(
-    model: nn.Module,
-    example: Any,
-    dynamic: Sequence[Collection[int]],
+    export: Callable[[Path], Traced],
+    title: str,
+    metadata: Metadata | None,
+    files: Sequence[Path],
     engine: WorkerPool,
     folder: Path,
 ) -> "FloatFrontend":
+    """`export` writes a float model to a folder. It was read from `files`, if from any."""
     engine.warm_up(for_onnx=True)
-    traced = trace_float(model, example, dynamic, folder)
-    return FloatFrontend(engine, _load(engine, traced.float_path, folder, traced.title), traced)
+    source = _load(engine, (traced := export(folder)).float_path, folder, title)
+    source = replace(source, metadata=metadata, files=[*source.files, *files])
+    return FloatFrontend(engine, source, traced)
 
 
 @dataclass(frozen=True)

@@ -89,11 +89,15 @@ def float_copy(model: Any) -> nn.Module:
 
 
 def trace_float(
-    model: nn.Module, example: Any, dynamic: Sequence[Collection[int]], folder: Path
+    model: nn.Module,
+    example: Any,
+    dynamic: Sequence[Collection[int]],
+    folder: Path,
+    outputs: Sequence[str] = (),
 ) -> Traced:
     """Export a float model to ONNX. `model` is our own copy, and `example` is one sample.
 
-    `dynamic` has the axes of each input that may have other sizes.
+    `dynamic` has the axes of each input that may have other sizes, and `outputs` any names for those.
     """
     names, inputs = _arguments(example)
     shapes = torch.export.ShapesCollection()
@@ -103,6 +107,34 @@ def trace_float(
     dynamic_shapes = shapes.dynamic_shapes(model, args, kwargs) if any(dynamic) else None
     with torch.no_grad():
         program = _export(model, args, kwargs, dynamic_shapes)
+    for value, name in zip(program.model.graph.outputs, outputs, strict=False):
+        value.name = name
+    return _saved(program, model, names, example, folder)
+
+
+def trace_program(exported: torch.export.ExportedProgram, folder: Path) -> Traced:
+    """Export what `torch.export` made to ONNX."""
+    require_extra("torch", "onnxscript", "Quantizing a PyTorch model")
+    return _saved(_export(exported, (), None, None), _Flattened(exported), [], None, folder)
+
+
+class _Flattened(nn.Module):
+    """An exported program that takes its tensors by position, as its ONNX form does."""
+
+    def __init__(self, exported: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.inner, self.spec = exported.module(check_guards=False), exported.call_spec.in_spec
+        given = (x for x in exported.graph_signature.input_specs if x.kind.name == "USER_INPUT")
+        self.arguments = [x.arg for x in given]
+
+    def forward(self, *tensors: Tensor) -> Any:
+        left = iter(tensors)  # Any other argument is a constant of the program.
+        leaves = [x.value if hasattr(x, "value") else next(left) for x in self.arguments]
+        args, kwargs = torch.utils._pytree.tree_unflatten(leaves, self.spec)
+        return self.inner(*args, **kwargs)
+
+
+def _saved(program: Any, model: nn.Module, names: list[str], example: Any, folder: Path) -> Traced:
     program.save(path := folder / "float.onnx", external_data=False)
     return Traced(
         title=type(model).__name__,
@@ -231,7 +263,7 @@ def _first_sample(call: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return first if whole.shape == (size, *alone.shape[1:]) and len(alone) == 1 else inputs
 
 
-def _export(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
+def _export(model: Any, args: Any, kwargs: Any, dynamic_shapes: Any) -> Any:
     loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
     levels = [logger.level for logger in loggers]
     try:

@@ -17,7 +17,8 @@ from ...._model.origin import Origin
 from ...._ncnn.graph import Array
 from ...._ncnn.ports import ShapeOption
 from ...._support import limits
-from ...ultralytics import Metadata, card_in_onnx
+from ...metadata import Metadata
+from ...ultralytics import metadata_in_onnx
 from ..qdq.constants import DEQUANTIZE, QUANTIZE
 from ..qdq.strip import QdqParams, strip
 from .cutting import Cut, cut_model
@@ -78,7 +79,7 @@ def load_source(
     model, files = load_onnx(path)
     has_scales, is_float32 = holds_scales(model, path), not has_other_floats(model)
     has_branches = is_merged(model.graph)
-    metadata = None if cut.inputs else card_in_onnx(model.metadata_props, path)
+    metadata = None if cut.inputs else metadata_in_onnx(model.metadata_props, path)
     metadata = metadata.without_outputs() if metadata and cut.outputs else metadata
     if metadata and any(
         value.shape is None or value.shape.is_dynamic() for value in model.graph.inputs
@@ -129,7 +130,10 @@ def load_onnx(path: Path) -> tuple[ir.Model, list[Path]]:
     """The model, and the files that it was read from."""
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
-        raise QuantizeError(f"The model {path} {found}. Give the path of an .onnx or .param file.")
+        raise QuantizeError(
+            f"The model {path} {found}. Give the path of an .onnx or .param file. `quantize` also "
+            "takes a .pt2 file, or a name such as timm/resnet18.a1_in1k."
+        )
     _refuse_large(path, path.stat().st_size)
     try:
         model = ir.load(path, format="protobuf")
