@@ -32,7 +32,7 @@ def uv_run(session: nox.Session, *command: str) -> None:
     session.run("uv", "run", "--compile-bytecode", *command, env={"VIRTUAL_ENV": None}, stderr=None)
 
 
-def pytest(session: nox.Session, folder: str, marked: str = "not long") -> None:
+def pytest(session: nox.Session, folder: str, marked: str = "not long and not apps") -> None:
     # A file stays in one worker, so that its fixtures run once. Each worker gets one core.
     workers = ("--numprocesses=logical", "--maxprocesses=8", "--dist=loadfile")
     session.env["OMP_NUM_THREADS"] = "1"
@@ -44,6 +44,8 @@ def lint(session: nox.Session) -> None:
     """Check the style of all code, and the workflows if actionlint is installed."""
     uv_run(session, "ruff", "check")
     uv_run(session, "ruff", "format", "--check")
+    sources = (x for x in ROOT.glob("packages/**/*") if x.suffix in (".cpp", ".h"))
+    uv_run(session, "clang-format", "--dry-run", "--Werror", *map(str, sources))
     if shutil.which("actionlint") or os.environ.get("CI"):
         session.run("actionlint", *map(str, sorted(ROOT.glob(".github/workflows/*.yml"))))
     else:
@@ -104,6 +106,15 @@ def targets(session: nox.Session) -> None:
     tests = [f"packages/quant-export-ncnn/tests/test_{x}.py" for x in ("on_targets", "verify")]
     uv_run(session, "pytest", *tests, *session.posargs)
     uv_run(session, "python", "benchmarks/layer_releases.py")
+
+
+@nox.session(default=False)
+def apps(session: nox.Session) -> None:
+    """Build bundles for x86, arm64 and Java, and compare them with `run`. It needs Debian 12."""
+    session.run("bash", ".ci/build-ncnn")
+    session.env["NEEDS_TARGETS"] = "1"
+    tests = "packages/quant-export-ncnn/tests/test_apps.py"
+    uv_run(session, "pytest", tests, "-m", "apps", "-rP", *session.posargs)
 
 
 @nox.session(default=False)

@@ -30,6 +30,7 @@ import onnxruntime
 import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime.quantization import quantize_dynamic
+from scipy.io import wavfile
 
 import emulators
 import peak_memory
@@ -45,6 +46,7 @@ from stepping import Decoder
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PAST, STEPS, TURNS, FAR, WINDOWS = 256, 24, 5, 2000, 12
 COMMAND = str(Path(sys.executable).with_name("quant-ncnn"))
+PIPER_RATE = 22050
 # Optimum needs an older transformers than the workspace has.
 OPTIMUM = "optimum-onnx==0.1.0 optimum==2.1.* transformers==4.57.* huggingface_hub<1"
 OPTIMUM += " tokenizers==0.22.* requests urllib3 charset_normalizer"
@@ -191,26 +193,51 @@ def spoken(texts: list[str], folder: Path) -> list[Path]:
     return paths
 
 
+def spoken_by_piper(texts: list[str], folder: Path) -> list[Path]:
+    folder.mkdir(exist_ok=True)
+    (model, ids), paths = _piper(), [folder / f"{i}.wav" for i in range(len(texts))]
+    onnxruntime.set_seed(0)
+    session = onnxruntime.InferenceSession(model)
+    for text, path in zip(texts, paths, strict=True):
+        wavfile.write(path, PIPER_RATE, session.run(None, _phonemes(text, ids))[0].ravel())
+    return paths
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[\w']+", text.lower())
+
+
 def print_whisper(work: Path, _: object) -> None:
     import transcribe
 
     if not (out := work / "whisper").joinpath("decoder").exists():
         transcribe.build(spoken(sentences([*topics.values()], 32), work / "heard"), out)
-    sounds = spoken(sentences(unseen_texts(), 30), work / "unheard")
-    results, seconds = [], []
-    for model in (transcribe.Whisper(out, name, 1) for name in ("float.param", "model.param")):
-        start = time.perf_counter()
-        results.append([re.findall(r"[\w']+", model.transcribe(x).lower()) for x in sounds])
-        seconds.append(time.perf_counter() - start)
-    edits, words = sum(map(edit_distance, *results)), sum(map(len, results[0]))
+    models = [transcribe.Whisper(out, name, 1) for name in ("float.param", "model.param")]
+    said = [*map(_words, texts := sentences(unseen_texts(), 30))]
+    header("Voice", "Words that differ from float's", "Wrong in float", "Wrong in int8", "Speed")
+    for voice, speak in (("Piper", spoken_by_piper), ("espeak-ng", spoken)):
+        sounds, results, seconds = speak(texts, work / voice), [], []
+        for model in models:
+            start = time.perf_counter()
+            results.append([_words(model.transcribe(x)) for x in sounds])
+            seconds.append(time.perf_counter() - start)
+        pairs = results, (said, results[0]), (said, results[1])
+        shares = (sum(map(edit_distance, a, b)) / sum(map(len, a)) for a, b in pairs)
+        row(voice, *(f"{x:.1%}" for x in shares), f"{seconds[0] / seconds[1]:.2f}")
     sizes = [
         sum(x.stat().st_size for x in out.glob(f"*/{name}.bin")) for name in ("float", "model")
     ]
     print(
-        f"\nwhisper-tiny: {edits} of {words} words differ from float's ({edits / words:.1%}), at "
-        f"{sizes[1] / sizes[0]:.2f} of its size and {seconds[0] / seconds[1]:.2f} times its speed. "
-        f"The verdicts are {verdict(out / 'encoder')} and {verdict(out / 'decoder')}."
+        f"\nwhisper-tiny has {sizes[1] / sizes[0]:.2f} of its size. The verdicts are "
+        f"{verdict(out / 'encoder')} and {verdict(out / 'decoder')}."
     )
+
+
+def _piper() -> tuple[str, dict[str, list[int]]]:
+    """The voice's model, and the numbers of its phonemes."""
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    model, config = (hf_hub_download("rhasspy/piper-voices", name + x) for x in ("", ".json"))
+    return model, json.loads(Path(config).read_bytes())["phoneme_id_map"]
 
 
 def _phonemes(text: str, ids: dict[str, list[int]]) -> dict[str, Any]:
@@ -221,9 +248,7 @@ def _phonemes(text: str, ids: dict[str, list[int]]) -> dict[str, Any]:
 
 
 def print_piper(work: Path, _: object) -> None:
-    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    model, config = (hf_hub_download("rhasspy/piper-voices", name + x) for x in ("", ".json"))
-    ids, out = json.loads(Path(config).read_bytes())["phoneme_id_map"], work / "piper"
+    (model, ids), out = _piper(), work / "piper"
     (data := work / "phonemes").mkdir(exist_ok=True)
     for index, text in enumerate(sorted(sentences([*topics.values()], 200), key=len)[:32]):
         np.savez(data / f"{index}.npz", **_phonemes(text, ids))

@@ -6,6 +6,7 @@ FOLDER has fastestdet.onnx, ultraface.onnx, calibration/, evaluation/ and evalua
 models are trained here, on drawn shapes.
 """
 
+import contextlib
 import sys
 import tempfile
 import warnings
@@ -107,6 +108,22 @@ def _drop(measure: Any) -> str:
         return ""
     interval = f"{measure['low']:.1f} to {measure['high']:.1f}"
     return f"{measure['float_value']:.1f}, {measure['value']:.1f}; drop {interval}"
+
+
+def random_yolo(path: Path, photos: list[Path], size: int) -> Path:
+    """The work does not depend on the weights, so they are random, with BatchNorm fitted."""
+    if not path.exists():
+        torch.manual_seed(0)
+        model = shapes.ultralytics(path.parent)("yolo11n.yaml")
+        for layer in (
+            x for x in model.model.train().modules() if isinstance(x, torch.nn.BatchNorm2d)
+        ):
+            layer.momentum = 1.0
+        pixels = np.array([Image.open(x).convert("RGB").resize((size, size)) for x in photos[:8]])
+        with torch.no_grad(), contextlib.chdir(path.parent):
+            model.model(torch.tensor(pixels).permute(0, 3, 1, 2) / 255)
+            Path(model.export(format="onnx", imgsz=size, simplify=False)).rename(path)
+    return path
 
 
 def quantize_detector(name: str, folder: Path, out: Path, **changes: Any) -> Report:

@@ -26,6 +26,7 @@ import zoo_models
 from quant_export_ncnn import QuantizeError, Report, quantize, run
 from quantizers import header, row
 
+ALL_INT8: dict[str, Any] = {"target": "cpu", "prefer": "size"}
 Figures = dict[str, float]
 IMAGENET = {"resize": peers.RESIZE, "crop": peers.CROP, "mean": peers.MEAN, "std": peers.STD}
 NANODET = {"bgr": True, "mean": (103.53, 116.28, 123.675), "std": (57.375, 57.12, 58.395)}
@@ -71,14 +72,14 @@ def _measure_trained(model: Path, folder: Path, options: dict[str, Any], out: Pa
     else:
         photos = sorted(folder.iterdir())
         seen, unseen = photos[::2], photos[1::2]
-    report = quantize(model, seen, out, **options)
+    report = quantize(model, seen, out, **options, **ALL_INT8)
     return _figures(report, _worst_sqnr(out, unseen))
 
 
 def _measure_untrained(name: str, models: Path, out: Path) -> Figures:
     with contextlib.redirect_stdout(sys.stderr):
         path = zoo_models.exported(name, models)
-    report = quantize(path, path.with_suffix(".npz"), out, effort="fast")
+    report = quantize(path, path.with_suffix(".npz"), out, effort="fast", **ALL_INT8)
     return _figures(report, min(output["sqnr_db"] for output in report["outputs"]))
 
 

@@ -1,6 +1,7 @@
 """Twelve trained models with no option but the preprocessing, against their float models in fp16.
 
 usage: python benchmarks/phones.py SHARED [--keep FOLDER] [--only PART...] [--tables NAME...]
+           [--target NAME] [--ncnn-tools FOLDER]
 
 SHARED has photos/, detection/ and zoo/. The classifiers come from timm, and YOLO11n is trained here
 on drawn shapes. Work is counted instructions over those of pnnx's model, or of the given .param.
@@ -11,6 +12,7 @@ import contextlib
 import json
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -25,11 +27,12 @@ from PIL import Image
 
 import counting
 import detectors
+import emulators
 import peers
 import scoring
 import shapes
 import truths
-from quant_export_ncnn import Report, quantize, run
+from quant_export_ncnn import Report, quantize, run, verify
 from quantizers import header, row
 from scoring import Array
 
@@ -43,7 +46,7 @@ CLASSIFIERS = {
     "ResNet-18": "resnet18.a1_in1k",
 }
 PHONES = "armv8.2", "armv8.6"
-TABLES = "phones", "x86"
+TABLES = "phones", "x86", "peers", "elsewhere"
 
 
 class Case(NamedTuple):
@@ -196,17 +199,19 @@ def _scores(case: Case, out: Path) -> tuple[float, float]:
     return min(by_output), case.truth(expected, actual)
 
 
-def print_phones(chosen: list[Case], work: Path) -> None:
+def print_phones(chosen: list[Case], work: Path, target: str) -> None:
+    cpus = PHONES if target == "phone" else [target]
     header(
-        *("Model", "fp16, in millions", "Work on an A76", "On `armv8.6`", "Size", "SQNR"),
+        *("Model", "Float, in millions", *(f"Work on `{x}`" for x in cpus), "Size", "SQNR"),
         *("On unseen photos", "Verdict", "Seconds"),
     )
     ratios = []
     for case in chosen:
-        report, seconds = written(case, out := work / case.name)
+        out = work / (case.name if target == "phone" else f"{case.name}-{target}")
+        report, seconds = written(case, out, target=target)
         peer = _peer(case, report, work) or out / "float.param"
-        floats = [counted(target, peer, report) for target in PHONES]
-        ours = [counted(target, out / "model.param", report) for target in PHONES]
+        floats = [counted(cpu, peer, report) for cpu in cpus]
+        ours = [counted(cpu, out / "model.param", report) for cpu in cpus]
         ratios.append(np.divide(ours, floats))
         size = (out / "model.bin").stat().st_size / report["size"]["float_bytes"]
         sqnr, figure = _scores(case, out)
@@ -232,18 +237,83 @@ def print_x86(chosen: list[Case], work: Path) -> None:
         )
 
 
+def _by_ncnns_tools(tools: Path, method: str, param: Path, listing: Path) -> Path:
+    if not (made := param.with_name(f"{method}.param")).exists():
+        floats, table = (param, param.with_suffix(".bin")), made.with_suffix(".table")
+        options = f"method={method}", "type=1", f"shape=[{peers.CROP},{peers.CROP},3]", "thread=1"
+        for command in (
+            [tools / "ncnn2table", *floats, listing, table, *options],
+            [tools / "ncnn2int8", *floats, made, made.with_suffix(".bin"), table],
+        ):
+            subprocess.run([*map(str, command)], capture_output=True, check=True)
+    return made
+
+
+def print_peers(chosen: list[Case], work: Path, tools: Path | None) -> None:
+    """NNCF's model is for OpenVINO, so it has no work in ncnn."""
+    header("Model", "Quantizer", "Top-1 agreement", "SQNR", "Work on an A76")
+    for case in (x for x in chosen if x.name in CLASSIFIERS):
+        (seen, unseen), (report, _) = case.photos(), written(case, out := work / case.name)
+        floats = _peer(case, report, work) or out / "float.param"
+        for index, photo in enumerate(seen):
+            np.save(work / f"{index}.npy", peers.load_photo(photo)[0])
+        (listing := work / "list.txt").write_text(
+            "".join(f"{work / str(index)}.npy\n" for index in range(len(seen)))
+        )
+        made = {"Ours": out / "model.param", "NNCF": floats.with_name("nncf.xml")}
+        for method in ("kl", "aciq") if tools else ():
+            made[f"ncnn2table, `{method}`"] = _by_ncnns_tools(
+                tools or work, method, floats, listing
+            )
+        if not made["NNCF"].exists():
+            with contextlib.redirect_stdout(sys.stderr):
+                peers.with_nncf(str(case.model()), seen, str(made["NNCF"]))
+        samples = [*map(peers.load_photo, unseen)]
+        expected = scoring.logits(scoring.in_onnxruntime(case.model()), samples)
+        for name, path in made.items():
+            model = scoring.in_openvino(path) if name == "NNCF" else scoring.in_ncnn(path)
+            sqnr, agreement = scoring.accuracy(expected, scoring.logits(model, samples))
+            counts = [counted(PHONES[0], x, report) for x in (path, floats) if name != "NNCF"]
+            ratio = f"{counts[0] / counts[1]:.2f}" if counts else ""
+            row(case.name, name, f"{agreement:.1f}%", f"{sqnr:.1f} dB", ratio)
+
+
+def print_elsewhere(chosen: list[Case], work: Path) -> None:
+    """The worst part's SQNR in the oldest release that each model needs, and on Vulkan."""
+    header("Model", "Needs", "Here", "That release on x86", "On an A76", "Vulkan")
+    for case in chosen:
+        report, _ = written(case, work / case.name)
+        release, found = report["needs_ncnn"]["release"], []
+        with tempfile.TemporaryDirectory() as name:
+            out = shutil.copytree(work / case.name, name, dirs_exist_ok=True)
+            for target in ("x86", PHONES[0], "vulkan"):
+                on_gpu = target == "vulkan"
+                on = emulators.command(target, emulators.CURRENT if on_gpu else release)
+                found.append(verify(out, case.photos()[1][:2], on, vulkan=on_gpu, timeout=900))
+        cells = (f"{x['sqnr_db']:.1f} dB{'' if x['matches'] else ', differs'}" for x in found)
+        row(case.name, str(release), f"{found[0]['here_sqnr_db']:.1f} dB", *cells)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path)
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="to go on from what is there")
     parser.add_argument("--only", nargs="+", default=[""], metavar="PART", help="parts of names")
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
+    parser.add_argument("--target", choices=emulators.CPUS, default="phone", help="for `phones`")
+    parser.add_argument("--ncnn-tools", type=Path, metavar="FOLDER", help="with ncnn2table")
     given = parser.parse_args()
+    tables: dict[str, Callable[[list[Case], Path], None]] = {
+        "phones": partial(print_phones, target=given.target),
+        "x86": print_x86,
+        "peers": partial(print_peers, tools=given.ncnn_tools),
+        "elsewhere": print_elsewhere,
+    }
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
         (work := (given.keep or Path(name)).resolve()).mkdir(exist_ok=True)
         chosen = [x for x in cases(given.shared, work) if any(y in x.name for y in given.only)]
         for table in given.tables:
-            {"phones": print_phones, "x86": print_x86}[table](chosen, work)
+            tables[table](chosen, work)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ import peers
 import scoring
 from peak_memory import Cost, measure
 
+ALL_INT8 = ["--target", "cpu", "--prefer", "size"]  # As the peers have it.
 OURS = {
-    "`--effort fast`": ["--effort", "fast"],
-    "`--effort fast --prefer speed`": ["--effort", "fast", "--prefer", "speed"],
-    "`--effort default`": [],
-    "`--effort best`": ["--effort", "best"],
-    "`--engine ppq`": ["--engine", "ppq"],
+    "`--effort fast`": [*ALL_INT8, "--effort", "fast"],
+    "`--effort default`": ALL_INT8,
+    "`--effort best`": [*ALL_INT8, "--effort", "best"],
+    "`--engine ppq`": [*ALL_INT8, "--engine", "ppq"],
 }
 PEERS = {"ONNX Runtime, percentile": "onnxruntime", "ppq alone, up to its table": "ppq"}
 RACED = [*PEERS]
@@ -77,7 +77,18 @@ class Comparison:
                 [sys.executable, peers.__file__, PEERS[name], model, data, f"{out}.onnx"]
             )
         command = [str(Path(sys.executable).with_name("quant-ncnn")), "quantize", model]
-        return measure([*command, "--data", data, "--out", out, *PREPROCESSING, *OURS[name]])
+        return measure(
+            [
+                *command,
+                "--data",
+                data,
+                "--out",
+                out,
+                *PREPROCESSING,
+                *OURS[name],
+                "--require=nothing",
+            ]
+        )
 
     def race(self, turns: int) -> None:
         """Our efforts, the peers and the bare forward passes take turns, since machines drift."""
@@ -166,7 +177,7 @@ def print_detector(model: Path, photos: Sequence[Path], size: int, turns: int) -
     samples = [np.random.default_rng(0).random((1, 3, size, size), np.float32)] * len(photos)
     costs, ratios = [], []
     for _ in range(turns):
-        costs.append(measure([*map(str, (*command, "--out", out))]))
+        costs.append(measure([*map(str, (*command, "--out", out, "--require=nothing"))]))
         passes = scoring.seconds(scoring.in_ncnn(out / "float.param"), samples)
         ratios.append(costs[-1].seconds / passes)
     header("Detector", "Int8 layers", "Time", "Over the float passes on one thread", "Memory")

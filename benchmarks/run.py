@@ -1,4 +1,4 @@
-"""Run every comparison, and print the tables of docs/benchmarks.md. Progress goes to stderr."""
+"""Print the tables of docs/benchmarks.md that need only photos. Progress goes to stderr."""
 
 import argparse
 import os
@@ -20,7 +20,7 @@ SCRIPTS = {
     "weight_only": "Weight-only int8",
     "pytorch_path": "Calibrating and training in PyTorch",
 }
-PARTS = ["ncnn", "best", "steadiness", "memory", "detectors", "targets", *SCRIPTS]
+PARTS = ["ncnn", "best", "steadiness", "memory", "detectors", "encoders", *SCRIPTS]
 CALIBRATION_PHOTOS = 100
 EXPORT = """
 import sys, timm, torch
@@ -31,7 +31,7 @@ YOLO_SIZE = 640
 EXPORT_YOLO = f"""
 import pathlib, sys
 sys.path.insert(0, sys.argv[1])
-from targets import random_yolo
+from detectors import random_yolo
 model, *photos = map(pathlib.Path, sys.argv[2:])
 random_yolo(model, photos, {YOLO_SIZE})
 """
@@ -143,13 +143,9 @@ def main() -> None:
         print("Detectors...", file=sys.stderr)
         tables = python(HERE / "detectors.py", *filter(None, [arguments.detection]))
         print(f"\n## Detectors\n\n{tables}", flush=True)
-    if "targets" in arguments.only:
-        print("Targets...", file=sys.stderr)
-        options = [f"--model={x}" for x in arguments.model]
-        options += [f"--detection={arguments.detection}"] if arguments.detection else []
-        print(
-            f"\n## Targets\n{python(HERE / 'targets.py', arguments.photos, *options)}", flush=True
-        )
+    if "encoders" in arguments.only:
+        print("Transformers...", file=sys.stderr)
+        print(f"\n## Transformers\n{python(HERE / 'encoders.py', arguments.photos)}", flush=True)
     for script, title in SCRIPTS.items():
         for device in ("cpu", "cuda")[: 1 + bool(gpu)] if script in arguments.only else ():
             print(f"{title} on {device}...", file=sys.stderr)

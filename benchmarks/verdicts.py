@@ -60,7 +60,7 @@ def _photos(folder: Path, size: tuple[int, int], mean: Any, std: Any, bgr: bool 
     return [*map(load, seen)], [*map(load, unseen)]
 
 
-def _frames(zoo: Path, kind: str) -> Split:
+def sound_frames(zoo: Path, kind: str) -> Split:
     """The frames of one sound file, of which the last third is unseen."""
     with wave.open(str(zoo / "noisy_speech_16k.wav")) as file:
         sound = np.frombuffer(file.readframes(file.getnframes()), "<i2") / 2**15
@@ -156,7 +156,9 @@ def cases(shared: Path) -> Iterator[Case]:
             zoo / name, partial(scenes, (side, side), 0, 255), truths.psnr, 38, 28, " dB PSNR"
         )
     for name in ("dtln_1", "dtln_2", "gtcrn"):
-        yield Case(zoo / f"{name}.onnx", partial(_frames, zoo, name), truths.sqnr, 25, 10, " dB")
+        yield Case(
+            zoo / f"{name}.onnx", partial(sound_frames, zoo, name), truths.sqnr, 25, 10, " dB"
+        )
     pages = partial(_drawn, lambda rng: [rendered.page(rng, 224, 160)], 48, 24)
     yield Case(rendered.pp_ocr("det"), pages, *mask)
     lines = partial(_drawn, lambda rng: [rendered.line(rng, rng.randint(1, 3))], 48, 100)

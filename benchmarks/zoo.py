@@ -35,7 +35,8 @@ def row(name: str, folder: Path) -> tuple[bool | None, str]:
         return None, f"| {library} | `{model}` | torch cannot export it | | |"
     try:
         with tempfile.TemporaryDirectory() as out:
-            report = quantize(path, data := path.with_suffix(".npz"), out, effort="fast")
+            data = path.with_suffix(".npz")
+            report = quantize(path, data, out, effort="fast", target="cpu", prefer="size")
             release = report["needs_ncnn"]["release"]
             is_right = _runs_on(release, out, data)
     except QuantizeError as error:

@@ -29,6 +29,6 @@ def test_every_quantizer_gets_its_row(tmp_path):
     ).stdout
     has_nncf = bool(find_spec("nncf"))
     assert "8 photos to calibrate, 8 to score" in printed
-    assert len(re.findall(r"\| \d+ s \| [\d,]+ MiB \|", printed)) == 6 + has_nncf
-    assert len(re.findall(r"\| \d\d\.\d dB \|", printed)) == 5 + has_nncf
+    assert len(re.findall(r"\| \d+ s \| [\d,]+ MiB \|", printed)) == 5 + has_nncf
+    assert len(re.findall(r"\| \d\d\.\d dB \|", printed)) == 4 + has_nncf
     assert "| YOLO11n at 640 |" in printed

@@ -109,11 +109,13 @@ def test_the_measures_are_those_of_the_definitions(seed, size, shift):
     assert found["divergence"] == pytest.approx(
         float((p.exp() * (p - q)).sum(1).mean()), 0.01, 1e-4
     )
-    assert found["rise in perplexity"] == pytest.approx(100 * (after - before).expm1(), 0.01, 0.01)
+    assert found["rise in perplexity"] == pytest.approx(
+        100 * float((after - before).expm1()), 0.01, 0.01
+    )
 
 
 class WithOutliers(toys.Llama):
-    """A few values in each token of one layer are far larger than the rest, and count for nothing."""
+    """A few values in each token are far larger than the rest, and count for nothing."""
 
     def __init__(self):
         super().__init__()

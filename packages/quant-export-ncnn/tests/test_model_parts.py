@@ -43,7 +43,7 @@ def test_inspect_names_the_part_behind_the_obstacles_with_options_that_work(spee
 
 def test_noise_becomes_an_input(speech, out):
     data = noise(8, 4, 20)
-    with pytest.raises(QuantizeError, match="draws random numbers. With --inputs noise:0,"):
+    with pytest.raises(QuantizeError, match=r"draws random numbers\. With --inputs noise:0,"):
         quantize(speech, data, out)
     quantize(speech, data, out, inputs="noise:0", outputs="noisy:0")
     given = {"x": noise(1, 4, 9), "noise:0": np.zeros((1, 16, 9))}

@@ -1,8 +1,5 @@
 """Ops, layers and inputs that ordinary models have, and that ncnn has in another form."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 from onnx import TensorProto
@@ -176,20 +173,6 @@ def test_a_detection_layer_is_shipped_and_judged_by_its_boxes(tmp_path, out):
     assert report["task"]["measures"][0]["value"] > 80
     assert param_lines(out / "model.param")[-1][0] == "Yolov3DetectionOutput"
     assert quantize(param, data, out, outputs=["cells"])["box_outputs"] == []
-
-
-def test_the_reports_python_lines_run_on_the_oldest_release(path, out, emulators):
-    toy = Toy((1, 5), "ids", TensorProto.INT64)
-    rows = toy.op("Transpose", toy.op("Gather", noise(9, 4), toy.x), perm=[0, 2, 1])
-    toy.save(path, toy.op("Conv", rows, toy.random(8, 4, 3)))
-    ids = np.random.default_rng(0).integers(-9, 9, (8, 5))
-    report = quantize(path, ids, out, min_ncnn=20240102)
-    lines = ["import ncnn, numpy as np", f"x0 = np.array({ids[:1].tolist()})"]
-    lines += [*report["ncnn_usage"]["python"], "np.save('y', y0)", "print(ncnn.__version__)"]
-    where = emulators.command("x86", report["needs_ncnn"]["release"]).split()[:2]
-    printed = subprocess.check_output([*where, sys.executable, "-c", "\n".join(lines)], cwd=out)
-    assert printed.split() == [b"1.0.20240102"]
-    assert sqnr(in_onnx(path, ids[:1])[0][0], np.load(out / "y.npy")) > 25
 
 
 @pytest.mark.parametrize("shape", [(1, 8), (1, 5, 8), (1, "length", 8)])

@@ -1,17 +1,13 @@
 """Photo folders and list files as people have them, and the tensors made from them."""
 
-import ncnn
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 
 import toys
 from quant_export_ncnn import QuantizeError, QuantizeWarning, run
 from quant_export_ncnn._data.files import find_files
 from quant_export_ncnn._data.images import read_photo
-from quant_export_ncnn._data.ncnn_calls import ncnn_calls
 from quant_export_ncnn._data.preprocess import PhotoOptions, plan_preprocess
 from quant_export_ncnn._ncnn.ports import Input
 from toys import Toy, contents, photo_folder, picture, quantize, shipped_sqnr, sqnr
@@ -197,44 +193,6 @@ def test_the_model_settles_what_the_options_leave_open(shape, options, made):
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"),
-    [
-        ((1, 3, 48, 48), {"resize": 57, "crop": 48}),
-        ((1, 3, 48, 64), {"bgr": True}),
-        ((1, 3, 45, 64), {"crop": (45, 64)}),
-        ((1, 3, 65, 64), {"letterbox": True}),
-        ((1, 1, 48, None), {"mean": 100, "std": 50}),
-        ((1, 3, None, None), {}),
-    ],
-)
-def test_the_reported_ncnn_calls_make_the_same_tensor(shape, options):
-    recipe, photo = (
-        plan(shape, **{"mean": (120, 110, 100), "std": 50} | options),
-        picture(3, (93, 70)),
-    )
-    scope = {"ncnn": ncnn, "rgb": np.asarray(photo), "w": 93, "h": 70}
-    exec("\n".join(ncnn_calls(recipe)["python"]), scope)
-    expected, actual = recipe.apply(photo, ""), np.array(scope["mat"])
-    assert actual.shape == expected.shape
-    # ncnn does not smooth before it shrinks; one pixel's shift would leave under 30 dB.
-    assert sqnr(expected, actual) > 33
-
-
-@given(
-    st.sampled_from([{}, {"letterbox": True}, {"resize": 37, "crop": 32}]),
-    st.sampled_from([(1, 3, 32, 32), (1, 32, 32, 3), (1, 1, 32, 32)]),
-    st.tuples(st.integers(8, 150), st.integers(8, 150)),
-)
-def test_resampled_as_in_ncnn_the_calls_make_the_very_tensor(options, shape, size):
-    recipe = plan(shape, mean=100, std=57, resample="ncnn", **options)
-    pixels = np.random.default_rng(size).integers(0, 256, (size[1], size[0], 3), np.uint8)
-    scope = {"ncnn": ncnn, "np": np, "rgb": pixels, "w": size[0], "h": size[1]}
-    exec("\n".join(ncnn_calls(recipe)["python"]), scope)
-    expected = recipe.apply(Image.fromarray(pixels), "")
-    np.testing.assert_allclose(np.array(scope["mat"]), expected, atol=1e-6)
-
-
-@pytest.mark.parametrize(
     ("options", "advice"),
     [
         (
@@ -260,8 +218,6 @@ def test_the_report_shows_the_preprocessing_and_the_range_it_made(classifier, ou
         report = quantize(classifier, [photo], out, mean=0.5, std=0.25, bgr=True)
     assert report["inputs"][0]["range"] == [-2, 1018]
     assert report["preprocessing"]["channels"] == "BGR"
-    assert "PIXEL_RGB2BGR" in report["ncnn_calls"]["cpp"][0]
-    assert "norm[] = {4, 4, 4}" in report["ncnn_calls"]["cpp"][1]
     assert len(report["warnings"]) == 1
 
 

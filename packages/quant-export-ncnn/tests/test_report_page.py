@@ -36,7 +36,7 @@ def test_the_page_stands_alone_and_escapes_the_models_names(path, out, tmp_path)
     assert not {"script", "link"} & {tag for tag, _ in page.tags}
     assert all(x["src"].startswith("data:image/jpeg") for tag, x in page.tags if tag == "img")
     assert all(x["href"].startswith("#") for _, x in page.tags if "href" in x)
-    lines = [line for language in report["ncnn_calls"].values() for line in language]
+    lines = [line for language in report["ncnn_usage"].values() for line in language]
     assert all(text in page.text for text in (*names, *lines, "&lt;b&gt;photos"))
     assert f"{report['outputs'][0]['sqnr_db']:.1f} dB" in page.text
     assert page.text.index("The int8 model") < page.text.index("What to try next")

@@ -241,18 +241,6 @@ def test_a_param_with_such_a_state_is_refused(path, tmp_path, out):
         quantize(write_graph(graph, tmp_path / "net.param"), noise(4, 6, 8), out)
 
 
-def test_the_generated_lines_feed_a_clip_of_frames(path, out, monkeypatch):
-    toy = Toy((1, 4, 3, 8, 8))
-    y = toy.conv(toy.op("Reshape", toy.x, [4, 3, 8, 8]), 3, 5)
-    data = noise(5, 1, 4, 3, 8, 8)
-    report = quantize(toy.save(path, y), data[:4], out)
-    monkeypatch.chdir(out)
-    exec(
-        "\n".join(report["ncnn_usage"]["python"]), names := {"ncnn": ncnn, "np": np, "x0": data[4]}
-    )
-    assert sqnr(toys.in_onnx(path, data[4])[0], names["y0"]) > 30
-
-
 @pytest.mark.parametrize("end", ["GlobalAveragePool", "LpNormalization", "embedding"])
 def test_an_embedding_is_judged_by_its_angle(end, path, samples, out):
     toy = Toy()

@@ -78,7 +78,9 @@ class Preprocess:
         is_grey = self.channels == "GRAY"
         if self.resample != "ncnn":
             kind = Image.Resampling["BICUBIC" if self.resample == "bicubic" else "BILINEAR"]
-            return (image.convert("L") if is_grey else image).resize(size, kind)
+            image = image.convert("L") if is_grey else image
+            # Along the rows first, as a bundle does. Pillow's own order depends on its release.
+            return image.resize((size.width, image.height), kind).resize(size, kind)
         import ncnn  # Its own code, so that the tensor is the application's to the last bit.
 
         # It reads two pixels along each side, whether they are there or not.

@@ -43,7 +43,7 @@ def open_module(arguments: QuantizeArguments) -> tuple[Opener, Any]:
     """What opens the model, and the data, of which the first items have been read."""
     if arguments.inputs or arguments.outputs:
         raise QuantizeError(
-            "--inputs and --outputs cut an ONNX file. Export the model, or give a submodule in Python."
+            "--inputs and --outputs cut an ONNX file. Export the model, or give a submodule."
         )
     given, name = arguments.model, hub_name(arguments.model)
     path = Path(given) if isinstance(given, str | os.PathLike) else None

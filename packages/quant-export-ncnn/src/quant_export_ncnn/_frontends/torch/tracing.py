@@ -97,7 +97,7 @@ def trace_float(
 ) -> Traced:
     """Export a float model to ONNX. `model` is our own copy, and `example` is one sample.
 
-    `dynamic` has the axes of each input that may have other sizes, and `outputs` any names for those.
+    `dynamic` has the axes of each input that may have other sizes, and `outputs` may name those.
     """
     names, inputs = _arguments(example)
     shapes = torch.export.ShapesCollection()

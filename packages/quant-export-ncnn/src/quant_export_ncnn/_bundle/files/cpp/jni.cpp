@@ -6,12 +6,7 @@
 namespace quantmodel {
 namespace {
 
-struct Held {
-    std::vector<uint8_t> bin; // ncnn goes on reading it.
-    Model model;
-};
-
-Held& held(jlong handle) { return *reinterpret_cast<Held*>(handle); }
+Model& model(jlong handle) { return *reinterpret_cast<Model*>(handle); }
 
 template <typename Container> Container bytes_of(JNIEnv* env, jobject given) {
     const auto array = static_cast<jbyteArray>(given);
@@ -73,7 +68,7 @@ class Writer {
 // The error, which is empty after a success, and then the result.
 jbyteArray reply(JNIEnv* env, jlong handle, bool is_done, const Result& result = {}) {
     Writer writer;
-    writer.plain(is_done ? std::string() : held(handle).model.error());
+    writer.plain(is_done ? std::string() : model(handle).error());
     writer.list(result.classes);
     writer.list(result.boxes);
     writer.write(result.mask);
@@ -87,30 +82,30 @@ jbyteArray reply(JNIEnv* env, jlong handle, bool is_done, const Result& result =
 extern "C" {
 
 JNIEXPORT jlong JNICALL Java_quantmodel_Model_create(JNIEnv*, jclass, jint threads) {
-    Held* made = new Held();
-    if (threads > 0) made->model.options().num_threads = threads;
+    Model* made = new Model();
+    if (threads > 0) made->options().num_threads = threads;
     return reinterpret_cast<jlong>(made);
 }
 
 JNIEXPORT void JNICALL Java_quantmodel_Model_destroy(JNIEnv*, jclass, jlong handle) {
-    delete &held(handle);
+    delete &model(handle);
 }
 
 JNIEXPORT void JNICALL Java_quantmodel_Model_forget(JNIEnv*, jclass, jlong handle) {
-    held(handle).model.reset();
+    model(handle).reset();
 }
 
 JNIEXPORT jbyteArray JNICALL Java_quantmodel_Model_loadFolder(JNIEnv* env, jclass, jlong handle,
                                                               jbyteArray folder) {
-    return reply(env, handle, held(handle).model.load(bytes_of<std::string>(env, folder)));
+    return reply(env, handle, model(handle).load(bytes_of<std::string>(env, folder)));
 }
 
 JNIEXPORT jbyteArray JNICALL Java_quantmodel_Model_loadBytes(JNIEnv* env, jclass, jlong handle,
                                                              jbyteArray param, jbyteArray bin) {
-    std::vector<uint8_t>& kept = held(handle).bin = bytes_of<std::vector<uint8_t>>(env, bin);
+    const auto weights = bytes_of<std::vector<uint8_t>>(env, bin);
     return reply(
         env, handle,
-        held(handle).model.load(bytes_of<std::string>(env, param), kept.data(), kept.size()));
+        model(handle).load(bytes_of<std::string>(env, param), weights.data(), weights.size()));
 }
 
 JNIEXPORT jbyteArray JNICALL Java_quantmodel_Model_runPicture(JNIEnv* env, jclass, jlong handle,
@@ -121,7 +116,7 @@ JNIEXPORT jbyteArray JNICALL Java_quantmodel_Model_runPicture(JNIEnv* env, jclas
     const Picture picture{pixels.data(), pixels.size(), width, height, static_cast<Format>(format),
                           stride};
     Result result;
-    return reply(env, handle, held(handle).model.run(picture, result), result);
+    return reply(env, handle, model(handle).run(picture, result), result);
 }
 
 JNIEXPORT jbyteArray JNICALL Java_quantmodel_Model_runTensors(JNIEnv* env, jclass, jlong handle,
@@ -140,7 +135,7 @@ JNIEXPORT jbyteArray JNICALL Java_quantmodel_Model_runTensors(JNIEnv* env, jclas
         env->PopLocalFrame(nullptr);
     }
     Result result;
-    return reply(env, handle, held(handle).model.run(inputs, result), result);
+    return reply(env, handle, model(handle).run(inputs, result), result);
 }
 
 } // extern "C"

@@ -5,6 +5,8 @@
 #include <iterator>
 #include <utility>
 
+#include <datareader.h>
+
 #include "settings.h"
 #include "steps.h"
 
@@ -27,6 +29,23 @@ uint32_t checksum(const char* data, size_t size, uint32_t sum = 1) {
     }
     return static_cast<uint32_t>(high << 16 | low);
 }
+
+// ncnn's own reader of memory leaves the weights in place, and then reads past their end.
+class CopyingReader : public ncnn::DataReader {
+  public:
+    CopyingReader(const uint8_t* data, size_t size) : next_(data), end_(data + size) {}
+
+    size_t read(void* into, size_t size) const override {
+        size = std::min(size, static_cast<size_t>(end_ - next_));
+        std::copy_n(next_, size, static_cast<uint8_t*>(into));
+        next_ += size;
+        return size;
+    }
+
+  private:
+    mutable const uint8_t* next_;
+    const uint8_t* end_;
+};
 
 // Git may have changed the line ends.
 std::string with_plain_lines(std::string text) {
@@ -153,13 +172,10 @@ bool Model::load(const std::string& folder) {
 }
 
 bool Model::load(const std::string& param, const uint8_t* bin, size_t size) {
-    if (!bin || reinterpret_cast<uintptr_t>(bin) % 4) {
-        return fail("The memory of model.bin must be aligned to 4 bytes.");
-    }
     if (!is_ours(with_plain_lines(param), checksum(reinterpret_cast<const char*>(bin), size))) {
         return false;
     }
-    is_loaded_ = static_cast<size_t>(net_.load_model(bin)) == size;
+    is_loaded_ = net_.load_model(CopyingReader(bin, size)) == 0;
     return is_loaded_ || fail("ncnn cannot load model.bin.");
 }
 

@@ -66,7 +66,7 @@ class Model {
     ncnn::Option& options() { return net_.opt; }
     // Load model.param and model.bin from a folder.
     bool load(const std::string& folder);
-    // Load their contents. ncnn goes on reading `bin`, which must be aligned to 4 bytes.
+    // Load their contents, which may be freed afterwards.
     bool load(const std::string& param, const uint8_t* bin, size_t size);
 
     bool run(const Picture& picture, Result& result);

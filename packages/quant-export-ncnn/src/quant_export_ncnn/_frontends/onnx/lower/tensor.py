@@ -236,7 +236,8 @@ def only_where(condition: Value, x: Value) -> Value:
 
 
 def where(condition: Value, a: Value, b: Value) -> Value:
-    shape = broadcast(*(getattr(x, "shape", ()) for x in (condition, a, b)))
+    # The values come first, so that the result has its sizes in their terms.
+    shape = broadcast(*(getattr(x, "shape", ()) for x in (a, b, condition)))
     net = lead_of([condition, a, b]).net
     if not isinstance(condition := narrowed(condition), Tensor):
         if condition.size == 1:
