@@ -27,6 +27,7 @@ from .timing import time_models
 _ROUNDS = 10
 # Other kernels round otherwise. Less than this apart, or this good, two results are as one.
 _MOST_LOSS_DB, _ENOUGH_DB = 3.0, 35.0
+_MOST_HARMLESS_DB = 6.0  # On a few samples, chance alone moves the SQNR of logits by more than 3.
 _BLOBS_AT_ONCE, _WRONG_DB = 32, 15.0
 
 
@@ -106,7 +107,10 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
             of_float = _usable(wanted, floats.run(model.feed(first), blobs, first.name))
             float_ms, int8_ms = time_models(model, [floats, int8], first, _ROUNDS)
         there_db, here_db = (reported_db(added(x).db) for x in zip(*meters, strict=True))
-        matches = there_db >= min(here_db - _MOST_LOSS_DB, _ENOUGH_DB)
+        measures = pair.task.measures(records, thorough=True) if pair.task else []
+        is_surely_good = {x["grades"][0] for x in measures if x["grades"]} == {"good"}
+        most_loss = _MOST_HARMLESS_DB if is_surely_good else _MOST_LOSS_DB
+        matches = there_db >= min(here_db - most_loss, _ENOUGH_DB)
         wrong = (
             None
             if matches
@@ -120,7 +124,7 @@ def measure_there(remote: Remote, pair: Pair, samples: Iterable[Sample], data: s
         fp16=remote.fp16,
         data=data,
         samples=len(meters),
-        measures=pair.task.measures(records, thorough=True) if pair.task else [],
+        measures=measures,
         outputs=[
             DeviceOutput(
                 onnx_name=name,

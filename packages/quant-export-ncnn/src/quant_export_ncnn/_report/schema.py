@@ -1,4 +1,4 @@
-"""The layout of report.json. docs/formats.md explains each field."""
+"""The layout of report.json, and the reference for its keys."""
 
 import json
 import math
@@ -26,6 +26,14 @@ EXPECTED_AGREEMENT = "expected top-1 agreement"  # The measure that `--min-agree
 
 
 class Port(TypedDict):
+    """An input or an output.
+
+    Attributes:
+        onnx_name: From an ncnn model, the name of its blob.
+        shape: That of one sample in ONNX, with None where it is dynamic.
+        ncnn_drops_axis: The axis that ncnn's blob lacks.
+    """
+
     onnx_name: str
     ncnn_name: str
     shape: list[int | None]
@@ -33,6 +41,17 @@ class Port(TypedDict):
 
 
 class InputEntry(Port):
+    """An input.
+
+    Attributes:
+        ncnn_dtype: int32 for indices into an embedding, and otherwise float32.
+        range: Of the values that calibration saw.
+        table_rows: What the application adds to a negative index.
+        fixed_value: That of an input which the ncnn model lacks. Its `ncnn_name` is empty.
+        state_from: For a state, the output that it takes from the run before.
+        if_empty: For a decoder's cache, whether the first run is fed an empty one or computes it.
+    """
+
     dtype: str
     batch_axis: int | None
     ncnn_dtype: str
@@ -49,6 +68,15 @@ class PartEntry(TypedDict):
 
 
 class OutputEntry(Port):
+    """An output, measured against float.
+
+    Attributes:
+        is_result: False for a decoder's cache, which is not judged.
+        variation_db: The SQNR against how much float's output varies between samples.
+        kind, agreement_percent, cosine: Only for a vector.
+        qdq_sqnr_db: Against the user's model with its own scales.
+    """
+
     is_result: bool
     sqnr_db: float
     variation_db: float | None
@@ -66,6 +94,18 @@ class Histogram(TypedDict):
 
 
 class LayerEntry(TypedDict):
+    """A layer with weights, or a matrix product.
+
+    Attributes:
+        own_sqnr_db: Of its output, from its float input.
+        effect_sqnr_db: Of the model's worst part, when only this layer is quantized.
+        accumulated_sqnr_db: Of its output in the int8 model.
+        histogram: Of its input.
+        per_token, in_blocks: Whether each token, or each block of one, has its own range.
+        table_difference: What model.table cannot express of it.
+        qdq_difference, qdq_sqnr_db: How it departs from the scales that were given.
+    """
+
     ncnn_name: str
     type: str
     onnx_nodes: list[str]
@@ -103,12 +143,23 @@ class Preprocessing(TypedDict):
 
 
 class ResizingCost(TypedDict):
+    """How far ncnn's own resizing would move the input and the float model's output."""
+
     samples: int
     input_sqnr_db: float
     output_sqnr_db: float
 
 
 class Measure(TypedDict):
+    """One of a task's figures.
+
+    Attributes:
+        float_value: The float model's, if it is by the labels.
+        drop: In points.
+        low, high: The 95% interval. By the labels, it is that of the drop.
+        grades: At worst, as measured, and at best.
+    """
+
     name: str
     unit: str
     value: float
@@ -128,6 +179,15 @@ class Boxes(TypedDict):
 
 
 class TaskEntry(TypedDict):
+    """What the model is for, and how well it does that.
+
+    Attributes:
+        assumed: The reason, unless the user named the task.
+        parts: Of a detector's decoded outputs.
+        settings: What `run` and `bundle` need to decode the outputs.
+        pairing: How the labels' classes were paired with the model's.
+    """
+
     name: str
     assumed: str | None
     measures: list[Measure]
@@ -143,6 +203,15 @@ class Samples(TypedDict):
 
 
 class Verification(Samples):
+    """The samples behind the outputs' figures.
+
+    Attributes:
+        used_for: What else they decided.
+        used_in_calibration: Whether that includes the scales.
+        closed_loop: Whether the model ran on its own states.
+        layer_samples: How many are behind each layer's figures.
+    """
+
     used_in_calibration: bool
     used_for: list[SampleUse]
     random_inputs: bool
@@ -157,6 +226,12 @@ class SearchStep(TypedDict):
 
 
 class Calibration(Samples):
+    """How the scales were found.
+
+    Attributes:
+        checksums: Of a few samples, by which `verify` knows that data again.
+    """
+
     method: str | None
     effort: str
     steps: list[SearchStep]
@@ -164,6 +239,14 @@ class Calibration(Samples):
 
 
 class BudgetEntry(TypedDict):
+    """One option of a budget.
+
+    Attributes:
+        least: What it asks. For --max-drop, that is the most.
+        on_test: The figure on the samples that were held out, if any were.
+        samples_needed: How many it would take, if there were too few to tell.
+    """
+
     option: str
     least: float
     reached: float
@@ -174,16 +257,22 @@ class BudgetEntry(TypedDict):
 
 
 class Qdq(TypedDict):
+    """The roundings of a Q/DQ model that also feed a layer which takes floats."""
+
     unrounded: list[str]
 
 
 class FloatCheck(TypedDict):
+    """float.param against ONNX Runtime, PyTorch or the given ncnn model."""
+
     against: str
     samples: int
     worst_sqnr_db: float
 
 
 class Size(TypedDict):
+    """Of the two .bin files. With `half_floats`, some weights are stored as fp16."""
+
     float_bytes: int
     int8_bytes: int
     half_floats: bool
@@ -207,6 +296,8 @@ class NeededNcnn(TypedDict):
 
 
 class Estimate(TypedDict):
+    """The work of the two models on one kind of CPU."""
+
     unit: str
     float_work: int
     int8_work: int
@@ -238,7 +329,13 @@ class DeviceOutput(TypedDict):
 
 
 class DeviceEntry(TypedDict):
-    """What `verify` measured on one machine: an item of `devices` in report.json."""
+    """What `verify` measured on one machine: an item of `devices` in report.json.
+
+    Attributes:
+        command: Its program, and four digits that tell it from others.
+        sqnr_db, here_sqnr_db: Of the int8 model's worst part, there and on this machine.
+        float_sqnr_db: That of the float model there, on the first sample.
+    """
 
     command: str
     machine: str
@@ -259,7 +356,19 @@ class DeviceEntry(TypedDict):
 
 
 class Report(TypedDict):
-    """What `quantize` did and measured: the contents of report.json."""
+    """What `quantize` did and measured: the contents of report.json.
+
+    Attributes:
+        conditions: What the inputs must meet, such as ``in0.shape[2] % 32 == 0``, with ONNX's axes.
+        box_outputs: The blobs of ncnn's own detection layers. `outputs` are then what those read.
+        preprocessing: None for arrays.
+        ncnn_usage: The lines of "cpp" and of "python" that use the model's bundle.
+        scales_from, calibration, float_check: None from `compare`.
+        float32_layers: The reason for each layer that must not use fp16.
+        table_faults: What ncnn2int8 would break in this model.
+        renamed_patterns: The nodes that each keep-float pattern of a version 1 config became.
+        files: The SHA-256 of each other file, by which a later run knows what it may replace.
+    """
 
     format: str
     version: int
