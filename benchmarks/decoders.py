@@ -288,7 +288,7 @@ def print_distilgpt2(*_: object) -> None:
     from quant_observers import get_qconfig
 
     name = "distilbert/distilgpt2"
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     seen, unseen = (
         [torch.tensor(ids[None]) for ids in sequences(tokenizer, texts)[:WINDOWS]]

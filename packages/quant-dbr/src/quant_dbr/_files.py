@@ -112,7 +112,7 @@ def _leave_meta(root: nn.Module, manifest: Manifest, buffers: dict[str, Tensor])
             real = buffers[name] if name in buffers else torch.empty_like(x, device="cpu")
             is_parameter = isinstance(x, nn.Parameter)
             # In place, so that tied tensors stay tied.
-            torch.utils.swap_tensors(x, nn.Parameter(real, False) if is_parameter else real)
+            torch.utils.swap_tensors(x, nn.Parameter(real, False) if is_parameter else real)  # type: ignore[no-untyped-call]
     if lacking:
         raise DbrError(
             f"{listed(lacking)} are on the meta device, and not in the file. Build the model with "

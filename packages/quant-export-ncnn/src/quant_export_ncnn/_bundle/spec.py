@@ -27,8 +27,8 @@ def describe(written: WrittenModel) -> Spec:
     results = [x for x in report.outputs if x.is_result and x.onnx_name not in states]
     outputs = [_port(x) for x in sorted(results, key=lambda x: order.index(x.ncnn_name))]
     if boxes := report.box_outputs:
-        listed = ({"onnx_name": x, "ncnn_name": x, "ncnn_drops_axis": None} for x in boxes)
-        outputs = [_port(StoredOutput(**x, shape=(None, BOX_VALUES))) for x in listed]
+        common: Spec = {"shape": (None, BOX_VALUES), "ncnn_drops_axis": None}
+        outputs = [_port(StoredOutput(onnx_name=x, ncnn_name=x, **common)) for x in boxes]
     photos = asdict(written.recipe) if written.recipe else {}
     return {
         "param_checksum": zlib.adler32(param.read_bytes().replace(b"\r", b"")),

@@ -3,7 +3,7 @@
 from .._support import machine
 
 _DEFAULT_MOST_JOBS = 16
-# The jobs together get this share of the memory. The rest is for the main process, with torch and
+# The jobs and the main process's weights get this share of the memory. The rest is for torch and
 # the kept samples, and for the user's other programs.
 _SHARE, _MAIN_BYTES = 4, 2**29
 # What one job needs: a Python with ncnn, up to four forms of the model, and its live activations
@@ -41,11 +41,12 @@ class MemoryAllowance:
 
     def jobs(self, extra_bytes: int = 0) -> int:
         many = max(_MANY_JOBS, _MANY_JOBS_BYTES // max(_COPIES * self._activations, 1))
-        return max(min(self.most_jobs, many, self.share // (self.job_bytes + extra_bytes)), 1)
+        room = self.share - _FORMS * self._weights
+        return max(min(self.most_jobs, many, room // (self.job_bytes + extra_bytes)), 1)
 
     def shortage(self) -> str | None:
         """A warning, if even one job may not fit."""
-        if (needed := _MAIN_BYTES + self.job_bytes) <= self.limit:
+        if (needed := _MAIN_BYTES + _FORMS * self._weights + self.job_bytes) <= self.limit:
             return None
         return (
             f"One sample at a time needs about {needed / 2**30:.1f} GiB, and the limit here is "

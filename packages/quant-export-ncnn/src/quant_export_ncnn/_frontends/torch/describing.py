@@ -92,7 +92,7 @@ def _processor(model: Any) -> Any:
         path: Any = Path(model.name_or_path, PROCESSOR)
         path = path if path.is_file() else try_to_load_from_cache(model.name_or_path, PROCESSOR)
         source = Path(path).parent if isinstance(path, str | Path) else model.name_or_path
-        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)  # type: ignore[no-untyped-call]
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     return None
 
 

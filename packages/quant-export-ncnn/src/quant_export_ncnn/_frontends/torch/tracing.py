@@ -100,7 +100,7 @@ def trace_float(
     `dynamic` has the axes of each input that may have other sizes, and `outputs` may name those.
     """
     names, inputs = _arguments(example)
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()  # type: ignore[no-untyped-call]
     for tensor, axes in zip(inputs, dynamic, strict=True):
         shapes[tensor] = dict.fromkeys(axes, torch.export.Dim.AUTO)
     args, kwargs = ((), dict(zip(names, inputs, strict=True))) if names else (inputs, {})

@@ -28,7 +28,7 @@ def find_boxes(task: Mapping[str, Any], outputs: Sequence[Array], at: Placement)
     else:
         rows = _of_matrices(layout, outputs, at)
     rows = rows[(rows[:, 4] > task["min_score"]) & (_areas(rows[:, :2], rows[:, 2:4]) > 0)]
-    rows, kept = rows[np.argsort(-rows[:, 4], kind="stable")[:_MOST_CANDIDATES]], []
+    rows, kept = rows[np.argsort(-rows[:, 4], kind="stable")[:_MOST_CANDIDATES]], list[Array]()
     overlap = _oriented_overlap if layout.get("is_oriented") else _iou
     while len(rows) and len(kept) < _MOST_BOXES:
         best, rows = rows[:1], rows[1:]
