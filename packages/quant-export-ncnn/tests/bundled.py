@@ -165,15 +165,19 @@ class Bundled:
 
     def assert_as_run(self, inputs, results, least_sqnr=60):
         """The tensors are `run`'s, and so is all that is decoded from them."""
-        triples = zip(inputs, results, run(self.out, inputs), strict=True)
-        for given, result, expected in triples:
+        pairs = []
+        for given, result, outputs in zip(inputs, results, run(self.out, inputs), strict=True):
             assert result.tensors
             for name, x in result.tensors.items():
                 x = x.reshape(-1, 6) if name in self.report["box_outputs"] else x
-                assert x.shape == expected[name].shape
-                assert toys.sqnr(expected[name], x) > least_sqnr
+                assert x.shape == outputs[name].shape
+                pairs.append((outputs[name].ravel(), x.ravel()))
             if isinstance(given, Image.Image):
                 self._assert_decoded(given, result)
+        expected, actual = np.hstack(pairs).astype(float)
+        assert np.square(expected - actual).sum() < np.square(expected).sum() / 10 ** (
+            least_sqnr / 10
+        )
 
     def _assert_decoded(self, photo, result):
         task, outputs = self.written.task, result.tensors

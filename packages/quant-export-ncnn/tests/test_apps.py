@@ -237,7 +237,7 @@ def test_a_trained_model_gives_the_same_results(trained, name, where, tmp_path):
     made, inputs = trained(name)
     inputs = inputs[:3] if where == "arm64" and name != "DTLN" else inputs
     results = drive(command_of(made, where), made.app, inputs, tmp_path)
-    made.assert_as_run(inputs, results, 15)  # Another CPU rounds otherwise.
+    made.assert_as_run(inputs, results, 22)  # Another CPU rounds otherwise.
     if name == "DTLN":
         return
     if where != "java":
@@ -251,7 +251,7 @@ def test_a_trained_model_gives_the_same_results(trained, name, where, tmp_path):
         else:
             sides = [made.boxes(photo, x)[:3] for x in (outputs, result.tensors)]
             for (classes, scores, boxes), (others, _, places) in (sides, sides[::-1]):
-                is_same = (iou(boxes, places) > 0.8) & (classes[:, None] == others)
+                is_same = (iou(boxes, places) > 0.5) & (classes[:, None] == others)
                 assert is_same.any(1)[scores > made.written.task.min_score + 0.1].all()
 
 

@@ -33,6 +33,7 @@ def test_the_public_names():
         "QuantizeError",
         "QuantizeWarning",
         "Report",
+        "bundle",
         "compare",
         "export",
         "get_table",

@@ -59,8 +59,14 @@ def one_id_among_its_neighbours():
     return toy, over_rows(toy, y), np.random.default_rng(0).integers(50252, 50260, (COUNT, 6))
 
 
+def small_weights_on_raw_pixels():
+    toy = Toy((1, 12, 24, 24))
+    y = toy.conv(toy.x, 12, 16, weight=toy.random(16, 12, 3, 3) * 2e-3, bias=None)
+    return toy, toy.conv(y, 16, 8, 1, bias=None), noise(COUNT, 12, 24, 24) * 40 + 128
+
+
 CASES = [large_values, one_loud_sample, large_product, small_input, epsilon_on_a_later_silence]
-CASES += [angles_at_later_positions, one_id_among_its_neighbours]
+CASES += [angles_at_later_positions, one_id_among_its_neighbours, small_weights_on_raw_pixels]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -71,6 +77,18 @@ def test_a_phone_gives_what_this_machine_does(case, path, out, on_arm):
         found = verify(out, (later or [data])[0][4:8], on_arm(target))
         assert found["sqnr_db"] > min(found["here_sqnr_db"] - 3, 35)
         assert found["float_sqnr_db"] > 35
+
+
+@pytest.mark.parametrize("padding", [{}, {"pads": None, "auto_pad": "SAME_UPPER"}])
+@pytest.mark.parametrize("release", [20240102, 20261020])
+def test_a_strided_depthwise_layer_is_right_at_every_width(path, out, on_arm, padding, release):
+    for width in (4, 5, 14, 27, 28):
+        toy, data = Toy((1, 8, 6, width)), noise(4, 8, 6, width)
+        y = toy.conv(toy.x, 8, 8, group=8, strides=[2, 2], name="depthwise", **padding)
+        quantize(toy.save(path, toy.conv(y, 8, 8, 1)), data, out, keep_float=["depthwise"], jobs=1)
+        found = verify(out, data[:1], on_arm("armv8.2", release))
+        assert found["sqnr_db"] > 33
+        assert found["float_sqnr_db"] > 50
 
 
 def test_an_ordinary_network_has_no_such_layer(classifier, samples, out):

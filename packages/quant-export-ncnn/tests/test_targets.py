@@ -23,6 +23,7 @@ from quant_export_ncnn._passes.context import Context
 from quant_export_ncnn._passes.order import run_passes
 from quant_export_ncnn._passes.rows import in_fast_forms
 from quant_export_ncnn._precision.speed import least_work
+from quant_export_ncnn._report.advice import next_steps
 from quant_export_ncnn._report.text import summarize
 from quant_export_ncnn._runtime.engine import WorkerPool
 from quant_export_ncnn._targets.target import TARGETS, WITH_COSTS
@@ -61,7 +62,9 @@ def test_a_named_target_chooses_by_its_costs_and_not_by_the_clock(path, out, tmp
 
 def test_a_model_that_is_slower_than_float_says_what_would_help(path, out, tmp_path):
     def advises(model, data):
-        return any("--prefer balanced" in x for _, x in summarize(quantize(model, data, out)))
+        return ["--prefer", "balanced"] in [
+            x.options for x in next_steps(quantize(model, data, out))
+        ]
 
     toy = Toy((1, 256, 28, 28))
     assert not advises(
@@ -119,7 +122,8 @@ def test_the_choice_is_near_the_best_of_all_and_never_above_float(target, blocks
     choices = (
         itertools.compress(plan.names, x) for x in itertools.product((0, 1), repeat=len(blocks))
     )
-    chosen = work(least_work(FloatModel(graph, None, [], [], {}, shapes=shapes), plan, target))
+    model = FloatModel(graph, None, [], [], dict.fromkeys(plan.names, ()), shapes=shapes)
+    chosen = work(least_work(model, plan, target))
     assert chosen <= work(Plan())
     assert chosen <= min(work(plan.with_float("", *x)) for x in choices) + 0.07 * work(Plan())
 

@@ -152,7 +152,7 @@ class Extractor:
     def extract(self, blob):
         now[0] += self.delays[0] * self.first + self.delays[1] * (blob == "out0") + 1
         return self.real.extract(blob)
-ncnn.Net, now, time.perf_counter = Net, [0], lambda: now[0]
+ncnn.Net, now, time.perf_counter_ns = Net, [0], lambda: now[0] * 10**9
 """
     )
     board = shlex.join(["env", f"PYTHONPATH={tmp_path}", sys.executable])

@@ -13,6 +13,7 @@ from .._ncnn.schema import VULKAN
 from .._passes.float32 import in_float32
 from .._passes.rows import in_fast_forms, with_vectors_convolved
 from .._passes.separate_pad_values import separate_padding
+from .._passes.spare_columns import with_spare_columns
 from .flow import destinations, renamed_from
 from .fold import apply_channel_scales, scaling_layers
 from .plan import Plan
@@ -23,7 +24,7 @@ def lower(graph: Graph, plan: Plan, stores: bool = True) -> Graph:
     """The graph that ships. Unless it `stores` them, float weights are not narrowed."""
     floats, graph = graph, Graph(part for layer in graph for part in _padded_int8(layer, plan))
     graph = Graph(part for x in apply_channel_scales(graph, plan) for part in ungrouped(x))
-    graph = _with_float32(_in_fast_forms(graph, plan), floats, plan)
+    graph = with_spare_columns(_with_float32(_in_fast_forms(graph, plan), floats, plan))
     unclipped = {x.name: [without_upper_limit(x)] for x in graph if _is_clipped_anyway(graph, x)}
     graph = Graph(_handing_on_int8(graph, x) for x in graph.with_replaced(unclipped))
     changed = [x.outputs[0] for x in graph if has_int8_output(x) or x.name in unclipped]

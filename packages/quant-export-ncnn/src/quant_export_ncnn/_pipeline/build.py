@@ -29,6 +29,7 @@ from .._ncnn.graph import Graph
 from .._ncnn.table import format_table
 from .._options import EFFORTS, Options
 from .._precision.budget import budget_entries
+from .._precision.cancellation import cancelling_layers
 from .._precision.fp16 import float32_layers
 from .._precision.trial import load_unfused
 from .._report.schema import Calibration, DeviceEntry, Report, SearchStep
@@ -103,7 +104,8 @@ def build(
         )
         judge, task = make_judge(conversion, material)
         peaks = _measure_peaks(conversion, scales.peaks, splits)
-        first = replace(first, float32=float32_layers(model.graph, peaks, first))
+        coarse = set() if splits.test.is_random else cancelling_layers(judge, splits.validation)
+        first = replace(first, float32=float32_layers(model.graph, peaks, first, coarse))
         chosen = Chooser(
             scales=scales,
             source=source,
@@ -115,7 +117,7 @@ def build(
         ).choose(first, judge)
         conversion, plan, requested = chosen.judge.conversion, chosen.plan, scales.requested
         model = conversion.model
-        plan = replace(plan, float32=float32_layers(model.graph, peaks, plan))
+        plan = replace(plan, float32=float32_layers(model.graph, peaks, plan, coarse))
         differences = (
             departures(requested, model, plan, job.exact, events.warn) if requested else {}
         )
@@ -123,12 +125,13 @@ def build(
         plans = three_plans((judge, first), chosen.judge, plan, chosen.widest)
         comparison = compare_plans(plans, splits, given.store, TARGETS[options.target])
 
-        floats, lowered = _safe_floats(model, peaks, plan), lower(model.graph, plan)
+        floats, lowered = _safe_floats(model, peaks, plan, coarse), lower(model.graph, plan)
         need = require_release(lowered, model, options)
         estimated = estimates(model, floats, lowered)
         param = _write(model, lowered, "model.param")
         if unrounded := conversion.baseline:
-            floats = _safe_floats(unrounded.model, _measure_peaks(unrounded, None, splits), plan)
+            its_peaks = _measure_peaks(unrounded, None, splits)
+            floats = _safe_floats(unrounded.model, its_peaks, plan, coarse)
         baseline = _write(conversion.floats.model, floats, "shipped-float.param")
         del floats, lowered
         table = make_table(model.graph, plan, first, conversion.floats.model.origins)
@@ -205,9 +208,11 @@ def _measure_peaks(conversion: Conversion, peaks: Peaks | None, splits: Splits) 
     return peaks.by_blob()
 
 
-def _safe_floats(model: FloatModel, peaks: Mapping[str, float], plan: Plan) -> Graph:
+def _safe_floats(
+    model: FloatModel, peaks: Mapping[str, float], plan: Plan, cancelling: set[str]
+) -> Graph:
     """The float model as it ships, which is safe in fp16 too."""
-    float32 = float32_layers(model.graph, peaks, Plan())
+    float32 = float32_layers(model.graph, peaks, Plan(), cancelling)
     return lower(model.graph, Plan(float32=float32, float_gemm=plan.float_gemm))
 
 

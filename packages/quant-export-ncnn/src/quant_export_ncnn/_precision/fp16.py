@@ -4,7 +4,7 @@ fp16 ends at 65,504, loses digits below 0.00006, and holds whole numbers only up
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from .._int8.plan import Plan
 from .._model.peaks import INFINITE, peak_of
@@ -34,10 +34,16 @@ _ANGULAR, _ROUNDING = ("sin", "cos", "tan"), ("floor", "ceil", "round", "trunc")
 
 LARGE, SMALL = "values would overflow in fp16", "values would underflow in fp16"
 EXACT = "fp16 would lose whole numbers or angles"
+COARSE = "fp16 would hold the sums too coarsely"
 
 
-def float32_layers(graph: Graph, peaks: Mapping[str, float], plan: Plan) -> dict[str, str]:
-    """The reason for each such layer, by name. `peaks` are the blobs' greatest magnitudes."""
+def float32_layers(
+    graph: Graph, peaks: Mapping[str, float], plan: Plan, cancelling: Collection[str]
+) -> dict[str, str]:
+    """The reason for each such layer, by name.
+
+    `peaks` are the blobs' greatest magnitudes, and `cancelling` names layers that need more digits.
+    """
     masks = _masks(graph)
     blobs = {
         **dict.fromkeys(_exact_blobs(graph, peaks), EXACT),
@@ -51,6 +57,12 @@ def float32_layers(graph: Graph, peaks: Mapping[str, float], plan: Plan) -> dict
             reasons += _inner_reasons(layer, peaks[layer.inputs[0]], plan)
         if reasons:
             found[layer.name] = reasons[0]
+    for layer in (x for x in graph if x.name in cancelling):
+        found.setdefault(layer.name, COARSE)
+        # So is the activation before it, which would round what it is given.
+        before = graph.producer[source_of(graph, layer.inputs[0])]
+        if len(before.inputs) == 1 and before.type not in w.WEIGHTED:
+            found.setdefault(before.name, COARSE)
     return found
 
 

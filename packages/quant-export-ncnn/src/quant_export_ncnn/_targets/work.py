@@ -160,6 +160,8 @@ def _shapes_of(layer: Layer, given: Sequence[_Blob], known: Shapes) -> Sequence[
     elif layer.type == "Padding":
         sizes[-2] += layer.integer("top") + layer.integer("bottom")
         sizes[-1] += layer.integer("left") + layer.integer("right")
+    elif layer.type == "Crop":  # Lowering adds only those that cut columns off.
+        sizes[-1] += int(sum(layer.numbers("ends")))
     elif layer.type in ("Slice", "Concat"):
         sizes[0] = sum(x.shape[0] for x in given) // count
     elif layer.type == "Permute":

@@ -12,7 +12,6 @@ from ..._data.fitting import Sample
 from ..._errors import QuantizeError, listed
 from ..._model.conversion import Conversion, Reference, prove
 from ..._model.float_model import optimize
-from ..._model.sqnr import Meter
 from ..._model.stepping import Stepper
 from ..._ncnn.caches import has_own_cache
 from ..._ncnn.graph import Array
@@ -95,6 +94,8 @@ def _of_merged(session: Session, given: Reference, decoder: Decoder) -> Referenc
 
 def _prove_own_caches(conversion: Conversion, decoder: Decoder, sample: Sample) -> None:
     """All else runs the plain form of the model, so hold the form that ships to that."""
+    from ..._model.sqnr import Meter  # It imports torch, which the conversion must not wait for.
+
     model, reference = conversion.model, conversion.check.reference
 
     def run(step: Sample) -> list[Array]:

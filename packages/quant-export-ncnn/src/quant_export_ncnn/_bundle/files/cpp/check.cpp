@@ -122,7 +122,7 @@ int time_on(int threads, const std::string& folder, const Trial& trial) {
     model.options().num_threads = threads;
     if (!model.load(folder) || !trial.run(model, result)) return failed(model);
     const double taken = median_milliseconds([&] { trial.run(model, result); });
-    std::printf("%-9s %.3g ms on %d thread%s\n", "time", taken, threads, threads == 1 ? "" : "s");
+    std::printf("%-9s %.2f ms on %d thread%s\n", "time", taken, threads, threads == 1 ? "" : "s");
     return 0;
 }
 

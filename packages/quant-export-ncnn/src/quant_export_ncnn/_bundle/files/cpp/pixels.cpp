@@ -98,13 +98,16 @@ Image antialiased(const Image& image, const std::vector<Taps>& across,
     for (int y = top; y < bottom; y++) {
         uint8_t* to = narrow.row(y - top);
         for (const Taps& tap : across) {
-            for (int c = 0; c < channels; c++) {
-                const uint8_t* from = image.at(tap.first, y) + c;
-                int sum = 0;
-                for (size_t i = 0; i < tap.weights.size(); i++)
-                    sum += tap.weights[i] * from[i * image.channels];
-                *to++ = to_byte(sum);
+            const uint8_t* from = image.at(tap.first, y);
+            const int second = channels / 3, third = 2 * second; // Grey reads its one channel.
+            int sums[3] = {};
+            for (int weight : tap.weights) {
+                sums[0] += weight * from[0];
+                sums[1] += weight * from[second];
+                sums[2] += weight * from[third];
+                from += image.channels;
             }
+            to = std::transform(sums, sums + channels, to, to_byte);
         }
     }
     Image resized = blank(width, static_cast<int>(down.size()), channels);
@@ -141,6 +144,12 @@ Image resized_by_ncnn(const Image& image, int width, int height) {
                                  width, height, to);
     }
     return resized;
+}
+
+// One channel of a row. With a constant step, the compiler vectorizes it.
+template <int kStep>
+void normalize(const uint8_t* from, int count, float mean, float deviation, float* __restrict to) {
+    for (int x = 0; x < count; x++) to[x] = (from[x * kStep] - mean) / deviation;
 }
 
 std::string sides(int width, int height) {
@@ -228,24 +237,28 @@ std::string prepare_picture(const Photos& photos, const Picture& picture, Tensor
 
     const int channels = is_grey ? 1 : 3;
     const bool is_planar = photos.layout == "CHW";
-    const size_t pixels = static_cast<size_t>(at.width) * at.height,
-                 step = is_planar ? 1 : channels;
+    const size_t pixels = static_cast<size_t>(at.width) * at.height;
     input.shape = {at.height, at.width};
     input.shape.insert(is_planar ? input.shape.begin() : input.shape.end(), channels);
     input.values.resize(pixels * channels);
+    const auto of_row = image.channels == 1   ? normalize<1>
+                        : image.channels == 3 ? normalize<3>
+                                              : normalize<4>;
     for (int c = 0; c < channels; c++) {
-        float levels[256];
-        for (int level = 0; level < 256; level++)
-            levels[level] = (level - photos.mean[c]) / photos.std[c];
-        float* plane = input.values.data() + (is_planar ? c * pixels : c);
-        for (size_t i = 0; i < pixels && photos.fit == "letterbox"; i++)
-            plane[i * step] = levels[kGrey];
+        const float mean = photos.mean[c], deviation = photos.std[c];
+        float* plane = input.values.data() + c * pixels;
+        if (photos.fit == "letterbox") std::fill_n(plane, pixels, (kGrey - mean) / deviation);
         for (int y = 0; y < height; y++) {
             const uint8_t* from = image.at(left, top + y) + (photos.channels == "BGR" ? 2 - c : c);
-            float* to = plane + (static_cast<size_t>(y + std::max(at.top, 0)) * at.width +
-                                 std::max(at.left, 0)) *
-                                    step;
-            for (int x = 0; x < width; x++) to[x * step] = levels[from[x * image.channels]];
+            float* row = plane + static_cast<size_t>(y + std::max(at.top, 0)) * at.width;
+            of_row(from, width, mean, deviation, row + std::max(at.left, 0));
+        }
+    }
+    if (!is_planar) {
+        const std::vector<float> planes = input.values;
+        for (int c = 0; c < channels; c++) {
+            for (size_t i = 0; i < pixels; i++)
+                input.values[i * channels + c] = planes[c * pixels + i];
         }
     }
     return "";
