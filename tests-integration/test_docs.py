@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import timm
 import torch
 from PIL import Image
+from timm.models._hub import save_for_hf
 from torch import nn
 
 from quant_calib_runner import calibrate
@@ -55,7 +57,8 @@ def commands(page):
     found = (re.match(r"(?:uv run )?quant-ncnn (.*)", line) for line in lines)
     # This machine stands in for the reader's board.
     here = f"--on {shlex.quote(shlex.join([sys.executable]))}"
-    return [shlex.split(re.sub("--on '[^']*'", lambda _: here, x[1])) for x in found if x]
+    lines = [re.sub("--on '[^']*'", lambda _: here, x[1]) for x in found if x]
+    return [shlex.split(re.sub(r"timm/\S+", "timm", line)) for line in lines]
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +90,12 @@ def files(tmp_path_factory):
         shutil.copy(folder / old, folder / new)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT / "packages/quant-export-ncnn/tests")
+        import toy_decoders
         import toy_detector
+    (folder / "smol").mkdir()
+    toy_decoders.decoder(toy_decoders.Llama, folder / "smol/model.onnx")
+    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(0, 100, (4, 9)))
+    save_for_hf(timm.create_model("test_resnet"), folder / "timm", safe_serialization=True)
     onnx.save(onnx.parser.parse_model(STREAMING), folder / "denoiser.onnx")
     np.save(folder / "frames.npy", np.random.default_rng(0).standard_normal((80, 2), "f"))
     toy_detector.model(folder / "yolo11n.onnx")
@@ -138,4 +146,4 @@ def test_the_code_of_a_page_runs(page, files, tmp_path, monkeypatch):
 
 def test_no_code_hides_under_another_language():
     fences = {x for page in PAGES for x in re.findall(r"(?m)^```(\w*)", page.read_text())}
-    assert fences == {"", "python", "sh", "cpp", "toml"}
+    assert fences == {"", "python", "sh", "cpp", "cmake", "toml"}

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import timm
 import torch
+from PIL import Image
 from torch import nn
 
 import quant_qat_modules as qat
@@ -48,6 +49,18 @@ def test_a_trained_network_ships_as_it_was_simulated(way, device, tmp_path):
     print(f"{way}: {figure:.1f} dB")
     assert figure >= 45
     assert report["outputs"][0]["qdq_sqnr_db"] >= 45
+
+
+def test_with_its_preprocessing_the_model_takes_photos(tmp_path):
+    x = torch.rand(8, 3, 8, 8)
+    model = prepare(nn.Sequential(nn.Conv2d(3, 4, 3)).eval(), {"": NCNN}, (x,))
+    calibrate(model, [x], progress=False)
+    export(model, x, tmp_path, photos={"std": 255, "bgr": True})
+    pixels = (x[0].permute(1, 2, 0) * 255).byte()
+    [found] = run(tmp_path, Image.fromarray(pixels.numpy()))[0].values()
+    assert decibels(model(pixels.flip(2).permute(2, 0, 1)[None] / 255), found) > 45
+    with pytest.raises(QuantizeError, match="no option 'size'"):
+        export(model, x, tmp_path, photos={"size": 8})
 
 
 @pytest.mark.parametrize("dynamo", [True, False])

@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "quant-dbr": {"quant-observers", "quant-qat-modules"},
     "quant-export-ncnn": {"quant-observers"},
 }
-RUN_NOT_IMPORTED = {"quant-export-ncnn": {"onnxscript"}}
+RUN_NOT_IMPORTED = {"quant-export-ncnn": {"onnxscript", "torchvision"}}
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
 
 

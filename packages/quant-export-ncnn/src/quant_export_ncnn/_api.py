@@ -6,17 +6,19 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ._errors import QuantizeWarning, as_path, file_errors, optional_path
+from ._errors import QuantizeError, QuantizeWarning, as_path, file_errors, optional_path
 from ._options import (
     TIMEOUT_SECONDS,
     CompareArguments,
     EngineName,
     Method,
     Options,
+    PhotoOptions,
     QuantizeArguments,
     StrPath,
     TaskName,
@@ -91,6 +93,8 @@ def export(
     dynamic_shapes: Any = None,
     task: TaskName | None = None,
     decode: Callable[[dict[str, Any]], Any] | None = None,
+    names: StrPath | None = None,
+    photos: Mapping[str, Any] | None = None,
     jobs: int | None = None,
     progress: bool = False,
 ) -> Report:
@@ -102,7 +106,9 @@ def export(
         out_dir: The folder for the files that `quantize` writes.
         eval_data: Samples to measure on in their place: arrays, in any form that `quantize` takes.
         dynamic_shapes: As for `torch.onnx.export`.
-        task, decode, jobs: As for `quantize`.
+        task, decode, names, jobs: As for `quantize`.
+        photos: The photo options of `quantize` by name, such as ``{"std": 255}``. With them,
+            `run` and a bundle take pictures.
         progress: Whether to show progress on standard error.
 
     Raises:
@@ -113,7 +119,12 @@ def export(
     from ._pipeline.quantize import quantize_into
 
     out = as_path("out_dir", out_dir)
-    options = Options(eval_data=eval_data, task=task, decode=decode, jobs=jobs)
+    known, photos = [x.name for x in fields(PhotoOptions)], photos or {}
+    if unknown := sorted(photos.keys() - known):
+        raise QuantizeError(f"photos has no option {unknown[0]!r}. It takes {', '.join(known)}.")
+    options = Options(
+        eval_data=eval_data, task=task, decode=decode, names=names, jobs=jobs, **photos
+    )
     with file_errors(), tempfile.TemporaryDirectory(prefix="quant-ncnn-") as folder:
         traced = TorchModel(model, example_inputs, dynamic_shapes, Path(folder))
         job = Job(model=traced.open, data=traced.example, options=options, exact=True)

@@ -117,8 +117,9 @@ class DataReader:
         if self.is_random and self._has_budget:
             option = next(iter(options.goals))
             raise QuantizeError(f"{option} needs real samples. Give --eval-data.")
-        if self.is_random and (metadata or options.photo_options()):
-            self.recipe()  # For the report, and for `run`.
+        is_stated = options.photo_options() and (self.is_random or job.exact)
+        if is_stated or (self.is_random and metadata):
+            self.recipe()  # For the report, for `run` and for a bundle.
         self._data, *others = opened or [self._random(ranges)]
         self._evaluation = others[0] if others else None
         self.title, self.total = self._data.title, self._data.total
