@@ -71,8 +71,9 @@ class Whisper:
         self.decoder = Decoder(folder / "decoder" / name, threads)
 
     def transcribe(self, sound: Path) -> str:
+        spectrum = np.ascontiguousarray(features(sound))  # A Mat does not keep its array alive.
         with self.encoder.create_extractor() as extractor:
-            extractor.input("in0", ncnn.Mat(np.ascontiguousarray(features(sound))).clone())
+            extractor.input("in0", ncnn.Mat(spectrum).clone())
             encoded = np.array(extractor.extract("out0")[1])
         tokens = self.decoder.generate(PROMPT, END, MOST_TOKENS, encoder_hidden_states=encoded)
         return str(PROCESSOR.tokenizer.decode(list(tokens))).strip()

@@ -19,7 +19,7 @@ from bundled import DECODERS, PHOTOS, TOYS, Bundled
 from quant_export_ncnn import QuantizeError, bundle
 from quant_export_ncnn._data.preprocess import PhotoOptions, plan_preprocess
 from quant_export_ncnn._ncnn.ports import Input
-from toys import sqnr
+from toys import noise, sqnr
 
 RELEASES = Path(__file__).parents[3] / "tests-integration/releases"
 
@@ -67,6 +67,11 @@ def test_the_preprocessing_gives_the_tensor_that_was_judged(toy, options, shape,
     settings = {name: x or 0 for name, x in asdict(recipe).items()}
     found = toy("classify").package().pixels.prepare(settings, pixels)
     np.testing.assert_allclose(found, recipe.apply(Image.fromarray(pixels), ""), atol=1e-6)
+
+
+def test_an_array_may_lie_in_any_order(toy):
+    made, inputs = toy("any-size"), [{"x": np.asfortranarray(noise(1, 3, n, n))} for n in (8, 512)]
+    made.assert_as_run(inputs, [made.package().Model().run(x) for x in inputs])
 
 
 def test_rgba_and_nv21_give_what_rgb_does(toy):

@@ -171,7 +171,8 @@ def _as_mat(port: Mapping[str, Any], array: Array) -> Any:
         array = array.reshape(-1, *array.shape[1 - _MOST_AXES :])
     if not array.size:
         return ncnn.Mat(array.shape[::-1])
-    return ncnn.Mat(np.ascontiguousarray(array).view(np.float32)).clone()
+    values = np.ascontiguousarray(array).view(np.float32)  # A Mat does not keep its array alive.
+    return ncnn.Mat(values).clone()
 
 
 def _shape_of(port: Mapping[str, Any], mat: Any) -> list[int]:
