@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import re
 import shlex
@@ -253,7 +254,7 @@ class RemoteNet:
         try:
             seconds = int(found[0]) / 1e9
             arrays = {
-                blob: np.frombuffer(x, "<f4").reshape([*map(int, shape.split())]).copy()
+                blob: _as_array(x, [*map(int, shape.split())])
                 for blob, shape, x in zip(outputs, found[1::2], found[2::2], strict=True)
             }
         except (IndexError, ValueError):
@@ -261,6 +262,13 @@ class RemoteNet:
                 f"{self.engine.command!r} sent something other than the outputs while {doing}."
             ) from None
         return arrays, seconds
+
+
+def _as_array(values: bytes, shape: Sequence[int]) -> Array:
+    kind = (
+        "i1" if len(values) == math.prod(shape) else "<f4"
+    )  # Old releases hand out int8 as it is.
+    return np.frombuffer(values, kind).reshape(shape).astype(np.float32)
 
 
 def connect(options: Options) -> Remote:
