@@ -68,5 +68,6 @@ def test_every_param_that_is_read_by_name_is_in_the_schema():
 def test_each_float_pass_has_a_file_and_a_place_in_the_list():
     files = {path[1] for path in TREES if path[0] == "_passes"}
     assert files - {x.__name__ for x in (*PASSES, *SAVINGS)} == {
-        *("__init__", "context", "float32", "order", "patterns", "rows", "savings", "wiring")
+        *("__init__", "context", "float32", "order", "patterns", "rows", "savings", "wiring"),
+        "spare_columns",
     }

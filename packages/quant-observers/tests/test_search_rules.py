@@ -24,7 +24,7 @@ OLD = errors(*[30] * 8)
 def test_the_public_names():
     assert search.__all__ == [
         *("Backend", "Candidates", "NoGradientError", "Product", "SearchResult", "SearchStep"),
-        *("Site", "Split", "State", "improves", "search", "worst_db"),
+        *("Site", "Split", "State", "improves", "round_weights", "search", "worst_db"),
     ]
 
 

@@ -117,7 +117,8 @@ def build(
         ).choose(first, judge)
         conversion, plan, requested = chosen.judge.conversion, chosen.plan, scales.requested
         model = conversion.model
-        plan = replace(plan, float32=float32_layers(model.graph, peaks, plan, coarse))
+        in_float = coarse - plan.int8.keys()  # The sums of int8 are exact.
+        plan = replace(plan, float32=float32_layers(model.graph, peaks, plan, in_float))
         differences = (
             departures(requested, model, plan, job.exact, events.warn) if requested else {}
         )
