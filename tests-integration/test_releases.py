@@ -15,6 +15,7 @@ from quant_calib_runner import calibrate, compute_amax, disable_calibration, loa
 from quant_export_ncnn import quantize, run
 from quant_export_ncnn._cli.commands import app
 from quant_export_ncnn._cli.main import main
+from shipping import ALL_INT8
 
 RELEASES = sorted((Path(__file__).parent / "releases").iterdir())
 SINCE_THE_SEARCH = [folder for folder in RELEASES if (folder / "searched.pt").exists()]
@@ -51,7 +52,8 @@ def test_its_float_model_and_table_build_again_and_the_report_keeps_its_keys(rel
     build = functools.partial(quantize, folder / "float.param", photos, tmp_path, mean=128, std=64)
     before = json.loads((folder / "report.json").read_text())
     del before["packages"]  # Its keys are data: the packages that the run used.
-    assert keys(before) <= keys(build(min_sqnr=10, task="classify"))
+    del before["ncnn_calls"]  # CHANGELOG.md has the upgrade step.
+    assert keys(before) <= keys(build(min_sqnr=10, task="classify", **ALL_INT8))
     again = build(table=folder / "model.table")
     assert {layer["precision"] for layer in again["layers"]} == {"int8"}
     assert again["outputs"][0]["sqnr_db"] > 30
