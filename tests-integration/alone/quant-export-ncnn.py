@@ -25,9 +25,12 @@ with tempfile.TemporaryDirectory(prefix="modèle 模型 ") as name:
     folder = Path(name)
     onnx.save(model, folder / "model.onnx")
     Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8)).save(folder / "photo.png")
-    for arguments in ("quantize model.onnx --data . --out out --std 255", "run out photo.png"):
+    first = "quantize model.onnx --data . --out out --std 255 --prefer size"
+    for arguments in (first, "run out photo.png", "bundle out --out app"):
         subprocess.run([command, *arguments.split()], cwd=folder, check=True)
     assert "Where the loss is" in (folder / "out/report.html").read_text(encoding="utf-8")
+    assert (folder / "app/cpp/model.cpp").is_file()
+    assert (folder / "app/java/quantmodel/Model.java").is_file()
     report = json.loads((folder / "out/report.json").read_bytes())
 assert report["layers"][0]["precision"] == "int8"
 assert report["outputs"][0]["sqnr_db"] > 30
