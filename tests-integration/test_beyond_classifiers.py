@@ -5,6 +5,7 @@ import warnings
 
 import numpy as np
 import onnxruntime
+import pytest
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
@@ -49,6 +50,7 @@ def test_the_text_detector_finds_the_same_text_at_other_sizes(tmp_path):
     assert int8_share(report) > 0.8
 
 
+@pytest.mark.long
 def test_the_text_recogniser_reads_the_same_at_several_widths(tmp_path):
     def text(scores):
         """Without spaces at its ends: whether the margin is one is a toss-up in float too."""
