@@ -75,6 +75,11 @@ class Decoder:
         cross = cross if BRANCH in names else {}
         return cls(specs=specs, outputs=outputs, tokens=tokens, caches=caches, cross=cross)
 
+    @cached_property
+    def all_caches(self) -> dict[int, str]:
+        """The `caches` and the `cross` ones together."""
+        return {**self.caches, **self.cross}
+
     def _named(self, *names: str) -> int | None:
         known = [spec.name for spec in self.specs]
         return next((known.index(name) for name in names if name in known), None)
@@ -98,7 +103,7 @@ class Decoder:
     @cached_property
     def inputs(self) -> list[Input]:
         """The inputs, with a default for each that the data may leave out."""
-        derived = {self._mask, self._named(BRANCH), *self._positions, *self.caches, *self.cross}
+        derived = {self._mask, self._named(BRANCH), *self._positions, *self.all_caches}
         derived.add(self._named("encoder_attention_mask") if len(self._encoded) > 1 else None)
         return [
             replace(x, default=0, may_be_empty=x.may_be_empty or index in self.cross)
@@ -121,7 +126,7 @@ class Decoder:
     @cached_property
     def side_outputs(self) -> list[str]:
         """The outputs that are no result, such as the caches."""
-        caches = {*self.caches.values(), *self.cross.values()}
+        caches = set(self.all_caches.values())
         return [x for x in self.outputs if x in caches or self.logits not in (None, x)]
 
     @property
@@ -152,8 +157,8 @@ class Decoder:
         """The sample with the inputs that it leaves out. Lengths that do not fit are an error."""
         arrays, branch, left_out = list(sample.arrays), self._named(BRANCH), set(sample.left_out)
         if branch is not None and branch not in left_out and not arrays[branch].any():
-            left_out |= {*self.caches, *self.cross}  # The model would ignore them.
-        for index in left_out.intersection([*self.caches, *self.cross]):
+            left_out.update(self.all_caches)  # The model would ignore them.
+        for index in left_out.intersection(self.all_caches):
             arrays[index] = self._empty(index)
         past, new = self.lengths(replace(sample, arrays=tuple(arrays)))
 
@@ -201,7 +206,7 @@ class Decoder:
         """A sample of these tokens, with no past and no padding, for the same encoder's output."""
         arrays = list(sample.arrays)
         arrays[self.tokens] = np.ascontiguousarray(tokens, arrays[self.tokens].dtype)
-        derived = self._mask, self._named(BRANCH), *self._positions, *self.caches, *self.cross
+        derived = self._mask, self._named(BRANCH), *self._positions, *self.all_caches
         left_out = tuple(index for index in derived if index is not None)
         return self.completed(replace(sample, arrays=tuple(arrays), left_out=left_out))
 
@@ -215,7 +220,7 @@ class Decoder:
             arrays[self._mask] = arrays[self._mask][:, : past + stop]
         if (branch := self._named(BRANCH)) is not None:
             arrays[branch] = np.full_like(arrays[branch], past + start > 0)
-        for index, name in {**self.caches, **self.cross}.items() if last else ():
+        for index, name in self.all_caches.items() if last else ():
             arrays[index] = last[self.outputs.index(name)]
         name = f"{sample.name}, tokens {start}:{stop}"
         return replace(sample, name=name, arrays=tuple(map(np.ascontiguousarray, arrays)))

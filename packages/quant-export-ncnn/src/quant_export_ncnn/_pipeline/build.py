@@ -169,7 +169,7 @@ def build(
         devices=devices,
     )
     states = {state.input: state.name for state in reader.states}
-    states |= {**model.decoder.caches, **model.decoder.cross} if model.decoder else {}
+    states |= model.decoder.all_caches if model.decoder else {}
     subject = Subject(
         frontend.title,
         frontend.inputs,

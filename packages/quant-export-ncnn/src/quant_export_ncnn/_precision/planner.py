@@ -21,7 +21,7 @@ _PRICE_OF_SIZE = 2.0
 _PRICE_OF_MEMORY = 0.04
 # At the first, noise of -30 dB is worth 0.3% of the work, so that no accuracy goes for nothing.
 _LEAST_PRICE_OF_NOISE, _MOST_PRICE_OF_NOISE, _PRICE_STEP = 3.0, 1e12, 1.25
-# Of a layer for one token, over its time in float (docs/benchmarks.md).
+# Of a layer for one token, over its time in float, as timed for SmolLM2 on x86.
 _STEP_TIMES = {Form.INT8: 0.35, Form.SYMMETRIC: 0.35, Form.BLOCKS: 0.85}
 _LEAST_GAIN = 1e-9
 

@@ -20,7 +20,17 @@ from .advice import (
     worst_layers,
 )
 from .devices import describe_estimate, describe_release, work_shares
-from .schema import ALL_INT8, WRITTEN, Comparison, DeviceEntry, Measure, Port, Preprocessing, Report
+from .schema import (
+    ALL_INT8,
+    WRITTEN,
+    Comparison,
+    DeviceEntry,
+    InputEntry,
+    Measure,
+    Port,
+    Preprocessing,
+    Report,
+)
 from .verdict import judged_outputs, verdict
 
 _WORST_LAYERS, _FLOAT_LAYERS, _DEVICE_OUTPUTS = 3, 3, 12
@@ -155,12 +165,12 @@ def describe_resizing(report: Report) -> str | None:
 def stated_conditions(report: Report) -> list[str]:
     """All but those on a fixed input, whose value is stated with it, and those among caches."""
     found = [condition for condition in report["conditions"] if ".tolist" not in condition]
-    caches = {x["ncnn_name"] for x in report["inputs"] if x["state_from"] and x["if_empty"]}
+    caches = {x["ncnn_name"] for x in _caches(report)}
     return [x for x in found if not (" == " in x and caches.issuperset(re.findall(r"in\d+", x)))]
 
 
 def _inputs(report: Report) -> Iterator[str]:
-    caches = [x for x in report["inputs"] if x["state_from"] and x["if_empty"]]
+    caches = _caches(report)
     for entry in (x for x in report["inputs"] if x not in caches):
         if not entry["ncnn_name"]:
             value = entry["fixed_value"]
@@ -193,12 +203,12 @@ def describe_preprocessing(recipe: Preprocessing) -> str:
     return ", ".join(steps)
 
 
-def _has_caches(report: Report) -> bool:
-    return any(x["state_from"] and x["if_empty"] for x in report["inputs"])
+def _caches(report: Report) -> list[InputEntry]:
+    return [x for x in report["inputs"] if x["state_from"] and x["if_empty"]]
 
 
 def _output_figures(report: Report) -> Iterator[str]:
-    for entry in judged_outputs(report) if _has_caches(report) else report["outputs"]:
+    for entry in judged_outputs(report) if _caches(report) else report["outputs"]:
         line = f"{_names(entry)}, SQNR {entry['sqnr_db']:.1f} dB"
         parts = sorted(
             (x["sqnr_db"], x["name"]) for x in entry["parts"] if x["sqnr_db"] is not None
@@ -332,7 +342,7 @@ def _speed(report: Report) -> Iterator[str]:
         for device, estimated in written["milliseconds"].items():
             in_float = readable_time(models[0]["milliseconds"][device])
             yield f"{in_float} -> {readable_time(estimated)} on one core of a {device}, estimated"
-    step = ", for a step" if _has_caches(report) else ""
+    step = ", for a step" if _caches(report) else ""
     yield f"{_times(before, after)} on this CPU, one thread{step}"
     if after >= before and is_for_this_cpu(report) and slower_layers(report):
         yield "int8 is no faster here; measure on the target device, with `quant-ncnn verify`"

@@ -265,9 +265,8 @@ class RemoteNet:
 
 
 def _as_array(values: bytes, shape: Sequence[int]) -> Array:
-    kind = (
-        "i1" if len(values) == math.prod(shape) else "<f4"
-    )  # Old releases hand out int8 as it is.
+    # Old releases hand out int8 as it is.
+    kind = "i1" if len(values) == math.prod(shape) else "<f4"
     return np.frombuffer(values, kind).reshape(shape).astype(np.float32)
 
 

@@ -30,6 +30,11 @@ def _as_mats(names: list[str], arrays: Sequence[Array]) -> dict[str, Any]:
     }
 
 
+def _copied_mats(names: list[str], arrays: Sequence[Array]) -> dict[str, Any]:
+    """Mats that outlive the request, whose memory is used again."""
+    return {k: x if x.empty() else x.clone() for k, x in _as_mats(names, arrays).items()}
+
+
 def _as_array(mat: Any) -> Array:
     if not mat.dims:  # A detection layer has found nothing.
         return np.zeros((1, 0, BOX_VALUES), np.float32)
@@ -133,7 +138,7 @@ class Server:
         goes_on: bool,
     ) -> Message:
         kept = self._caches[key] = self._caches[key] if goes_on else {}
-        feed = {k: x if x.empty() else x.clone() for k, x in _as_mats(inputs, arrays).items()}
+        feed = _copied_mats(inputs, arrays)
         start = time.perf_counter()
         with self._models[key].create_extractor() as extractor:
             extractor.set_kvcache_allocator(self._cache_memory)
@@ -150,8 +155,7 @@ class Server:
         self, arrays: Sequence[Array], key: int, walk: int, inputs: list[str], outputs: list[str]
     ) -> Message:
         """Like `run_ncnn`, with only the first blobs. `resume_walk` computes the next ones."""
-        # Copies, since the request's memory is used again.
-        feed = {k: x if x.empty() else x.clone() for k, x in _as_mats(inputs, arrays).items()}
+        feed = _copied_mats(inputs, arrays)
         self._walks[walk] = self._extracted(key, feed, outputs)
         return self.resume_walk((), walk, len(outputs))
 

@@ -42,7 +42,7 @@ def inspect(
     graph, opset = converter.model.graph, converter.model.opset_imports[""]
     weights = sum({x.weight: x.size for x in source.origins}.values())
     yield "Model", f"{source.title}: opset {opset}, {len(graph)} nodes, {weights:,} weights"
-    caches = {**decoder.caches, **decoder.cross} if decoder else {}
+    caches = decoder.all_caches if decoder else {}
     if decoder:
         yield "Decoder", f"with {len(caches)} caches, such as {specs[min(caches)].name}"
     for spec, shape in (
