@@ -59,24 +59,32 @@ def one_id_among_its_neighbours():
     return toy, over_rows(toy, y), np.random.default_rng(0).integers(50252, 50260, (COUNT, 6))
 
 
-def small_weights_on_raw_pixels():
-    toy = Toy((1, 12, 24, 24))
-    y = toy.conv(toy.x, 12, 16, weight=toy.random(16, 12, 3, 3) * 2e-3, bias=None)
-    return toy, toy.conv(y, 16, 8, 1, bias=None), noise(COUNT, 12, 24, 24) * 40 + 128
-
-
 CASES = [large_values, one_loud_sample, large_product, small_input, epsilon_on_a_later_silence]
-CASES += [angles_at_later_positions, one_id_among_its_neighbours, small_weights_on_raw_pixels]
+CASES += [angles_at_later_positions, one_id_among_its_neighbours]
+
+
+def check_on_phones(out, data, on_arm):
+    for target in ("armv8.2", "armv8"):
+        found = verify(out, data[4:8], on_arm(target))
+        assert found["sqnr_db"] > min(found["here_sqnr_db"] - 3, 35)
+        assert found["float_sqnr_db"] > 35
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_a_phone_gives_what_this_machine_does(case, path, out, on_arm):
     toy, y, data, *later = case()
     assert quantize(toy.save(path, y), data, out, jobs=1)["float32_layers"]
-    for target in ("armv8.2", "armv8"):
-        found = verify(out, (later or [data])[0][4:8], on_arm(target))
-        assert found["sqnr_db"] > min(found["here_sqnr_db"] - 3, 35)
-        assert found["float_sqnr_db"] > 35
+    check_on_phones(out, (later or [data])[0], on_arm)
+
+
+@pytest.mark.parametrize("in_float", [["first"], []])
+def test_small_weights_on_raw_pixels_need_float32_unless_they_are_int8(path, out, on_arm, in_float):
+    toy, data = Toy((1, 12, 24, 24)), noise(COUNT, 12, 24, 24) * 40 + 128
+    y = toy.conv(toy.x, 12, 16, weight=toy.random(16, 12, 3, 3) * 2e-3, bias=None, name="first")
+    toy.save(path, toy.conv(y, 16, 8, 1, bias=None))
+    report = quantize(path, data, out, keep_float=in_float, jobs=1)
+    assert list(report["float32_layers"]) == in_float
+    check_on_phones(out, data, on_arm)
 
 
 @pytest.mark.parametrize("padding", [{}, {"pads": None, "auto_pad": "SAME_UPPER"}])
