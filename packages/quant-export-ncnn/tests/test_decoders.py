@@ -6,6 +6,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -79,6 +80,14 @@ def test_a_decoder_that_takes_one_token_is_calibrated_on_sequences(tmp_path, out
     assert report["calibration"]["samples"] > 30
     assert all(x["per_token"] for x in report["layers"] if x["type"] == "InnerProduct")
     assert_right(model, out, [1, 2, 3])
+
+
+def test_the_inputs_may_come_in_any_order(tmp_path, out):
+    model = onnx.load(path := toys.decoder(toys.Gpt2, tmp_path / "decoder.onnx"))
+    model.graph.input.sort(key=lambda x: (x.name != "position_ids", x.name == "input_ids"))
+    onnx.save(model, path)
+    quantize(path, toys.sequences(8), out, jobs=1)
+    assert_right(path, out, [3, 4, 9])
 
 
 def test_it_is_judged_by_the_next_token_and_not_by_its_caches(written):

@@ -91,7 +91,8 @@ class Decoder:
 
     @cached_property
     def _positions(self) -> list[int]:
-        return [x for name in ("position_ids", "cache_position") if (x := self._named(name))]
+        found = map(self._named, ("position_ids", "cache_position"))
+        return [index for index in found if index is not None]
 
     @cached_property
     def _encoded(self) -> list[tuple[int, int]]:
