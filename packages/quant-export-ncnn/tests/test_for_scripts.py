@@ -44,6 +44,8 @@ def test_a_poor_model_is_kept_and_next_mends_it(path, out, command, tmp_path):
     assert (code, json.loads(printed)) == (0, json.loads((out / "report.json").read_bytes()))
     if sys.platform != "win32":
         program, *words = shlex.split(summary.partition("Next")[2].splitlines()[0])
+        flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+        assert sorted(flags) == ["--data", "--effort", "--out", "--prefer"]
         assert (program, command(*words)[0]) == ("quant-ncnn", 0)
 
 

@@ -34,6 +34,7 @@ from .schema import (
 from .verdict import judged_outputs, verdict
 
 _WORST_LAYERS, _FLOAT_LAYERS, _DEVICE_OUTPUTS = 3, 3, 12
+_REPEATABLE = ("--keep-float", "--state")
 
 
 def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, str]]:
@@ -63,12 +64,21 @@ def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, st
         sections["Advice"] = [describe_step(steps[0])]
     if usable:
         sections["Advice"] = [*sections.get("Advice", ()), usable.text]
-        sections["Next"] = [_joined([*command, *usable.options])]
+        sections["Next"] = [_joined(_with_option(command, usable.options))]
     return _headed(sections)
 
 
 def describe_step(step: Step) -> str:
     return f"{step.text} Add {_joined(step.options)}" if step.options else step.text
+
+
+def _with_option(command: Sequence[str], option: Sequence[str]) -> list[str]:
+    """The command with this flag and its value, in place of a value that it had."""
+    flag, words = option[0], list(command)
+    if flag not in _REPEATABLE:
+        pairs = itertools.pairwise(["", *command])
+        words = [x for before, x in pairs if flag not in (before, x.partition("=")[0])]
+    return [*words, *option]
 
 
 def _joined(words: Sequence[str]) -> str:
