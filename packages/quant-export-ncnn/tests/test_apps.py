@@ -80,6 +80,17 @@ def test_any_picture_gives_the_tensor_that_was_judged(toy, program, name, resamp
     assert_prepared(made, photos, drive([program(made)], made.app, photos, tmp_path))
 
 
+@pytest.mark.parametrize("resample", ["pillow", "ncnn"])
+@pytest.mark.parametrize("name", ["classify", "yolo-detect"])
+def test_nv21_of_any_size_gives_the_tensor_of_its_photo(toy, program, name, resample, tmp_path):
+    made, random = toy(name, resample=resample), np.random.default_rng(0)
+    sizes = [(2, 2), (2, 600), (192, 192), (1080, 1920), *random.integers(1, 200, (60, 2)) * 2]
+    noise = (Image.fromarray(random.integers(0, 256, (*x, 3), np.uint8)) for x in sizes)
+    frames, photos = zip(*map(bundled.nv21_of, noise), strict=True)
+    requests = [("picture", x.ravel(), *y.size, 2, 0) for x, y in zip(frames, photos, strict=True)]
+    assert_prepared(made, photos, drive([program(made)], made.app, requests, tmp_path))
+
+
 def test_rgba_and_nv21_with_a_stride(toy, program, tmp_path):
     made, (frame, photo) = toy("classify"), bundled.nv21_of(PHOTOS[0])
     rows = [np.asarray(photo.convert(x)).reshape(photo.height, -1) for x in ("RGB", "RGBA")]

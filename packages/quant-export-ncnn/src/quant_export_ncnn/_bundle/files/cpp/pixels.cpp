@@ -30,11 +30,33 @@ Image blank(int width, int height, int channels) {
     return image;
 }
 
-Image from_nv21(const Image& given) {
-    Image packed = blank(given.width, given.height * 3 / 2, 1);
+// The places along a side that ncnn's resizing reads: two for each that it writes.
+std::vector<int> places_read(int from, int to) {
+    std::vector<int> found;
+    for (int i = 0; i < to; i++) {
+        const int first = static_cast<int>((i + 0.5) * from / to - 0.5);
+        const int unread = found.empty() ? 0 : found.back() + 1;
+        for (int x = std::max(first, unread); x < std::min(first + 2, from); x++)
+            found.push_back(x);
+    }
+    return found;
+}
+
+// By the formula of ncnn's yuv420sp2rgb. Only what a resizing to this size reads is converted.
+Image from_nv21(const Image& given, int width, int height) {
+    const auto level = [](int sum) { return static_cast<uint8_t>(std::clamp(sum >> 6, 0, 255)); };
+    const std::vector<int> columns = places_read(given.width, width);
     Image rgb = blank(given.width, given.height, 3);
-    for (int y = 0; y < packed.height; y++) std::memcpy(packed.row(y), given.at(0, y), given.width);
-    ncnn::yuv420sp2rgb(packed.pixels, given.width, given.height, rgb.row(0));
+    for (int y : places_read(given.height, height)) {
+        const uint8_t *luma = given.at(0, y), *chroma = given.at(0, given.height + y / 2);
+        uint8_t* row = rgb.row(y);
+        for (int x : columns) {
+            const int grey = luma[x] * 64, v = chroma[x & ~1] - 128, u = chroma[x | 1] - 128;
+            row[3 * x] = level(grey + 90 * v);
+            row[3 * x + 1] = level(grey - 46 * v - 22 * u);
+            row[3 * x + 2] = level(grey + 113 * u);
+        }
+    }
     return rgb;
 }
 
@@ -176,7 +198,6 @@ std::string view(const Picture& picture, Image& image) {
     }
     image = {
         {}, picture.pixels, picture.width, picture.height, channels, static_cast<size_t>(stride)};
-    if (is_nv21) image = from_nv21(image);
     return "";
 }
 
@@ -223,7 +244,12 @@ std::string prepare_picture(const Photos& photos, const Picture& picture, Tensor
               height = std::min(at.height, at.scaled_height);
     int left = std::max(-at.left, 0), top = std::max(-at.top, 0);
     const bool is_grey = photos.channels == "GRAY", is_cubic = photos.resample == "bicubic";
-    if (photos.resample == "ncnn") {
+    const bool antialiases = photos.resample != "ncnn";
+    if (picture.format == Format::NV21) {
+        image = antialiases ? from_nv21(image, image.width, image.height)
+                            : from_nv21(image, at.scaled_width, at.scaled_height);
+    }
+    if (!antialiases) {
         if (at.scaled_width != image.width || at.scaled_height != image.height) {
             image = resized_by_ncnn(image, at.scaled_width, at.scaled_height);
         }
