@@ -63,7 +63,7 @@ def load(model: ModuleT, path: str | os.PathLike[str]) -> ModuleT:
             that the float weights take no memory: the result is then on the CPU.
         path: The file.
     """
-    check_is_float(model, "load")
+    check_is_float(model, "load", may_be_meta=True)
     with torch.inference_mode(False):
         manifest, state = _read(Path(path))
         root = copied(model)

@@ -85,7 +85,7 @@ def prepare(
     return root  # type: ignore[return-value]
 
 
-def check_is_float(model: nn.Module, function: str) -> None:
+def check_is_float(model: nn.Module, function: str, may_be_meta: bool = False) -> None:
     if unwrapped(model) is not model or isinstance(model, GRAPHS):
         raise DbrError(
             f"{function}() takes the plain eager model; got a {type(model).__name__}. Wrap or "
@@ -97,7 +97,7 @@ def check_is_float(model: nn.Module, function: str) -> None:
                 f"{function}() takes a float model, and {path or type(model).__name__!r} is "
                 "quantized already. Pass the model as it was before."
             )
-        if function != "load" and any(p.is_meta for p in module.parameters(recurse=False)):
+        if not may_be_meta and any(p.is_meta for p in module.parameters(recurse=False)):
             raise DbrError(
                 f"{path or type(model).__name__!r} is on the meta device. Load its weights first."
             )

@@ -39,12 +39,8 @@ def one_line(text: object, limit: int = 400) -> str:
 
 
 def listed(items: Sequence[str], separator: str = ", ", most: int = 8) -> str:
-    more = (
-        [f"{'' if 'and' in separator else 'and '}{len(items) - most} more"]
-        if len(items) > most
-        else []
-    )
-    return separator.join([*items[:most], *more])
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more
 
 
 def as_path(option: str, given: str | os.PathLike[str]) -> Path:
