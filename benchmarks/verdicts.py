@@ -1,9 +1,10 @@
 """Each verdict beside the truth on unseen data, and how often a met budget holds.
 
-usage: python benchmarks/verdicts.py SHARED [--only PART...] [--effort fast] [--budget MODEL.onnx]
+usage: python benchmarks/verdicts.py SHARED [--only PART...] [--run NAME...] [--budget MODEL.onnx]
 
-SHARED has zoo/, detection/, photos/ and cases/verdicts/. No option is given but the effort. With
---budget, an ImageNet classifier is instead quantized on 20 subsets of the photos.
+SHARED has zoo/, detection/, photos/ and cases/verdicts/. Each model is quantized with no
+option, and with every layer in int8 at two efforts, which ruins some. With --budget, an ImageNet
+classifier is instead quantized on 20 subsets of the photos.
 """
 
 import argparse
@@ -28,12 +29,19 @@ import peers
 import rendered
 import scoring
 import truths
+from figures import ALL_INT8
 from quant_export_ncnn import Report, quantize
 from quantizers import header, row
 from scoring import Array
 
 Sample = list[Array]  # One array for each input but the states.
 Split = tuple[list[Sample], list[Sample]]
+
+RUNS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "int8-fast": {**ALL_INT8, "effort": "fast"},
+    "int8": ALL_INT8,
+}
 
 
 class Case(NamedTuple):
@@ -202,10 +210,10 @@ def in_ncnn(param: Path, report: Report, samples: Sequence[Sample]) -> list[trut
     return results
 
 
-def judge(case: Case, effort: Any, out: Path) -> None:
+def judge(case: Case, run: str, out: Path) -> None:
     seen, unseen = case.data()
     shape = seen[0][0].shape if case.model.suffix == ".param" else None
-    report = quantize(case.model, [*map(tuple, seen)], out, effort=effort, shape=shape)
+    report = quantize(case.model, [*map(tuple, seen)], out, shape=shape, **RUNS[run])
     figure = case.truth(*(in_ncnn(out / f"{x}.param", report, unseen) for x in ("float", "model")))
     truth = "usable" if figure >= case.usable else "ruined" if figure < case.ruined else "between"
     task, output = report["task"], report["outputs"][0]
@@ -216,24 +224,26 @@ def judge(case: Case, effort: Any, out: Path) -> None:
         basis = f"{output['sqnr_db']:.1f} dB, or {output['variation_db']:.1f} dB of its variation"
     is_false = (truth, report["verdict"]) in (("usable", "poor"), ("ruined", "good"))
     verdict = f"**{report['verdict']}**" if is_false else report["verdict"]
+    floats, ours, *_ = (x["work"] for x in report["comparison"]["models"])
     name = "MiniLM" if case.model.stem == "model" else case.model.stem
     row(
         name,
-        effort,
+        run,
         task["name"] if task else "",
         basis,
         verdict,
         f"{truth}, {figure:.1f}{case.unit}",
+        f"{ours / floats:.2f}" if run == "defaults" else "",
     )
 
 
-def hold_budgets(model: Path, photos: Path, most: float, effort: Any, out: Path) -> None:
+def hold_budgets(model: Path, photos: Path, most: float, run: str, out: Path) -> None:
     samples = [peers.load_photo(path) for path in sorted(photos.rglob("*/*.*"))]
     expected, met, held = scoring.logits(scoring.in_onnxruntime(model), samples), 0, 0
     header("Run", "Met", "Int8 layers", "Reported drop", "Drop on the others")
     for seed in range(20):
         seen, unseen = np.split(np.random.default_rng(seed).permutation(len(samples)), [100])
-        report = quantize(model, [samples[i] for i in seen], out, effort=effort, max_drop=most)
+        report = quantize(model, [samples[i] for i in seen], out, max_drop=most, **RUNS[run])
         actual = scoring.logits(scoring.in_ncnn(out / "model.param"), [samples[i] for i in unseen])
         [goal], drop = report["budget"], 100 - scoring.accuracy(expected[unseen], actual)[1]
         met, held = met + goal["met"], held + (goal["met"] and drop <= most)
@@ -246,19 +256,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shared", type=Path)
     parser.add_argument("--only", nargs="+", default=[""], metavar="PART", help="parts of paths")
-    parser.add_argument("--effort", nargs="+", default=["fast", "default"])
+    parser.add_argument("--run", nargs="+", choices=RUNS, default=[*RUNS])
     parser.add_argument("--budget", type=Path, metavar="MODEL.onnx")
     parser.add_argument("--max-drop", type=float, default=2)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, warnings.catch_warnings(action="ignore"):
         if given.budget:
             photos = given.shared / "photos"
-            hold_budgets(given.budget, photos, given.max_drop, given.effort[0], Path(name))
+            hold_budgets(given.budget, photos, given.max_drop, given.run[0], Path(name))
             return
-        header("Model", "Effort", "Task", "Measured", "Verdict", "Truth")
+        header("Model", "Run", "Task", "Measured", "Verdict", "Truth", "Estimated work")
         for case in (x for x in cases(given.shared) if any(y in str(x.model) for y in given.only)):
-            for effort in given.effort:
-                judge(case, effort, Path(name))
+            for run in given.run:
+                judge(case, run, Path(name))
 
 
 if __name__ == "__main__":
