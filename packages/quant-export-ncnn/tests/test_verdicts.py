@@ -140,6 +140,19 @@ def test_a_dozen_samples_and_their_margins_bound_the_flips(level):
     assert np.median(widths) < 1.5 * (100 - truth)
 
 
+@pytest.mark.parametrize(("ties", "least", "most"), [(1, 99.9, 100), (4, 84, 84)])
+def test_one_flipped_tie_does_not_overrule_the_margins_but_several_do(ties, least, most):
+    logits = noise(25, 50) + 5 * np.eye(50)[0]
+    logits[:ties, 1] = logits[:ties, 0] - 1e-4
+    noisy, task = logits + 1e-3 * np.eye(50)[1], Classify("y", ())
+    records = [
+        task.record(ANY, {"y": a}, {"y": b}, True) for a, b in zip(logits, noisy, strict=True)
+    ]
+    counted, expected = task.measures(records, True)
+    assert counted["value"] == 100 - 4 * ties
+    assert least <= expected["value"] <= most
+
+
 SIZE = 64, 96
 CELLS = {stride: 64 * 96 // stride**2 for stride in (8, 16, 32)}
 PLACE = 13  # At a stride of 8, the second cell of the second row.

@@ -120,7 +120,9 @@ def _flip_rate(records: Sequence[_Choice], margins: Array) -> Estimate:
     stays = 0.5 + 0.5 * np.vectorize(math.erf)(margins / width / math.sqrt(2))
     chances = 1 - stays.prod(1)
     rate = max(float(chances.mean()) * noise / width, 1e-9)
-    if counted.low is not None and counted.high and not counted.low <= rate <= counted.high:
+    # One flip may be a tie, which any noise would turn, so it takes more to overrule the margins.
+    least = (percentage(flips - 1, count).low or 0) / 100 if flips > 1 else 0
+    if counted.high and not least <= rate <= counted.high:
         return counted
     supporting = chances.sum() ** 2 / max(np.square(chances).sum(), 1e-300)
     trust = min(1 / (1 / max(supporting, 1) + 1 / count), _MOST_TRUST)
