@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import quant_export_ncnn
 from quant_export_ncnn import QuantizeError, run
 from toys import Toy, in_onnx, noise, quantize, sqnr
 
@@ -48,6 +49,26 @@ def test_the_report_has_the_error_of_the_closed_loop(recurrent, out, data, optio
     one_step = quantize(recurrent, {"x": FRAMES, "s": noise(256, 8, seed=3) * 7}, out)
     assert one_step["outputs"][0]["sqnr_db"] > report["outputs"][0]["sqnr_db"] + 8
     assert not one_step["verification"]["closed_loop"]
+
+
+@pytest.mark.parametrize("eval_data", [None, noise(128, 8, seed=7)], ids=["held out", "given"])
+def test_a_budget_is_met_in_the_closed_loop(recurrent, out, eval_data):
+    """One step in int8 has well over 30 dB."""
+    report, later = quantize(recurrent, FRAMES, out, min_sqnr=30, eval_data=eval_data), FRAMES[::-1]
+    assert [x["met"] for x in report["budget"]] == [True]
+    assert sqnr(truth(recurrent, later), [x["y:0"] for x in run(out, later)]) > 30
+
+
+def test_with_no_option_the_error_does_not_build_up(path, out):
+    toy, frames = Toy((1, 128)), noise(256, 128)
+    turn = np.linalg.qr(noise(128, 128))[0] * 0.999
+    new = toy.op("Add", toy.op("Gemm", toy.input("s", (1, 128)), turn), toy.x, name="next")
+    toy.save(path, toy.linear(new, 128, 4, name="y"), new)
+    report = quant_export_ncnn.quantize(path, frames, out)
+    assert (report["verdict"], report["outputs"][0]["sqnr_db"] > 30) == ("good", True)
+    _, written, all_int8 = (x["sqnr_db"] for x in report["comparison"]["models"])
+    assert written == pytest.approx(report["outputs"][0]["sqnr_db"], abs=1)
+    assert all_int8 < 25  # One step has 33 dB.
 
 
 def test_each_file_is_a_sequence_of_its_own(recurrent, out, tmp_path):

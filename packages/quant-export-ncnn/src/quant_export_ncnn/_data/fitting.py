@@ -4,7 +4,7 @@ import functools
 import math
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -63,6 +63,10 @@ class Sample:
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(array.shape for array in self.arrays)
+
+    def with_own_states(self) -> "Sample":
+        """The sample as the int8 model gets it."""
+        return replace(self, arrays=self.in_loop) if self.in_loop else self
 
 
 def pick(by_key: Mapping[Any, T], inputs: Sequence[Input], name: str) -> list[T | None]:

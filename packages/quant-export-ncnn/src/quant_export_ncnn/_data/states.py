@@ -5,16 +5,18 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from .._errors import QuantizeError
 from .._ncnn.graph import Array
 from .._ncnn.ports import Input, Shape, format_shape
 from .fitting import Sample
-from .reservoir import stored
+from .reservoir import stored, within
 from .store import Fetched, SampleStore
 
 _STATE_NAMES = re.compile("state|cache|hidden|mem", re.IGNORECASE)
 _MOST_FRAMES = 4096  # That are run in a closed loop.
+_TRIED_FRAMES, _TRIED_BYTES, _LEAST_TRIED = 512, 2**25, 32  # The same for each of many plans.
 _BLOCK, _ONE_IN = 16, 4  # Of blocks of so many frames, one in so many is held out.
 
 
@@ -97,14 +99,40 @@ def with_states(sample: Sample, states: Sequence[State], outputs: Sequence[Array
     return replace(sample, arrays=tuple(arrays))
 
 
+class Loop(Fetched[Sample]):
+    """Those of some `frames` that are scored. A model must pass through all to get its states."""
+
+    def __init__(
+        self,
+        states: Sequence[State],
+        frames: Sequence[Callable[[], Sample]],
+        is_scored: Callable[[int], bool],
+    ) -> None:
+        super().__init__([x for index, x in enumerate(frames) if is_scored(index)])
+        self._states, self._frames, self._is_scored = states, frames, is_scored
+
+    def shortened(self) -> "Loop":
+        """Its beginning, which is short enough to be run for each of several plans."""
+        first = next(filter(self._is_scored, range(len(self._frames))))
+        count = len(within(Fetched(self._frames[:_TRIED_FRAMES]), _TRIED_BYTES, _LEAST_TRIED))
+        return Loop(self._states, self._frames[: max(count, first + _BLOCK)], self._is_scored)
+
+    def closed(self, run: Callable[[Sample], Sequence[Array]]) -> Iterator[Sample]:
+        """The scored frames, each with the inputs that the model of `run` has by then."""
+        every = Fetched(self._frames)
+        pairs = zip(every, feeding_back(every, self._states, run), strict=True)
+        for index, (sample, own) in enumerate(pairs):
+            if self._is_scored(index):
+                yield replace(sample, in_loop=own.arrays)
+
+
 class Frames:
-    """The first frames of the sequences in their order, of which some blocks are held out.
+    """The first frames of the sequences in their order. It `holds` some out for the test."""
 
-    A closed loop must pass through all, but only those that are held out are scored.
-    """
-
-    def __init__(self, states: Sequence[State], store: SampleStore, holds_all: bool) -> None:
-        self._states, self._store, self._holds_all = states, store, holds_all
+    def __init__(
+        self, states: Sequence[State], store: SampleStore, holds: Literal["none", "some", "all"]
+    ) -> None:
+        self._states, self._store, self._holds = states, store, holds
         self._frames: list[Callable[[], Sample]] = []
 
     def withholding(self, samples: Iterable[Sample]) -> Iterator[Sample]:
@@ -115,24 +143,19 @@ class Frames:
                 yield sample
 
     def _is_held(self, index: int) -> bool:
-        return index < _MOST_FRAMES and (
-            self._holds_all or index // _BLOCK % _ONE_IN == _ONE_IN - 1
-        )
+        is_in_turn = self._holds == "some" and index // _BLOCK % _ONE_IN == _ONE_IN - 1
+        return index < _MOST_FRAMES and (is_in_turn or self._holds == "all")
 
     @property
     def has_held(self) -> bool:
         return any(map(self._is_held, range(len(self._frames))))
 
     @property
-    def scored(self) -> Fetched[Sample]:
+    def for_testing(self) -> Loop:
         """Those that are held out, or all if they are too few for that."""
-        every = Fetched(self._frames)
-        return every.where(self._is_held) if self.has_held else every
+        return Loop(self._states, self._frames, self._is_held if self.has_held else lambda _: True)
 
-    def in_closed_loop(self, run: Callable[[Sample], Sequence[Array]]) -> Iterator[Sample]:
-        """The scored frames, each with the inputs that the model of `run` has by then."""
-        every, has_held = Fetched(self._frames), self.has_held
-        pairs = zip(every, feeding_back(every, self._states, run), strict=True)
-        for index, (sample, own) in enumerate(pairs):
-            if self._is_held(index) or not has_held:
-                yield replace(sample, in_loop=own.arrays)
+    @property
+    def for_choosing(self) -> Loop:
+        """The first of the others."""
+        return Loop(self._states, self._frames, lambda x: not self._is_held(x)).shortened()

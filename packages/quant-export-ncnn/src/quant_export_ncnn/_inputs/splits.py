@@ -15,7 +15,7 @@ from .._data.fitting import Sample
 from .._data.preprocess import Recipe
 from .._data.random_inputs import random_inputs
 from .._data.reservoir import Holdout, SampleReservoir
-from .._data.states import Frames, are_named_so, feeding_back, named_states, possible_states
+from .._data.states import Frames, Loop, are_named_so, feeding_back, named_states, possible_states
 from .._data.store import SampleStore
 from .._data.summary import InputSummary
 from .._errors import QuantizeError
@@ -40,10 +40,9 @@ class TestSet:
     """The samples that the reported accuracy comes from.
 
     Attributes:
-        samples: They can be read once, unless they are a sequence.
+        samples: They can be read once, unless they are a sequence, such as a `Loop`.
         used_for: What they chose too, where there were too few samples to hold any out.
         is_random: Whether there are no real samples, so that random inputs stand in.
-        frames: For a streaming model, the sequences that the samples are scored in.
     """
 
     samples: Iterable[Sample]
@@ -51,7 +50,6 @@ class TestSet:
     size: int | None
     used_for: Sequence[SampleUse] = ()
     is_random: bool = False
-    frames: Frames | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,12 +59,14 @@ class Splits:
     Attributes:
         fit: What the search fits integers and ranges to. Empty where there is no search.
         validation: What chooses its steps, and ranks the layers.
+        loop: For a streaming model, what chooses the layers' forms in place of those.
         budget: What chooses the float layers for a budget.
         range_check: A few of the evaluation data, once that has been read.
     """
 
     fit: Sequence[Sample]
     validation: Sequence[Sample]
+    loop: Loop | None
     budget: Sequence[Sample]
     test: TestSet
     range_check: SampleReservoir
@@ -136,7 +136,7 @@ class DataReader:
         )
         self.feeds_back = bool(states and opened and (options.state or is_still))
         self.states = states if self.feeds_back or are_named_so(states, inputs) else []
-        self._frames = Frames(self.states, store, holds_all=False)
+        self._frames = Frames(self.states, store, "none" if self._evaluation else "some")
 
     @property
     def kept(self) -> Sequence[Sample]:
@@ -162,7 +162,7 @@ class DataReader:
         """
         given = self._with_states(self._events.count(self._data), check)
         samples = check.watching(self.summary.watching(given))
-        if self.feeds_back and not self._evaluation:
+        if self.feeds_back:
             samples = self._frames.withholding(samples)
         elif (fits or self._has_budget) and not self._evaluation:
             samples = self._holdout.withholding(samples)
@@ -193,7 +193,12 @@ class DataReader:
         if self.decoder:
             validation = self.decoder.within(validation, _VALIDATION_TOKENS)
         uses = {SCALES: fits, SEARCH_STEPS: fit, FLOAT_LAYERS: self._has_budget}
-        budget, source, used_for = validation, self._data, [use for use in uses if uses[use]]
+        loop = self._frames.for_choosing if self.feeds_back else None
+        budget, source, used_for = (
+            loop or validation,
+            self._data,
+            [use for use in uses if uses[use]],
+        )
         test: Iterable[Sample] = validation
         range_check = SampleReservoir(self._store, _RANGE_CHECK_SAMPLES, 0)
         frames = self._frames if self.feeds_back else None
@@ -202,17 +207,19 @@ class DataReader:
             test = range_check.watching(check.watching(self._with_states(source, check)))
             reservoir = SampleReservoir(self._store, _BUDGET_SAMPLES, _BUDGET_BYTES)
             if frames:
-                frames = Frames(self.states, self._store, holds_all=not self._has_budget)
-                budget = reservoir.drawn(frames.withholding(test))
+                frames = Frames(self.states, self._store, "some" if self._has_budget else "all")
+                deque(frames.withholding(test), maxlen=0)
+                budget = frames.for_choosing if self._has_budget else budget
             elif self._has_budget:
                 test = budget = reservoir.drawn(self._holdout.withholding(test))
         if frames:
-            test, used_for = frames.scored, [] if frames.has_held else used_for
+            test, used_for = frames.for_testing, [] if frames.has_held else used_for
         elif held := self._holdout.held:
             test, used_for = held, []
         return Splits(
             fit=fit,
             validation=validation,
+            loop=loop,
             budget=budget,
             test=TestSet(
                 samples=test,
@@ -220,7 +227,6 @@ class DataReader:
                 size=len(test) if isinstance(test, Sequence) else source.total,
                 used_for=used_for,
                 is_random=self.is_random,
-                frames=frames,
             ),
             range_check=range_check,
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from .._model.parallel import each
 from .._ncnn.graph import Array
 from .._runtime.engine import Feed
 from .judge import Judge, PartMeter, Score, added
+from .verify import as_run_by
 
 R = TypeVar("R")
 _LEAST_TRIED = 6
@@ -48,15 +50,16 @@ class Evaluator:
         """
         model, engine = self.conversion.model, self.conversion.net.engine
 
-        def run(index: int) -> R:
-            sample = self.samples[index]
-            return compare(sample, self._expected[index](), model.run(net, sample))
+        def run(numbered: tuple[int, Sample]) -> R:
+            index, sample = numbered
+            actual = model.run(net, sample.with_own_states())
+            return compare(sample, self._expected[index](), actual)
 
-        indices = range(len(self.samples))
-        first = max(len(indices) // 3, _LEAST_TRIED)
+        first = max(len(self.samples) // 3, _LEAST_TRIED)
         with model.load_variant(engine, lower(model.graph, plan), "a trial") as net:
-            found = list(each(engine, run, indices[:first]))
-            return found if gives_up(found) else [*found, *each(engine, run, indices[first:])]
+            numbered = enumerate(as_run_by(self.conversion, net, self.samples))
+            found = list(each(engine, run, islice(numbered, first)))
+            return found if gives_up(found) else [*found, *each(engine, run, numbered)]
 
     def measure(self, plan: Plan) -> PartMeter:
         return added(self.compared(plan, self.judge.meter))

@@ -1,14 +1,17 @@
 """Measure the written int8 files in real ncnn, with dirty memory, against the user's model."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from .._data.fitting import Sample
+from .._data.states import Loop
 from .._errors import QuantizeError
 from .._frontends.frontend import Run
+from .._model.conversion import Conversion
 from .._model.parallel import each
+from .._ncnn.graph import Array
 from .._runtime.engine import Net
 from .judge import Judge, Score
 
@@ -23,15 +26,22 @@ class Verified:
     worst_samples: list[Sample]
 
 
+def as_run_by(conversion: Conversion, net: Net, samples: Iterable[Sample]) -> Iterable[Sample]:
+    """The samples, or the frames of a streaming model with the states that `net` gives itself."""
+
+    def run(sample: Sample) -> list[Array]:
+        return list(conversion.named(conversion.model.run(net, sample)).values())
+
+    return samples.closed(run) if isinstance(samples, Loop) else samples
+
+
 def verify(
     judge: Judge, int8: Net, samples: Iterable[Sample], simulation: Run | None = None
 ) -> Verified:
     model, check = judge.conversion.model, judge.conversion.check
 
     def measure(sample: Sample) -> tuple[Sample, Score]:
-        actual = model.run(
-            int8, replace(sample, arrays=sample.in_loop or sample.arrays), dirty=True
-        )
+        actual = model.run(int8, sample.with_own_states(), dirty=True)
         expected = check.expected(sample, actual)
         for blob in expected:
             if not np.isfinite(actual[blob]).all():

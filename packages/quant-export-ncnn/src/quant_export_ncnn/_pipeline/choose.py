@@ -113,6 +113,8 @@ class Chooser:
     def _judging_samples(self) -> Sequence[Sample]:
         """A task's measure is too unsteady on a dozen, so some that were fitted to make them up."""
         validation = self.splits.validation
+        if self.splits.loop:  # One step would not show how the error builds up.
+            return self.splits.loop
         if not self._weighs_work or (lacking := _JUDGING_SAMPLES - len(validation)) <= 0:
             return validation
         return [*validation, *within(self.splits.fit[:lacking], _JUDGING_BYTES, 0)]

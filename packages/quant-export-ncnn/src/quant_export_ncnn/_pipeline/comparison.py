@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from .._data.states import Loop
 from .._data.store import SampleStore
 from .._inputs.splits import Splits
 from .._int8.lower import lower
@@ -23,9 +24,8 @@ def compare_plans(
     """`plans` has each one's float model in its judge."""
     test = splits.test
     is_kept = isinstance(test.samples, Sequence)  # Evaluation data is read only once.
-    samples = (test.samples if isinstance(test.samples, Sequence) else splits.validation)[
-        :_MOST_SAMPLES
-    ]
+    samples = test.samples if isinstance(test.samples, Sequence) else splits.validation
+    samples = samples.shortened() if isinstance(samples, Loop) else samples[:_MOST_SAMPLES]
     judges = {id(judge): judge for judge, _ in plans.values()}
     if decoder := plans[WRITTEN][0].conversion.model.decoder:
         samples = decoder.within(samples, _MOST_TOKENS)

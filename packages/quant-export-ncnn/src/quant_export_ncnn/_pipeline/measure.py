@@ -15,10 +15,9 @@ from .._measure.judge import Judge, Score
 from .._measure.range_check import resizing_cost
 from .._measure.sensitivity import LayerSensitivity, accumulated_error
 from .._measure.timing import Times, time_layers, time_models
-from .._measure.verify import verify
+from .._measure.verify import as_run_by, verify
 from .._model.conversion import Conversion
 from .._model.sqnr import Meter
-from .._ncnn.graph import Array
 from .._report.schema import Measure, ResizingCost
 from .._runtime.engine import Net
 from .._support.events import Events
@@ -113,10 +112,7 @@ def measure(
     with int8.engine.load_ncnn(model.param, "the float model") as floats:  # As users load it.
         times = Times(*time_models(model, [floats, int8], few[0], _TIMED_ROUNDS))
 
-    def run(sample: Sample) -> list[Array]:
-        return list(judge.conversion.named(model.run(int8, sample)).values())
-
-    samples = test.frames.in_closed_loop(run) if test.frames else test.samples
+    samples = as_run_by(judge.conversion, int8, test.samples)
     verified = verify(judge, int8, events.count(samples), simulation)
     drawn = pictures(judge, int8, verified.worst_samples, recipe)
     return Measurement(judge, test, verified.score, times, resizing_cost(judge, recipe, few), drawn)

@@ -10,6 +10,7 @@ from typing import cast
 from quant_observers import SqnrMeter
 
 from .._data.preprocess import Preprocess
+from .._data.states import Loop
 from .._inputs.job import Job
 from .._int8.table import Table
 from .._measure.judge import decibels
@@ -116,7 +117,7 @@ def make_report(
             "used_in_calibration": schema.SCALES in test.used_for,
             "used_for": list(test.used_for),
             "random_inputs": test.is_random,
-            "closed_loop": test.frames is not None,
+            "closed_loop": isinstance(test.samples, Loop),
             "layer_samples": len(layers.samples),
         },
         size={
