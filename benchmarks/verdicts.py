@@ -224,7 +224,8 @@ def judge(case: Case, run: str, out: Path) -> None:
         basis = f"{output['sqnr_db']:.1f} dB, or {output['variation_db']:.1f} dB of its variation"
     is_false = (truth, report["verdict"]) in (("usable", "poor"), ("ruined", "good"))
     verdict = f"**{report['verdict']}**" if is_false else report["verdict"]
-    floats, ours, *_ = (x["work"] for x in report["comparison"]["models"])
+    assert report["comparison"]
+    floats, ours, *_ = (x["work"] or 0 for x in report["comparison"]["models"])
     name = "MiniLM" if case.model.stem == "model" else case.model.stem
     row(
         name,
