@@ -17,6 +17,7 @@ from .._runtime.engine import Feed, Net, WorkerPool
 from .float_model import FloatModel
 from .parts import Parts
 
+_LARGE_BYTES = 2**25
 CHECKED_SAMPLES = 4
 # Correct conversions reach far more in every part (docs/benchmarks.md).
 _LEAST_SQNR_DB = 60.0
@@ -218,6 +219,12 @@ class Conversion:
     def floats(self) -> "Conversion":
         """What the int8 model is compared with."""
         return self.baseline or self
+
+    def make_room(self) -> None:
+        """Free a large float model before a second copy is loaded, to be timed or to judge by."""
+        if self.model.param.with_suffix(".bin").stat().st_size > _LARGE_BYTES:
+            self.net.unload()
+            self.net.engine.trim()
 
     def named(self, outputs: Feed) -> dict[str, Array]:
         """The outputs with the names and shapes that they have in the user's model."""

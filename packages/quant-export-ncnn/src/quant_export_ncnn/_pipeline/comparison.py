@@ -30,6 +30,8 @@ def compare_plans(
     if decoder := plans[WRITTEN][0].conversion.model.decoder:
         samples = decoder.within(samples, _MOST_TOKENS)
     evaluators = {key: Evaluator(judge, samples, store) for key, judge in judges.items()}
+    for judge in judges.values():
+        judge.conversion.make_room()
     return Comparison(
         data=test.title if is_kept else "the validation split",
         samples=len(samples),

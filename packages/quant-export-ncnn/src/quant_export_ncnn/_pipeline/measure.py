@@ -25,7 +25,6 @@ from .._targets.releases import Need
 from .judging import pictures
 
 _TIMED_ROUNDS = 5
-_LARGE_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -72,13 +71,6 @@ class Measurement:
     further: Sequence[Measure] = ()
 
 
-def _make_room(conversion: Conversion) -> None:
-    """Free a large float model before a second copy is loaded, to be timed or to judge by."""
-    if conversion.model.param.with_suffix(".bin").stat().st_size > _LARGE_BYTES:
-        conversion.net.unload()
-        conversion.net.engine.trim()
-
-
 def measure_layers(
     conversion: Conversion,
     unfused: Net,
@@ -91,7 +83,7 @@ def measure_layers(
     model, engine = conversion.model, conversion.net.engine
     with unfused, engine.load_ncnn(model.param, "the float model") as floats:
         accumulated = accumulated_error(conversion, unfused, samples)
-        _make_room(conversion)
+        conversion.make_room()
         times = time_layers(model, floats, (floats, unfused), names, samples[0], rounds)
     engine.trim()
     return LayerFigures(samples, sensitivity, accumulated, times)
@@ -108,7 +100,7 @@ def measure(
 ) -> Measurement:
     """Compare `int8` with the judge's float model on the test set, and time both on `few`."""
     model = judge.conversion.model
-    _make_room(judge.conversion)
+    judge.conversion.make_room()
     with int8.engine.load_ncnn(model.param, "the float model") as floats:  # As users load it.
         times = Times(*time_models(model, [floats, int8], few[0], _TIMED_ROUNDS))
 
