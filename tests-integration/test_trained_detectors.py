@@ -12,7 +12,8 @@ from real_data import SHARED
 pytestmark = pytest.mark.long
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 TRAINED = """
-report = detectors.quantize_detector(name, folder := Path(sys.argv[3]), work)
+folder = Path(sys.argv[3])
+report = detectors.quantize_detector(name, folder, work, **figures.ALL_INT8)
 model = folder / f"{name.lower()}.onnx"
 kept, total = detectors.boxes_kept(name, model, work, folder / "evaluation")
 found = kept / total
@@ -28,7 +29,7 @@ found = [detectors.by_ultralytics(name, x, data, detectors.SIZE, work) for x in 
 
 def measured(script, *arguments):
     """In a process of its own, since Ultralytics patches Pillow and torch."""
-    start = "import json, sys, detectors, shapes; from pathlib import Path\n"
+    start = "import json, sys, detectors, figures, shapes; from pathlib import Path\n"
     start += "name, work = sys.argv[1], Path(sys.argv[2])"
     end = "print(json.dumps([found, detectors.int8_share(report), report]))"
     command = [sys.executable, "-c", start + script + end, *arguments]
