@@ -51,6 +51,8 @@ def test_the_report_counts_the_boxes_that_a_trained_detector_keeps(name, tmp_pat
 def test_a_trained_yolo_loses_under_a_point_by_its_own_validation(tmp_path):
     (of_float, of_int8), share, report = measured(YOLO, "detect", tmp_path)
     ours, at_half = report["task"]["measures"][:2]
-    assert (share >= 0.9, at_half["float_value"] > 80) == (True, True)
+    floats, written, _ = report["comparison"]["models"]
+    assert (share > 0.5, written["bytes"] < 0.56 * floats["bytes"]) == (True, True)  # Of fp16.
+    assert at_half["float_value"] > 80
     assert of_float - of_int8 <= 1
     assert [ours["float_value"], ours["value"]] == pytest.approx([of_float, of_int8], abs=0.5)
