@@ -52,6 +52,7 @@ def test_the_command_line_wins_over_a_typed_file(project, command, out):
         ("data = 3", "needs a path in quotes"),
         ("min-sqnr = 1\nmin_sqnr = 2", "twice"),
         ("version = 3", "Upgrade"),
+        ("version = '2'", "without quotes"),
     ],
 )
 def test_a_faulty_file_names_the_cause(text, message, command, tmp_path):

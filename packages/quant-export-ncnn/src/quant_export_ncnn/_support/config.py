@@ -29,9 +29,10 @@ def read_config(
             "TOML, with lines such as effort = \"fast\" and data = 'C:\\photos'."
         ) from None
     if (version := given.pop("version", None)) not in (None, *range(1, VERSION + 1)):
+        is_later = isinstance(version, int) and version > VERSION
+        fix = "Upgrade quant-export-ncnn" if is_later else "Give a whole number, without quotes"
         raise QuantizeError(
-            f"{path} has version {version!r}, and this release reads up to {VERSION}. Upgrade "
-            "quant-export-ncnn."
+            f"{path} has version {version!r}, and this release reads 1 to {VERSION}. {fix}."
         )
     options = {}
     for key, value in given.items():
