@@ -59,7 +59,7 @@ def state_bytes(model):
 
 
 @needs_photos
-@pytest.mark.parametrize("target", ["x86", pytest.param("x86_vnni", marks=pytest.mark.long)])
+@pytest.mark.parametrize("target", ["x86", "x86_vnni"])
 @pytest.mark.long
 def test_resnet18_reaches_30_db(target):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()

@@ -19,7 +19,7 @@ def spelled_type(option: Option) -> Any:
     if option.about.form == "plain":
         return option.type
     # Paths are text too, since as a `Path` an empty one could not be told from ".".
-    return list[str] | None if option.about.form in ("names", "shapes") else str | None
+    return list[str] | None if option.is_repeatable else str | None
 
 
 def with_options(
@@ -34,7 +34,7 @@ def with_options(
 
     def parameter(option: Option) -> inspect.Parameter:
         about, default = option.about, option.default
-        text = f"{about.help} Repeatable." if about.form in ("names", "shapes") else about.help
+        text = f"{about.help} Repeatable." if option.is_repeatable else about.help
         if option.name in arguments:
             info = typer.Argument(help=text)
         else:

@@ -136,8 +136,9 @@ class Frames:
         self._frames: list[Callable[[], Sample]] = []
 
     def withholding(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        most = _TRIED_FRAMES if self._holds == "none" else _MOST_FRAMES  # Only a test needs more.
         for index, sample in enumerate(samples):
-            if index < _MOST_FRAMES:
+            if index < most:
                 self._frames.append(stored(sample, self._store))
             if not self._is_held(index):
                 yield sample

@@ -194,23 +194,20 @@ class DataReader:
             validation = self.decoder.within(validation, _VALIDATION_TOKENS)
         uses = {SCALES: fits, SEARCH_STEPS: fit, FLOAT_LAYERS: self._has_budget}
         loop = self._frames.for_choosing if self.feeds_back else None
-        budget, source, used_for = (
-            loop or validation,
-            self._data,
-            [use for use in uses if uses[use]],
-        )
+        budget = loop or validation
+        source, used_for = self._data, [use for use in uses if uses[use]]
         test: Iterable[Sample] = validation
         range_check = SampleReservoir(self._store, _RANGE_CHECK_SAMPLES, 0)
         frames = self._frames if self.feeds_back else None
         if self._evaluation:
             source, used_for = self._evaluation, used_for[-1:] if self._has_budget else []
             test = range_check.watching(check.watching(self._with_states(source, check)))
-            reservoir = SampleReservoir(self._store, _BUDGET_SAMPLES, _BUDGET_BYTES)
             if frames:
                 frames = Frames(self.states, self._store, "some" if self._has_budget else "all")
                 deque(frames.withholding(test), maxlen=0)
                 budget = frames.for_choosing if self._has_budget else budget
             elif self._has_budget:
+                reservoir = SampleReservoir(self._store, _BUDGET_SAMPLES, _BUDGET_BYTES)
                 test = budget = reservoir.drawn(self._holdout.withholding(test))
         if frames:
             test, used_for = frames.for_testing, [] if frames.has_held else used_for

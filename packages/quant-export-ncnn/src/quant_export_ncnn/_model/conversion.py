@@ -19,7 +19,7 @@ from .parts import Parts
 
 _LARGE_BYTES = 2**25
 CHECKED_SAMPLES = 4
-# Correct conversions reach far more in every part (docs/benchmarks.md).
+# Most correct conversions reach far more in every part, as `nox -s zoo` shows.
 _LEAST_SQNR_DB = 60.0
 # Down to this, a model passes whose own result changes nearly as much when its input is nudged by
 # as little as float32 rounds.

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from .._errors import listed
+from .._options import QuantizeArguments
+from .._support.option import options_of
 from .advice import (
     Step,
     describe_goal,
@@ -34,7 +36,6 @@ from .schema import (
 from .verdict import judged_outputs, verdict
 
 _WORST_LAYERS, _FLOAT_LAYERS, _DEVICE_OUTPUTS = 3, 3, 12
-_REPEATABLE = ("--keep-float", "--state")
 
 
 def summarize(report: Report, command: Sequence[str] = ()) -> list[tuple[str, str]]:
@@ -75,7 +76,7 @@ def describe_step(step: Step) -> str:
 def _with_option(command: Sequence[str], option: Sequence[str]) -> list[str]:
     """The command with this flag and its value, in place of a value that it had."""
     flag, words = option[0], list(command)
-    if flag not in _REPEATABLE:
+    if not any(x.flag == flag and x.is_repeatable for x in options_of(QuantizeArguments).values()):
         pairs = itertools.pairwise(["", *command])
         words = [x for before, x in pairs if flag not in (before, x.partition("=")[0])]
     return [*words, *option]

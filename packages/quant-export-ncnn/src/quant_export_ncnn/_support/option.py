@@ -44,6 +44,10 @@ class Option(NamedTuple):
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
+    @property
+    def is_repeatable(self) -> bool:
+        return self.about.form in ("names", "shapes")
+
 
 def options_of(group: Any) -> dict[str, Option]:
     """The fields of a dataclass of options, in the order of its signature."""
